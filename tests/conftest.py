@@ -18,6 +18,14 @@ def gpu_count():
     return int(subprocess.run(count, capture_output=True, text=True, check=True).stdout)
 
 
+@pytest.fixture(
+    scope="session", params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu(count=2))]
+)
+def device(request):
+    """Runs a test on CPU ranks over gloo, and on two GPUs over NCCL."""
+    return request.param
+
+
 def pytest_fixture_setup():
     """pytest names each test in the environment, which would make every warm start a cold one."""
     os.environ.pop("PYTEST_CURRENT_TEST", None)
@@ -30,6 +38,8 @@ def pytest_pyfunc_call():
 def pytest_runtest_setup(item):
     if reason := why_too_old(item.nodeid):
         pytest.skip(reason)
+    if item.get_closest_marker("simulated") and "SIMGPU_GPUS" not in os.environ:
+        pytest.skip("needs the simulated GPUs' switches or counters")
     marker = item.get_closest_marker("gpu")
     if marker and gpu_count() < (needed := marker.kwargs.get("count", 1)):
         pytest.skip(f"needs {needed} CUDA GPU{'s' * (needed > 1)}")
