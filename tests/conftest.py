@@ -2,6 +2,7 @@ import functools
 import os
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -10,6 +11,8 @@ from tests.standins.nvml import nvml
 from tests.standins.torch_build import cuda_torch
 
 __all__ = ["cuda_torch", "nvml"]
+
+SIMULATED = "SIMGPU_GPUS" in os.environ
 
 
 @functools.cache
@@ -26,6 +29,14 @@ def device(request):
     return request.param
 
 
+def pytest_configure():
+    """Tests fill GPUs and look at who holds them, so each worker gets a simulated machine."""
+    if SIMULATED and (worker := os.environ.get("PYTEST_XDIST_WORKER")):
+        folder = Path(os.environ["SIMGPU_FOLDER"], worker)
+        folder.mkdir(exist_ok=True)
+        os.environ["SIMGPU_FOLDER"] = str(folder)
+
+
 def pytest_fixture_setup():
     """pytest names each test in the environment, which would make every warm start a cold one."""
     os.environ.pop("PYTEST_CURRENT_TEST", None)
@@ -38,18 +49,23 @@ def pytest_pyfunc_call():
 def pytest_runtest_setup(item):
     if reason := why_too_old(item.nodeid):
         pytest.skip(reason)
-    if item.get_closest_marker("simulated") and "SIMGPU_GPUS" not in os.environ:
+    if item.get_closest_marker("simulated") and not SIMULATED:
         pytest.skip("needs the simulated GPUs' switches or counters")
-    marker = item.get_closest_marker("gpu")
-    if marker and gpu_count() < (needed := marker.kwargs.get("count", 1)):
-        pytest.skip(f"needs {needed} CUDA GPU{'s' * (needed > 1)}")
+    for marker in item.iter_markers("gpu"):
+        if gpu_count() < (needed := marker.kwargs.get("count", 1)):
+            pytest.skip(f"needs {needed} CUDA GPU{'s' * (needed > 1)}")
+
+
+def may_skip(item):
+    """CI installs every tool, so there only real GPUs and outside data may be missing."""
+    if not os.environ.get("NBDIST_TESTS_HAVE_ALL_TOOLS") or item.get_closest_marker("outside_data"):
+        return True
+    return item.get_closest_marker("gpu") is not None and not SIMULATED
 
 
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_makereport(item):
-    """CI installs every tool, so there only hardware and outside data may be missing."""
     report = yield
-    strict = os.environ.get("NBDIST_TESTS_HAVE_ALL_TOOLS") and not item.get_closest_marker("gpu")
-    if strict and report.skipped and "shared" not in str(report.longrepr[2]):
+    if report.skipped and not hasattr(report, "wasxfail") and not may_skip(item):
         report.outcome, report.longrepr = "failed", f"may not skip here: {report.longrepr[2]}"
     return report

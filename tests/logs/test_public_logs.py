@@ -1,6 +1,10 @@
-"""Logs from public bug reports. They are kept outside the repository, so these tests may skip."""
+"""Logs from public bug reports. They are kept outside the repository, so these tests may skip.
+
+NBDIST_TESTS_PUBLIC_LOGS names their folder, which lists them in an index.jsonl.
+"""
 
 import json
+import os
 from pathlib import Path
 
 import pytest
@@ -8,11 +12,15 @@ import pytest
 from nbdist.diagnose.logs import explain
 from tests.logs.manglings import BY_LAUNCHERS, BY_PASTING
 
-FOLDER = Path(__file__).parents[3] / "shared" / "logs"
+BESIDE_THE_CLONE = Path(__file__).parents[3] / "shared" / "logs"
+FOLDER = Path(os.environ.get("NBDIST_TESTS_PUBLIC_LOGS", BESIDE_THE_CLONE))
 INDEX = FOLDER / "index.jsonl"
 CASES = list(map(json.loads, INDEX.read_text().splitlines())) if INDEX.exists() else []
 
-pytestmark = pytest.mark.parametrize("case", CASES, ids=lambda case: case["log"])
+pytestmark = [
+    pytest.mark.outside_data,
+    pytest.mark.parametrize("case", CASES, ids=[case["log"] for case in CASES]),
+]
 
 
 def test_gives_the_expected_answer(case):
