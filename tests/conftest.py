@@ -1,7 +1,4 @@
-import functools
 import os
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
@@ -9,16 +6,11 @@ import pytest
 from tests.oldest import why_too_old
 from tests.standins.nvml import nvml
 from tests.standins.torch_build import cuda_torch
+from tests.support import gpu_count
 
 __all__ = ["cuda_torch", "nvml"]
 
 SIMULATED = "SIMGPU_GPUS" in os.environ
-
-
-@functools.cache
-def gpu_count():
-    count = [sys.executable, "-c", "import torch; print(torch.cuda.device_count())"]
-    return int(subprocess.run(count, capture_output=True, text=True, check=True).stdout)
 
 
 @pytest.fixture(
@@ -35,6 +27,15 @@ def pytest_configure():
         folder = Path(os.environ["SIMGPU_FOLDER"], worker)
         folder.mkdir(exist_ok=True)
         os.environ["SIMGPU_FOLDER"] = str(folder)
+
+
+def pytest_collection_modifyitems(config, items):
+    """CI has time for only the core of the tests on GPUs."""
+    if os.environ.get("NBDIST_TESTS_EXHAUSTIVE"):
+        return
+    extra = [i for i in items if i.get_closest_marker("exhaustive") and i.get_closest_marker("gpu")]
+    config.hook.pytest_deselected(items=extra)
+    items[:] = [item for item in items if item not in extra]
 
 
 def pytest_fixture_setup():

@@ -1,15 +1,44 @@
 """What many tests share: running real ranks, and reading what came of it."""
 
+import functools
 import json
 import subprocess
 import sys
 import textwrap
 from pathlib import Path
 
+import pytest
+
 import nbdist
 from nbdist.handles import core_of
+from nbdist.launching import LaunchOptions, resolve
 
 BIN = Path(sys.executable).parent
+
+BACKENDS = {"cpu": "gloo", "cuda": "nccl"}
+
+# For a script that has imported os and torch. A launch on the CPU hides every GPU from it.
+CHOOSE_DEVICE = """\
+device, backend = torch.device("cpu"), "gloo"
+if torch.cuda.is_available():
+    device, backend = torch.device("cuda", int(os.environ["LOCAL_RANK"])), "nccl"
+    torch.cuda.set_device(device)
+"""
+
+# For a test whose fixtures take `device`, though GPUs could make no difference to it.
+cpu_only = pytest.mark.parametrize("device", ["cpu"])
+
+
+@functools.cache
+def gpu_count():
+    count = [sys.executable, "-c", "import torch; print(torch.cuda.device_count())"]
+    return int(subprocess.run(count, capture_output=True, text=True, check=True).stdout)
+
+
+def need_gpus(device, count):
+    """For a test with more ranks than the two GPUs that the `device` fixture asks for."""
+    if device == "cuda" and count > 2 and gpu_count() < count:
+        pytest.skip(f"needs {count} CUDA GPUs")
 
 
 def write_script(folder, source, name="train.py"):
@@ -44,15 +73,19 @@ def marked_line(script, marker="# <- here"):
     return number
 
 
-def rerun(cluster, script, *args, nproc=2, **options):
-    """Run another script to its end on a cluster that is up, and return the verdict.
+def relaunch(cluster, script, *args, nproc=2, wait=True, **options):
+    """Hold another script before its first line, by default on the cluster's own device.
 
     Scripts with the same imports are forked warm, which takes a fraction of a second.
     """
-    from nbdist.launching import LaunchOptions, resolve
+    options = LaunchOptions(nproc=nproc, **{"device": cluster.spec.device, "warm": True, **options})
+    need_gpus(options.device, nproc)
+    cluster.restart(spec=resolve([str(script), *map(str, args)], options), wait=wait)
 
-    options = LaunchOptions(nproc=nproc, **{"device": "cpu", "warm": True, **options})
-    cluster.restart(spec=resolve([str(script), *map(str, args)], options), wait=False)
+
+def rerun(cluster, script, *args, nproc=2, **options):
+    """Run another script to its end on a cluster that is up, and return the verdict."""
+    relaunch(cluster, script, *args, nproc=nproc, wait=False, **options)
     cluster.resume()
     # A failure returns at once; the verdict is whole when every rank has come to rest.
     cluster.wait_for(

@@ -5,8 +5,10 @@ import nbdist
 from nbdist.views.cells import cell_bundles
 from nbdist.views.stacks import stacks_text
 from tests.stepping.conftest import TRAINING
+from tests.support import cpu_only
 
 
+@pytest.mark.exhaustive
 def test_an_assignment_to_a_functions_variable_sticks(start):
     cluster = start(TRAINING, 1)
     cluster.step("first_forward")
@@ -19,7 +21,8 @@ def test_an_assignment_to_a_functions_variable_sticks(start):
 def test_a_cells_collective_and_forward_do_not_disturb_the_script(start):
     cluster = start(TRAINING, 2)
     cluster.step("distribute")
-    code = "bare(torch.ones(4)); t = torch.tensor(rank + 1); dist.all_reduce(t); t"
+    cluster.execute("bare(torch.ones(4, device=device))")
+    code = "t = torch.tensor(rank + 1, device=device); dist.all_reduce(t); t"
     assert cluster.eval(code) == [3, 3]
     cluster.step()
     assert cluster.state.ranks[0].stages[-1].facts["inputs"] == "[3, 4] float32"
@@ -35,12 +38,13 @@ def test_values_cross_in_both_directions(start):
     cluster.push([1], value="only here")
     assert cluster.eval("value") == [value, "only here"]
     cluster.resume()
-    (array,) = cluster.eval("torch.arange(4, dtype=torch.bfloat16).view(2, 2)", [0])
+    (array,) = cluster.eval("torch.arange(4, device=device).bfloat16().view(2, 2)", [1])
     numpy.testing.assert_array_equal(array, [[0, 1], [2, 3]])
     with pytest.raises(nbdist.RankError, match="a Linear cannot be brought into the notebook"):
         cluster.eval("nn.Linear(1, 1)")
 
 
+@cpu_only
 def test_identical_output_folds_and_rich_values_are_shown(start):
     cluster = start("", nproc=3)
     cluster.resume()
@@ -54,7 +58,7 @@ def test_identical_output_folds_and_rich_values_are_shown(start):
 
 def test_a_failed_rank_stays_in_its_frame_and_its_peer_stays_alive(start):
     cluster = start("""
-        dist.init_process_group("gloo")
+        dist.init_process_group(backend)
         def divide(by):
             return 1 / by
         divide(1 - rank)
@@ -68,7 +72,7 @@ def test_a_failed_rank_stays_in_its_frame_and_its_peer_stays_alive(start):
 
 def test_a_breakpoint_pauses_one_rank_and_pdb_walks_it_on(start, monkeypatch, capsys):
     cluster = start("""
-        dist.init_process_group("gloo")
+        dist.init_process_group(backend)
         def work(x):
             if rank == 1:
                 breakpoint()
@@ -90,6 +94,7 @@ def test_a_breakpoint_pauses_one_rank_and_pdb_walks_it_on(start, monkeypatch, ca
     assert cluster.eval("result") == [50, 50]
 
 
+@cpu_only
 def test_pdb_after_a_failure_inspects_but_does_not_move(start, monkeypatch, capsys):
     cluster = start("def f(n):\n    raise ValueError\nf(6)", nproc=1)
     cluster.resume()
@@ -101,10 +106,11 @@ def test_pdb_after_a_failure_inspects_but_does_not_move(start, monkeypatch, caps
     assert "cannot run on" in shown
 
 
+@pytest.mark.exhaustive
 def test_stacks_merge_even_while_native_code_holds_the_gil(start):
     cluster = start("""
         import ctypes
-        dist.init_process_group("gloo")
+        dist.init_process_group(backend)
         def main():
             if rank == 1:
                 print("holding")
@@ -120,6 +126,7 @@ def test_stacks_merge_even_while_native_code_holds_the_gil(start):
     assert "PyDLL" in tree.partition("─ rank 1")[2]
 
 
+@cpu_only
 def test_awkward_values_do_not_take_a_rank_down(start):
     cluster = start("sys.stdout.close()", nproc=1)
     cluster.resume()
@@ -132,6 +139,7 @@ def test_awkward_values_do_not_take_a_rank_down(start):
     assert cluster.execute("print('still here')").replies[0].output.lines() == ["still here"]
 
 
+@cpu_only
 def test_a_repr_that_never_returns_ends_with_an_interrupt(start):
     cluster = start("kept = 7")
     cluster.resume()

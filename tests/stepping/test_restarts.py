@@ -74,7 +74,9 @@ def test_a_library_that_reads_its_rank_at_import_goes_cold(project):
 def test_unseeded_warm_ranks_draw_their_own_numbers(start):
     cluster = start("import numpy, random")
     cluster.resume()
-    first, second = cluster.eval("torch.rand(()), numpy.random.rand(), random.random()")
+    first, second = cluster.eval(
+        "torch.rand((), device=device), numpy.random.rand(), random.random()"
+    )
     assert all(a != b for a, b in zip(first, second, strict=True))
 
 

@@ -2,14 +2,17 @@
 
 from pathlib import Path
 
+import pytest
+
 from nbdist.launching import LaunchOptions, resolve
-from tests.support import write_script
+from tests.support import cpu_only, write_script
 
 
 def lines(cluster, rank=0):
     return cluster.state.ranks[rank].output.lines()
 
 
+@cpu_only
 def test_a_script_is_main_on_the_main_thread(start, tmp_path):
     write_script(tmp_path, "value = 7", "beside.py")
     cluster = start(
@@ -27,6 +30,7 @@ def test_a_script_is_main_on_the_main_thread(start, tmp_path):
     assert cluster.eval("facts, on_main") == [(expected, True)] * 2
 
 
+@cpu_only
 def test_a_module_and_a_cell_run_too(shared_cluster, tmp_path, monkeypatch):
     folder = tmp_path / "données à part"
     (folder / "package").mkdir(parents=True)
@@ -48,7 +52,7 @@ def test_workers_and_forks_are_not_ranks(start):
         if os.fork() == 0:
             sys.exit(5)
         forked = os.waitstatus_to_exitcode(os.wait()[1])
-        dist.init_process_group("gloo")
+        dist.init_process_group(backend)
         class Rows(torch.utils.data.Dataset):
             __len__ = lambda self: 4
             def __getitem__(self, index):
@@ -63,6 +67,7 @@ def test_workers_and_forks_are_not_ranks(start):
     assert lines(cluster, 1)[-3:] == ["4", "child", "5"]
 
 
+@cpu_only
 def test_finishing_does_what_an_exit_would(start, tmp_path):
     cluster = start(
         """
@@ -81,14 +86,15 @@ def test_finishing_does_what_an_exit_would(start, tmp_path):
 def test_a_group_can_be_destroyed_and_made_again(start):
     cluster = start("""
         for _ in range(3):
-            dist.init_process_group("gloo")
-            dist.all_reduce(total := torch.ones(()))
+            dist.init_process_group(backend)
+            dist.all_reduce(total := torch.ones((), device=device))
             dist.destroy_process_group()
     """)
     cluster.resume()
     assert (cluster.why().outcome, cluster.eval("total")) == ("ok", [2, 2])
 
 
+@cpu_only
 def test_output_is_whole_on_disk_and_bounded_in_the_kernel(start):
     cluster = start(
         r"""
@@ -109,12 +115,14 @@ def test_output_is_whole_on_disk_and_bounded_in_the_kernel(start):
     assert log.count(b"\n") == 30_002
 
 
+@cpu_only
 def test_input_fails_at_once_instead_of_hanging(start):
     cluster = start("input('Overwrite? ')", nproc=1)
     cluster.resume()
     assert cluster.state.ranks[0].failure.error.type == "EOFError"
 
 
+@cpu_only
 def test_a_script_may_install_its_own_signal_handlers(start):
     cluster = start(
         """
@@ -132,10 +140,11 @@ def test_a_script_may_install_its_own_signal_handlers(start):
     assert (cluster.state.status, lines(cluster)) == ("paused", ["mine"])
 
 
+@pytest.mark.exhaustive
 def test_torch_compile_runs_through_the_hooks(start):
     cluster = start("""
-        dist.init_process_group("gloo")
-        model = torch.compile(DDP(nn.Linear(4, 2)), backend="aot_eager")
+        dist.init_process_group(backend)
+        model = torch.compile(DDP(nn.Linear(4, 2).to(device)), backend="aot_eager")
         optimizer = torch.optim.SGD(model.parameters())
         @torch.compile(backend="aot_eager")
         def update(loss):
@@ -143,7 +152,7 @@ def test_torch_compile_runs_through_the_hooks(start):
             dist.all_reduce(loss.detach())
             optimizer.step()
         for step in range(3):
-            update(model(torch.randn(3, 4)).sum())
+            update(model(torch.randn(3, 4, device=device)).sum())
     """)
     cluster.step("first_forward")
     cluster.resume()

@@ -3,6 +3,7 @@ import pytest
 import nbdist
 from nbdist.views.text import step_text
 from tests.stepping.conftest import TRAINING
+from tests.support import BACKENDS, cpu_only
 
 
 def places(cluster):
@@ -13,11 +14,12 @@ def facts(cluster, rank=0):
     return cluster.state.ranks[rank].stages[-1].facts
 
 
-def test_each_step_ends_one_stage_and_shows_its_facts(start):
+def test_each_step_ends_one_stage_and_shows_its_facts(start, device):
     cluster = start(TRAINING, 2)
     assert [rank.pause.reason for rank in cluster.state.ranks] == ["start", "start"]
+    place = {"cpu": "cpu", "cuda": "cuda:0"}[device]
     expected = {
-        "init_process_group": {"backend": "gloo", "device": "cpu", "world size": "2"},
+        "init_process_group": {"backend": BACKENDS[device], "device": place, "world size": "2"},
         "distribute": {"wrapper": "DistributedDataParallel"},
         "first_forward": {"inputs": "[3, 4] float32"},
         "first_backward": {"with a gradient": "2 of 2 trainable tensors"},
@@ -40,17 +42,19 @@ def test_the_gradient_norm_is_the_real_one(start):
     assert float(facts(cluster)["gradient norm"]) == pytest.approx(norms[0], rel=1e-5)
 
 
+@pytest.mark.exhaustive
 def test_a_pause_comes_after_the_assignment_of_a_statement_on_several_lines(start):
     cluster = start(TRAINING, 1)
     cluster.step("distribute")
     assert cluster.eval("type(model).__name__") == ["DistributedDataParallel"] * 2
 
 
+@pytest.mark.exhaustive
 def test_a_pause_follows_a_returned_value_to_its_caller(start):
     cluster = start("""
-        dist.init_process_group("gloo")
+        dist.init_process_group(backend)
         def build():
-            return DDP(nn.Linear(1, 1))
+            return DDP(nn.Linear(1, 1).to(device))
         wrapped = build()
         raise SystemExit
     """)
@@ -58,6 +62,7 @@ def test_a_pause_follows_a_returned_value_to_its_caller(start):
     assert cluster.eval("wrapped is _stage.model") == [True, True]
 
 
+@cpu_only
 def test_a_stage_of_the_users_own(start):
     cluster = start("""
         with nbdist.stage("data"):
@@ -79,14 +84,15 @@ def test_a_stage_does_nothing_outside_nbdist():
     assert ran
 
 
+@pytest.mark.exhaustive
 def test_losses_and_reference_passes_are_not_the_first_forward(start):
     cluster = start("""
-        dist.init_process_group("gloo")
-        model = DDP(nn.Linear(4, 2))
+        dist.init_process_group(backend)
+        model = DDP(nn.Linear(4, 2).to(device))
         nn.MSELoss()(torch.ones(1), torch.ones(1))
         with torch.no_grad():
-            model.module(torch.ones(9, 4))
-        model(torch.ones(3, 4))
+            model.module(torch.ones(9, 4, device=device))
+        model(torch.ones(3, 4, device=device))
     """)
     cluster.step("first_forward")
     assert facts(cluster)["inputs"] == "[3, 4] float32"
@@ -98,7 +104,7 @@ def test_losses_and_reference_passes_are_not_the_first_forward(start):
         (
             "from torch.distributed.fsdp import FullyShardedDataParallel as FSDP\n"
             "policy = torch.distributed.fsdp.wrap.ModuleWrapPolicy({nn.Linear})\n"
-            "model = FSDP(model, auto_wrap_policy=policy, device_id=torch.device('cpu'))",
+            "model = FSDP(model, auto_wrap_policy=policy, device_id=device)",
             "FullyShardedDataParallel",
         ),
         (
@@ -112,11 +118,11 @@ def test_losses_and_reference_passes_are_not_the_first_forward(start):
 )
 def test_sharding_layer_by_layer_is_one_stage(start, wrapping, wrapper):
     cluster = start(f"""
-dist.init_process_group("gloo")
-model = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 2))
+dist.init_process_group(backend)
+model = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 2)).to(device)
 {wrapping}
 optimizer = torch.optim.AdamW(model.parameters())
-model(torch.ones(3, 4) * rank).sum().backward()
+model(torch.ones(3, 4, device=device) * rank).sum().backward()
 optimizer.step()
 """)
     cluster.step("distribute")
@@ -127,13 +133,14 @@ optimizer.step()
     ]
 
 
+@pytest.mark.exhaustive
 def test_a_closure_runs_forward_and_backward_inside_the_step(start):
     cluster = start(
         """
-        model = nn.Linear(2, 1)
+        model = nn.Linear(2, 1).to(device)
         optimizer = torch.optim.LBFGS(model.parameters(), max_iter=2)
         def closure():
-            loss = model(torch.ones(2)).square().sum()
+            loss = model(torch.ones(2, device=device)).square().sum()
             loss.backward()
             return loss
         optimizer.step(closure)
@@ -145,14 +152,14 @@ def test_a_closure_runs_forward_and_backward_inside_the_step(start):
 
 
 RANK_0_FIRST = """
-    dist.init_process_group("gloo")
+    dist.init_process_group(backend)
     if rank != 0:
         dist.barrier()
     with nbdist.stage("load"):
         pass
     if rank == 0:
         dist.barrier()
-    model = DDP(nn.Linear(1, 1))
+    model = DDP(nn.Linear(1, 1).to(device))
     print("end")
 """
 
@@ -164,7 +171,7 @@ def test_ranks_that_reach_a_stage_in_turn_never_deadlock(start):
     assert "waits for rank 0" in step_text(cluster.state)
     assert cluster.why().outcome == "ok"
     with pytest.raises(nbdist.RankError, match="rank 1 is inside the script's own barrier"):
-        cluster.eval("dist.all_reduce(torch.ones(1))", [0])
+        cluster.eval("dist.all_reduce(torch.ones(1, device=device))", [0])
     cluster.step()
     assert places(cluster)[1] == ("paused", "load")
     cluster.step()
@@ -174,7 +181,7 @@ def test_ranks_that_reach_a_stage_in_turn_never_deadlock(start):
 def test_a_pause_outlasts_the_groups_timeout(start):
     cluster = start(
         RANK_0_FIRST.replace(
-            '"gloo"', '"gloo", timeout=__import__("datetime").timedelta(seconds=3)'
+            "(backend)", '(backend, timeout=__import__("datetime").timedelta(seconds=3))'
         )
     )
     cluster.step("load")
@@ -195,6 +202,7 @@ def test_a_pause_in_training_lands_on_one_step_and_can_be_continued(start):
     assert cluster.eval("step") == [step + 2] * 3
 
 
+@cpu_only
 def test_a_pause_reaches_a_rank_that_sleeps(start):
     cluster = start("""
         marker = rank
@@ -207,6 +215,7 @@ def test_a_pause_reaches_a_rank_that_sleeps(start):
     assert cluster.eval("marker") == [0, 1]
 
 
+@cpu_only
 def test_bad_calls_leave_the_ranks_where_they_are(start):
     cluster = start(TRAINING, 2)
     cluster.step("first_backward")
@@ -226,10 +235,10 @@ def test_a_pause_keeps_no_tensor_alive(start):
         """
         import weakref
         def main():
-            model = nn.Linear(4, 2)
+            model = nn.Linear(4, 2).to(device)
             optimizer = torch.optim.SGD(model.parameters())
             for step in range(3):
-                output = model(torch.ones(4))
+                output = model(torch.ones(4, device=device))
                 first = weakref.ref(output) if step == 0 else first
                 output.sum().backward()
                 optimizer.step()
