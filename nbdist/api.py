@@ -32,6 +32,7 @@ def launch(
     listen: str | None = None,
     engine: Literal["torchrun", "slurm"] | None = None,
     srun: str | None = None,
+    share_gpu: bool = False,
 ) -> Cluster:
     """Start ranks in the background, held before the script's first line.
 
@@ -55,6 +56,7 @@ def launch(
         listen=listen,
         engine=engine,
         srun=srun,
+        share_gpu=share_gpu,
     )
     return handle_for(start(resolve(command, options)))
 
@@ -75,9 +77,12 @@ def doctor(
     env: Mapping[str, str] | None = None,
     collectives: bool = False,
     hang_timeout: float | None = None,
+    share_gpu: bool = False,
 ) -> Verdict:
     """Check the machine and a launch without running its script, as `%dist_doctor` does."""
-    options = LaunchOptions(nproc, device, dict(env or {}), hang_timeout=hang_timeout)
+    options = LaunchOptions(
+        nproc, device, dict(env or {}), hang_timeout=hang_timeout, share_gpu=share_gpu
+    )
     return examine(command, options, collectives=collectives)
 
 

@@ -45,6 +45,7 @@ def add_launch_options(parser: argparse.ArgumentParser) -> None:
         default="auto",
         help="where the ranks run (default: on GPUs if there are any)",
     )
+    add("--share-gpu", action="store_true", help="let the ranks outnumber the GPUs, which is slow")
     add("--env", action="append", metavar="K=V", help="set a variable in the ranks; repeatable")
     add(
         "--memory-limit",
@@ -163,6 +164,7 @@ def launch_options(namespace: argparse.Namespace) -> LaunchOptions:
         listen=namespace.listen,
         engine=namespace.engine,
         srun=namespace.srun,
+        share_gpu=namespace.share_gpu,
     )
 
 

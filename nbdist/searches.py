@@ -36,6 +36,7 @@ def bisect(
     device: Literal["auto", "cuda", "cpu"] = "auto",
     env: Mapping[str, str] | None = None,
     memory_limit: api.Size | Mapping[int, api.Size] | None = None,
+    share_gpu: bool = False,
 ) -> Bisection:
     """Find the largest value in `span` that fits on every rank, as `%dist_bisect` does.
 
@@ -46,7 +47,9 @@ def bisect(
         print(search.fits, search.fails, search.recommended)
     """
     limits = api.memory_limits(memory_limit)
-    options = LaunchOptions(nproc, device, dict(env or {}), memory_limits=limits)
+    options = LaunchOptions(
+        nproc, device, dict(env or {}), memory_limits=limits, share_gpu=share_gpu
+    )
     search = Bisection(prepare(span, command, options, cell=cell, steps=steps, replace=replace))
     search.resume()
     return search if background else search.wait()

@@ -17,6 +17,7 @@ from nbdist.launching.engines.slurm import SlurmEngine
 from nbdist.launching.engines.torchrun import TorchrunEngine
 from nbdist.launching.environment import default_variables, own_variables
 from nbdist.launching.machines import settled
+from nbdist.launching.sharing import sharing_notices
 from nbdist.machine.addresses import Endpoint
 from nbdist.protocol import commands as cmd
 from nbdist.protocol import events as ev
@@ -66,6 +67,7 @@ class RemoteSession(NetworkedSession):
     def _deal_ranks(self, spec: LaunchSpec) -> None:
         each = spec.nproc // spec.machines
         self.spec, self.state.device = spec, spec.device
+        self.state.shares_gpus = bool(spec.shared_gpus)
         kept = min(KEPT_COLLECTIVES, max(32, KEPT_BY_ALL_RANKS // spec.nproc))
         self.state.ranks[:] = [
             RankState(rank, node=rank // each, collectives=deque(maxlen=kept))
@@ -145,7 +147,7 @@ class RemoteSession(NetworkedSession):
     def _settle(self, surveys: dict[int, Surveyed]) -> None:
         gpus = [survey.gpus for survey in surveys.values()]
         self._deal_ranks(settled(self.spec, gpus))
-        for notice in harmless_differences(self.state):
+        for notice in (*sharing_notices(self.spec), *harmless_differences(self.state)):
             self.state.tell(notice)
         if (self.spec.device, self._remote.device) == ("cpu", "auto") and surveys[0].obstacle:
             why = surveys[0].obstacle
@@ -160,7 +162,7 @@ class RemoteSession(NetworkedSession):
 
     def _obstacle(self, node: int, survey: Surveyed) -> ev.LaunchFailed | None:
         spec, host, limits = self.spec, self._hellos[node].host, self.spec.options.memory_limits
-        if spec.device == "cuda" and (found := survey.obstacle):
+        if spec.device == "cuda" and not spec.shared_gpus and (found := survey.obstacle):
             words = [f"On {host}:", found.summary, *(f"{e}." for e in found.evidence), *found.fixes]
             return ev.LaunchFailed(found.cause or "no-gpu-visible", " ".join(words))
         ranks = (rank.rank for rank in self.state.ranks if rank.node == node)

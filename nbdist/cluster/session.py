@@ -18,6 +18,7 @@ from nbdist.diagnose.live.waits import CERTAIN_AFTER
 from nbdist.launching import LaunchSpec, plan_ranks, shared_environment
 from nbdist.launching.engines.base import Engine
 from nbdist.launching.engines.local import LocalEngine
+from nbdist.launching.sharing import sharing_notices
 from nbdist.protocol import commands as cmd
 from nbdist.protocol import events as ev
 from nbdist.protocol.nodes import Unreachable
@@ -80,7 +81,8 @@ class Session:
             self.spec, self._began, self._goal, self.cleared = spec, time.monotonic(), None, False
             ranks = [RankState(rank) for rank in range(spec.nproc)]
             self.state = RunState(spec.title, spec.command, spec.device, ranks)
-            self.state.notices += [*spec.notices, *notices]
+            self.state.notices += [*spec.notices, *sharing_notices(spec), *notices]
+            self.state.shares_gpus = bool(spec.shared_gpus)
             self._judge, self._judge_again_at = Judge(spec.options.hang_timeout), 0.0
             self._drop_requests()
             self._launch(spec, warm)

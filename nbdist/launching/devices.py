@@ -11,6 +11,7 @@ from nbdist.machine.inventory import Inventory, take_inventory
 from nbdist.machine.visibility import Visibility, visible_gpus
 from nbdist.protocol.verdict import Verdict
 
+OR_SHARE = "Or pass `--share-gpu` to put several ranks on a GPU, which is slow."
 _OR_CPU = "Or pass --device cpu to run the ranks on the CPU."
 
 
@@ -57,7 +58,7 @@ def _why_cpu(hardware: Hardware) -> str | None:
 def refusals(spec: LaunchSpec, hardware: Hardware) -> list[Verdict]:
     if spec.device == "cpu" or hardware.torch.hip:
         return []
-    return list(gpu_obstacles(spec.nproc, hardware))
+    return list(gpu_obstacles(spec.shared_gpus or spec.nproc, hardware))
 
 
 def gpu_obstacles(nproc: int, hardware: Hardware) -> Iterator[Verdict]:
@@ -120,7 +121,7 @@ def _too_many_ranks(nproc: int, hardware: Hardware) -> Verdict:
         summary=f"{nproc} ranks need a GPU each, but only "
         + ("1 GPU is visible." if count == 1 else f"{count} GPUs are visible."),
         evidence=visibility_evidence(hardware),
-        fixes=[f"Launch with -n {count}{widen}.", _OR_CPU],
+        fixes=[f"Launch with -n {count}{widen}.", OR_SHARE, _OR_CPU],
     )
 
 

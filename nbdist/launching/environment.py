@@ -5,6 +5,7 @@ import sys
 import msgspec
 
 from nbdist.launching.inherited import terminal_environment
+from nbdist.launching.sharing import NCCL_VARIABLES, place_of
 from nbdist.launching.spec import LaunchSpec
 from nbdist.protocol.program import Program, RankPlan, Watch
 
@@ -51,6 +52,8 @@ def default_variables(spec: LaunchSpec) -> dict[str, str]:
         env["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
         if spec.device == "cuda":
             env["NCCL_SOCKET_IFNAME"] = env["GLOO_SOCKET_IFNAME"]
+        if spec.shared_gpus:
+            env |= NCCL_VARIABLES
     if spec.launcher != "deepspeed":
         env["ROLE_NAME"] = "default"
         env["TORCH_NCCL_ASYNC_ERROR_HANDLING"] = "1"
@@ -60,24 +63,29 @@ def default_variables(spec: LaunchSpec) -> dict[str, str]:
 
 
 def _rank_variables(spec: LaunchSpec, rank: int) -> dict[str, str]:
-    each = spec.nproc // spec.machines
-    node, local_rank = divmod(rank, each)
+    place = place_of(spec, rank)
     variables: dict[str, object] = {
         "RANK": rank,
-        "LOCAL_RANK": local_rank,
+        "LOCAL_RANK": place.local_rank,
         "WORLD_SIZE": spec.nproc,
         "MASTER_ADDR": LOOPBACK,
         # The node serves the store on loopback; rank 0 would serve it on every interface.
         "TORCHELASTIC_USE_AGENT_STORE": True,
         "TORCHELASTIC_RESTART_COUNT": 0,
     }
+    if spec.shared_gpus:
+        variables["NCCL_HOSTID"] = f"nbdist-{place.host}"
     if spec.launcher == "deepspeed":
-        variables |= {"LOCAL_SIZE": each, "CROSS_RANK": node, "CROSS_SIZE": spec.machines}
+        variables |= {
+            "LOCAL_SIZE": place.local_ranks,
+            "CROSS_RANK": place.host,
+            "CROSS_SIZE": place.hosts,
+        }
     else:
         variables |= {
-            "LOCAL_WORLD_SIZE": each,
-            "GROUP_RANK": node,
-            "GROUP_WORLD_SIZE": spec.machines,
+            "LOCAL_WORLD_SIZE": place.local_ranks,
+            "GROUP_RANK": place.host,
+            "GROUP_WORLD_SIZE": place.hosts,
             "ROLE_RANK": rank,
             "ROLE_WORLD_SIZE": spec.nproc,
             "TORCHELASTIC_RUN_ID": spec.rendezvous.run_id,
@@ -89,7 +97,7 @@ def _rank_variables(spec: LaunchSpec, rank: int) -> dict[str, str]:
 def _program(spec: LaunchSpec, rank: int) -> Program:
     if spec.local_rank_flag is None:
         return spec.program
-    local_rank = rank % (spec.nproc // spec.machines)
+    local_rank = place_of(spec, rank).local_rank
     args = (f"{spec.local_rank_flag}={local_rank}", *spec.program.args)
     return msgspec.structs.replace(spec.program, args=args)
 

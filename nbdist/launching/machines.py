@@ -12,6 +12,7 @@ from nbdist.errors import NbdistError
 from nbdist.launching.environment import LOOPBACK
 from nbdist.launching.flags import whole_number
 from nbdist.launching.request import Request
+from nbdist.launching.sharing import may_share, sharing
 from nbdist.launching.spec import LaunchOptions, LaunchSpec, Remote
 from nbdist.launching.validation import check_count, check_options, check_text
 from nbdist.launching.words import split_line
@@ -51,6 +52,7 @@ def remote_launch(request: Request, options: LaunchOptions) -> Remote | None:
         srun=tuple(srun),
         device=request.device,
         nproc=request.nproc,
+        share_gpu=may_share(request, options),
         join_timeout=float(asked[1]) if asked else options.hang_timeout or JOIN_TIMEOUT,
     )
 
@@ -80,7 +82,10 @@ def settled(spec: LaunchSpec, gpus: list[int]) -> LaunchSpec:
     each = remote.nproc or (max(1, min(gpus)) if on_gpus else 2)
     wanted = 0 if on_gpus or remote.device == "cpu" else remote.nproc
     nproc = each * remote.machines
-    return replace(spec, device="cuda" if on_gpus else "cpu", nproc=nproc, gpus_wanted=wanted)
+    spec = replace(spec, device="cuda" if on_gpus else "cpu", nproc=nproc, gpus_wanted=wanted)
+    if remote.share_gpu:
+        return sharing(spec, min(gpus))
+    return spec
 
 
 def _listen(options: LaunchOptions) -> Endpoint:

@@ -16,6 +16,7 @@ from nbdist.launching.flags import port_number
 from nbdist.launching.launchers.accelerate_variables import workarounds
 from nbdist.launching.machines import remote_launch
 from nbdist.launching.request import Request
+from nbdist.launching.sharing import may_share, sharing
 from nbdist.launching.spec import LaunchOptions, LaunchRefused, LaunchSpec
 from nbdist.launching.validation import check_count, check_options, check_text
 from nbdist.launching.words import split_line
@@ -24,7 +25,7 @@ from nbdist.protocol.program import Program
 
 DEFAULT_CPU_RANKS = 2
 _SHARDING = {"FSDP": "ACCELERATE_USE_FSDP", "DeepSpeed": "ACCELERATE_USE_DEEPSPEED"}
-_LAYOUT_OPTIONS = ("nproc", "device", "nnodes", "listen", "engine", "srun")
+_LAYOUT_OPTIONS = ("nproc", "device", "nnodes", "listen", "engine", "srun", "share_gpu")
 _NO_RENDEZVOUS = "the ranks of one machine need no rendezvous"
 
 
@@ -83,6 +84,8 @@ def draft(
         notices=tuple(request.notices),
         remote=remote,
     )
+    if may_share(request, options):
+        spec = sharing(spec, hardware.visible.count)
     return spec, hardware
 
 

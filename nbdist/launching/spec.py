@@ -35,6 +35,7 @@ class LaunchOptions:
     listen: str | None = None
     engine: str | None = None
     srun: str | None = None
+    share_gpu: bool = False
 
 
 @dataclass(frozen=True)
@@ -59,6 +60,7 @@ class Remote:
     srun: tuple[str, ...] = ()
     device: Literal["auto", "cuda", "cpu"] = "auto"
     nproc: int | None = None  # on each machine; None: one for each of its GPUs
+    share_gpu: bool = False
     join_timeout: float = 0.0
     fills_memory: bool = False  # on purpose, so it needs a limit or GPUs of its own
 
@@ -82,6 +84,7 @@ class LaunchSpec:
     # For ranks that are on the CPU only for want of a working GPU: how many GPUs the command
     # would use, or None for all that are visible.
     gpus_wanted: int | None = 0
+    shared_gpus: int = 0  # how many GPUs a machine's ranks share; 0 if each has its own
     notices: tuple[str, ...] = ()  # such as the flags that are not honoured
     rehearsal: bool = False
     remote: Remote | None = None

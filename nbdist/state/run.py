@@ -71,6 +71,7 @@ class RunState:
     now: float = 0.0  # seconds since the launch
     version: int = 0  # grows with every change
     stopped: bool = False
+    shares_gpus: bool = False  # several ranks are on one GPU on purpose
 
     # What `nbdist.diagnose` last made of the above. The cluster keeps these up to date.
     waits: list[Wait] = field(default_factory=list)

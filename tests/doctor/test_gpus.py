@@ -70,6 +70,15 @@ def test_one_fault_gives_one_finding(nvml, gpu, line, outcome, cause, evidence):
     assert verdict.fixes
 
 
+def test_ranks_may_share_a_gpu_unless_its_compute_mode_forbids_it(nvml):
+    nvml.stage(FakeGpu())
+    assert doctor("train.py", nproc=2, share_gpu=True).outcome == "ok"
+    nvml.stage(FakeGpu(mode=standin.EXCLUSIVE))
+    verdict = doctor("train.py", nproc=2, share_gpu=True)
+    assert (verdict.outcome, causes(verdict)) == ("failed", ["gpu-occupied"])
+    assert "compute mode is exclusive" in verdict.summary
+
+
 def test_bf16_that_is_turned_off_is_no_fault(nvml):
     nvml.stage(FakeGpu(capability=(7, 5)))
     assert doctor("train.py --bf16 False --output_dir out/bf16-run").outcome == "ok"

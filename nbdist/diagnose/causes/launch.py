@@ -18,6 +18,7 @@ CAUSES = (
             "CUDA_VISIBLE_DEVICES.",
             "Visible GPUs are numbered from 0, so pick the device by LOCAL_RANK, never by RANK or "
             "by its `nvidia-smi` id.",
+            "To debug more ranks than there are GPUs, launch with nbdist's `--share-gpu`.",
         ),
         next_step="`%dist_doctor COMMAND` counts the ranks against the visible GPUs.",
         explains=("nccl-transport",),

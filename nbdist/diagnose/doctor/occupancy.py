@@ -105,7 +105,8 @@ def _is_closed(gpu: Gpu, readings: Readings) -> bool:
     mode, others = _mode(gpu, readings), _others(gpu, readings)
     # Under MPS, exclusive mode is the rule, and everybody enters through its server.
     shared = any("nvidia-cuda-mps" in (process.command or "") for process in others)
-    return mode == "prohibited" or (mode == "exclusive" and bool(others) and not shared)
+    several = bool(others or readings.spec.shared_gpus)
+    return mode == "prohibited" or (mode == "exclusive" and several and not shared)
 
 
 def _mode(gpu: Gpu, readings: Readings) -> str | None:

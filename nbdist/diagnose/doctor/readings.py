@@ -36,7 +36,7 @@ class Readings:
         """It is 0 when the user chose the CPU, or the machine has no NVIDIA GPU at all."""
         spec, inventory = self.spec, self.hardware.inventory
         if spec.device == "cuda":
-            return 0 if self.hardware.torch.hip else spec.nproc
+            return 0 if self.hardware.torch.hip else spec.shared_gpus or spec.nproc
         if not (inventory.gpus or inventory.error):
             return 0
         return max(1, self.hardware.visible.count) if spec.gpus_wanted is None else spec.gpus_wanted

@@ -3,6 +3,7 @@
 import re
 
 from nbdist.diagnose.live.failures.case import Case, Explanation, describe_tensor
+from nbdist.launching.devices import OR_SHARE
 from nbdist.protocol.evidence import CudaFacts, ModelFacts, Operands, ThreadDevice
 from nbdist.protocol.stages import STAGES
 from nbdist.protocol.wording import at, counted
@@ -53,7 +54,10 @@ def too_many_ranks(case: Case) -> Explanation | None:
     if cuda.local_ranks > cuda.count:
         ranks = case.state.ranks
         extra = [r.rank for r in ranks if r.node == case.rank.node][cuda.count :]
-        fixes = [f"Launch with `-n {cuda.count}`, or list more GPUs in CUDA_VISIBLE_DEVICES."]
+        fixes = [
+            f"Launch with `-n {cuda.count}`, or list more GPUs in CUDA_VISIBLE_DEVICES.",
+            OR_SHARE,
+        ]
         deed = f"had no GPU left: {cuda.local_ranks} ranks share {cuda.count}."
         return Explanation("too-many-ranks", deed, evidence, fixes, ranks=extra if shared else None)
     if shared:
