@@ -6,6 +6,7 @@ import pytest
 
 import nbdist
 from nbdist.handles import core_of
+from nbdist.launching.engines.slurm import explain_ending
 from nbdist.views.text import status_text
 from tests.machines import drills
 from tests.machines.drills import eventually, until
@@ -96,3 +97,45 @@ def test_the_granted_gpus_are_used_until_the_time_limit(slurm, launch, nvml, cud
             rf"Slurm ended step {job}\.0 at its time limit\.", cluster.why().summary
         )
     eventually(lambda: not slurm.strays())
+
+
+def test_a_node_gets_its_machines_share_of_an_allocation_with_a_task_for_each_gpu(
+    slurm, launch, nvml, cuda_torch, monkeypatch
+):
+    nvml.stage(FakeGpu(), FakeGpu(), FakeGpu())
+    request = ["--nodes=2", "--ntasks-per-node=2", "--cpus-per-task=2", "--gpus-per-task=1"]
+    exported = allocate_and_read_variables(slurm, *request)
+    # What Slurm exports and srun reads from 23.11 on.
+    newer = {"SLURM_TRES_PER_TASK": "cpu=2,gres/gpu=1", "SRUN_CPUS_PER_TASK": "2"}
+    for name, value in (exported | newer).items():
+        monkeypatch.setenv(name, value)
+    with launch() as cluster:
+        until(cluster, lambda state: state.status == "paused")
+        assert (cluster.spec.device, cluster.spec.nproc) == ("cuda", 4)
+        environments = cluster.eval("dict(__import__('os').environ)")
+    for env in environments:
+        assert (env["CUDA_VISIBLE_DEVICES"], env["SLURM_CPUS_ON_NODE"]) == ("0,1", "4")
+        assert "SLURM_TRES_PER_TASK" not in env
+
+
+def allocate_and_read_variables(slurm, *options):
+    """Those that a notebook started by salloc would inherit."""
+    lines = slurm.ask("salloc", *options, "env").splitlines()
+    eventually(lambda: not slurm.ask("squeue", "-h"))
+    variables = dict(line.split("=", 1) for line in lines if line.startswith("SLURM_"))
+    job = allocate(slurm, *options)
+    return variables | {"SLURM_JOB_ID": job, "SLURM_JOBID": job}
+
+
+@pytest.mark.parametrize(
+    ("reason", "told"),
+    [
+        ("", "Slurm cancelled step 7.0."),
+        (" DUE to SIGNAL Terminated", "Slurm cancelled step 7.0 due to signal terminated."),
+        (" DUE TO PREEMPTION", "Slurm cancelled step 7.0 due to preemption."),
+        (" DUE TO TIME LIMIT", "Slurm ended step 7.0 at its time limit."),
+    ],
+)
+def test_every_versions_wording_of_a_cancellation(reason, told):
+    said = f"error: *** STEP 7.0 ON alpha CANCELLED AT 2026-01-01T10:00:00{reason} ***\n"
+    assert explain_ending(said, 143) == told

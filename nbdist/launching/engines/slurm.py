@@ -18,17 +18,22 @@ from nbdist.machine.keys import KEY_VARIABLE, key_file
 STOP_DEADLINE = 15.0
 QUEUE_POLL = 10.0  # a cluster's controller is shared by everyone
 
-# If the notebook is itself a step, these describe that step and would be taken for requests.
-_OF_THE_NOTEBOOKS_STEP = ("SLURM_CPU_BIND", "SLURM_MEM_BIND", "SLURM_NTASKS_PER_", "SLURM_GPU_BIND")
+# These describe the tasks of the notebook's allocation or step. srun would take them for requests,
+# and give a node one task's share of its machine.
+_OF_THE_NOTEBOOKS_TASKS = re.compile(r"S(LURM|RUN)_(NTASKS_PER_|[A-Z]+_PER_TASK|[A-Z]+_BIND)")
+_ASKS_FOR_GPUS = re.compile(r"-G|--gpus|--gres(=|$)|--tres-per")
+_GPUS_ON_A_MACHINE = re.compile(r" GRES=\S*?\bgpu:(?:[\w.-]+:)?(\d+)\(IDX")
 _QUEUED = re.compile(r"job (\d+) queued and waiting|[Jj]ob (\d+) step creation (?:temp|still)")
 _GRANTED = re.compile(r"has been allocated resources|Step created")
-_CANCELLED = re.compile(r"\*\*\* (JOB|STEP) ([\w.]+) ON \S+ CANCELLED AT \S+(?: DUE TO (.+?))? \*")
+_CANCELLED = re.compile(
+    r"\*\*\* (JOB|STEP) ([\w.]+) ON \S+ CANCELLED AT \S+(?: DUE TO (.+?))? \*", re.IGNORECASE
+)
 
 
 class SlurmEngine(Engine):
     def __init__(self, address: Endpoint, remote: Remote, folder: Path) -> None:
         env = terminal_environment() | {KEY_VARIABLE: str(key_file())}
-        env = {k: value for k, value in env.items() if not k.startswith(_OF_THE_NOTEBOOKS_STEP)}
+        env = {k: value for k, value in env.items() if not _OF_THE_NOTEBOOKS_TASKS.match(k)}
         self._log = folder / "srun.log"
         try:
             with self._log.open("wb") as log:
@@ -98,7 +103,22 @@ def srun_line(address: Endpoint, remote: Remote) -> list[str]:
     ours += ["--kill-on-bad-exit=0", "--wait=0", "--job-name=nbdist"]
     if "SLURM_JOB_ID" in os.environ:
         ours.append("--overlap")  # the notebook's own step may hold the whole allocation
+        if not any(map(_ASKS_FOR_GPUS.match, remote.srun)):
+            ours += _all_gpus_of(os.environ["SLURM_JOB_ID"])
     return ["srun", *ours, *remote.srun, sys.executable, "-m", "nbdist", "node", str(address)]
+
+
+def _all_gpus_of(job: str) -> list[str]:
+    """A step that asks for no GPUs gets its job's --gpus-per-task, whatever the variables say."""
+    question = ["scontrol", "--details", "show", "job", job]
+    try:
+        answer = subprocess.run(question, capture_output=True, text=True, timeout=30).stdout
+    except (OSError, subprocess.SubprocessError):
+        return []  # srun will say what is wrong
+    on_each_machine = [int(count) for count in _GPUS_ON_A_MACHINE.findall(answer)]
+    if on_each_machine and re.search(r"TresPerTask=\S*gpu", answer):
+        return [f"--gpus-per-node={min(on_each_machine)}"]
+    return []
 
 
 def explain_ending(said: str, code: int | None) -> str | None:
