@@ -3,6 +3,8 @@ from pathlib import Path
 
 import pytest
 
+from nbdist.launching.sharing import SHARE_VARIABLE
+from nbdist.protocol.wording import counted
 from tests.oldest import why_too_old
 from tests.standins.nvml import nvml
 from tests.standins.torch_build import cuda_torch
@@ -52,9 +54,19 @@ def pytest_runtest_setup(item):
         pytest.skip(reason)
     if item.get_closest_marker("simulated") and not SIMULATED:
         pytest.skip("needs the simulated GPUs' switches or counters")
+    os.environ.pop(SHARE_VARIABLE, None)
     for marker in item.iter_markers("gpu"):
-        if gpu_count() < (needed := marker.kwargs.get("count", 1)):
-            pytest.skip(f"needs {needed} CUDA GPU{'s' * (needed > 1)}")
+        find_gpus(item, **marker.kwargs)
+
+
+def find_gpus(item, count=1, shared=True):
+    """Where there are too few, the test's ranks share them, unless it needs separate ones."""
+    if gpu_count() >= count:
+        return
+    if gpu_count() == 0 or not shared:
+        pytest.skip(f"needs {counted(count, 'CUDA GPU')}")
+    os.environ[SHARE_VARIABLE] = "1"
+    item.user_properties.append(("shared_gpu", True))
 
 
 def may_skip(item):
