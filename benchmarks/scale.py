@@ -31,7 +31,7 @@ from nbdist.protocol.records import Collective, Frame, Gpu, GpuProcess, Group, R
 from nbdist.protocol.stages import STAGES
 from nbdist.protocol.version import __version__
 from nbdist.protocol.wording import size
-from nbdist.rank.pulses import thinned
+from nbdist.rank.pulses import CALLS_PER_BEAT, thinned
 from nbdist.views.dashboard import Dashboard
 from nbdist.views.text import status_text
 
@@ -134,7 +134,7 @@ def calls_of(step: int) -> msgspec.Raw:
     calls = tuple(
         Collective("0", n, "all_reduce", ((2**20,),), "bfloat16", **shared) for n in numbers
     )
-    return msgspec.Raw(framing.encode(thinned(calls, len(WORLD.ranks))))
+    return msgspec.Raw(framing.encode(thinned(calls, max(4, CALLS_PER_BEAT // len(WORLD.ranks)))))
 
 
 def play(address: str, hang: object, hung_at: object) -> None:

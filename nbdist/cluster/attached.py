@@ -73,9 +73,11 @@ class AttachedSession(NetworkedSession):
         if isinstance(event, ev.Failed | ev.Exited) and state.status == "hung":
             self._kept = self._kept or state.verdict  # its end is not the reason for its hang
         match event:
-            case ev.Pulse() | ev.Exited():
+            case ev.Pulse() | ev.Silent() | ev.Exited():
                 if isinstance(event, ev.Pulse) and event.memory.gpu:
                     state.device = "cuda"
+                if isinstance(event, ev.Pulse) and event.unfinished:
+                    event = replace(event, unfinished=self._seating.translate(event.unfinished))
                 calls = tuple(map(self._seating.translate, event.collectives))
                 return replace(event, collectives=calls)
             case Seated():

@@ -8,6 +8,8 @@ from typing import TYPE_CHECKING, Any
 
 import msgspec
 
+from nbdist.cluster.requests import Request
+from nbdist.diagnose.live.aborts import abort_warnings
 from nbdist.errors import NbdistError, RankError
 from nbdist.protocol.compare import Leaf, Piece, Portrait
 from nbdist.protocol.wording import fold, name_ranks, ranks_that, sentence
@@ -60,9 +62,10 @@ class Comparison:
 def compare_ranks(cluster: "ClusterCore", expression: str) -> Comparison:
     _check(expression)
     try:
-        portraits, errors = _portraits(cluster, expression)
+        request = cluster.request("portray", {"code": expression}, None)
+        portraits, errors = _portraits(cluster, request)
         groups = _grouped(portraits)
-        notes = list(_caveats(cluster, portraits, len(groups)))
+        notes = [*request.caveats, *_caveats(cluster, portraits, len(groups))]
         if len(groups) > 1:
             notes += _measure(cluster, groups[:MAX_DETAILED])
         return Comparison(expression, groups, errors, notes)
@@ -81,9 +84,8 @@ def _check(expression: str) -> None:
 
 
 def _portraits(
-    cluster: "ClusterCore", expression: str
+    cluster: "ClusterCore", request: Request
 ) -> tuple[dict[int, Portrait], dict[int, str]]:
-    request = cluster.request("portray", {"code": expression}, None)
     portraits, errors = {}, {}
     for rank in range(len(cluster.state.ranks)):
         reply = request.replies.get(rank)
@@ -111,6 +113,8 @@ def _caveats(cluster: "ClusterCore", portraits: dict[int, Portrait], groups: int
     with cluster.lock:
         waiting = cluster.state.waiting
         moving = [r.rank for r in cluster.state.ranks if r.busy and r.rank not in waiting]
+        aborts = abort_warnings(cluster.state)
+    yield from aborts
     if moving and groups > 1:
         yield (
             f"{sentence(ranks_that(moving, 'is', 'are'))} running, so the values may come from "

@@ -4,6 +4,7 @@ import atexit
 import functools
 import pickle
 import threading
+import warnings
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, TypeVar
 
@@ -255,6 +256,9 @@ class ClusterCore:
         )
         if problem := self.problem_with(request):
             raise RankError(problem)
+        if question == "evaluate":
+            for caveat in request.caveats:
+                warnings.warn(caveat, RuntimeWarning, stacklevel=4)  # the caller of Cluster.eval
         replies = sorted(request.replies.items())
         return {rank: msgspec.convert(reply.value, kind) for rank, reply in replies}
 
@@ -313,9 +317,13 @@ class ClusterCore:
             if gone and (ranks is not None or gone == chosen):
                 raise NbdistError(f"{sentence(ranks_that(gone, 'is', 'are'))} gone; see %dist_why.")
             planning.check_no_cell(state, chosen)
-            refusal = planning.collective_refusal(state)
+            planning.check_not_silent(state, chosen)
             make = functools.partial(
-                cmd.Ask, question=question, arguments=arguments, refusal=refusal
+                cmd.Ask,
+                question=question,
+                arguments=arguments,
+                refusal=planning.collective_refusal(state),
+                stalled=planning.is_stalled(state),
             )
             request = session.request(chosen, make)
 

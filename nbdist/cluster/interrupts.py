@@ -6,6 +6,7 @@ import msgspec
 
 from nbdist.cluster import planning
 from nbdist.cluster.session import Session
+from nbdist.diagnose.live.aborts import abort_warnings
 from nbdist.diagnose.live.waits import out_of_step
 from nbdist.errors import NbdistError
 from nbdist.protocol import commands as cmd
@@ -70,6 +71,8 @@ def interrupt_cells(session: Session) -> None:
         free(session)
     elif session.wait(over, ANSWER_DEADLINE):
         clear_stale_calls(session)
+    elif state.status == "hung" and not session.spec.attached:  # it waits for the script's GPU work
+        free(session)
     else:
         stuck = [rank.rank for rank in state.ranks if rank.cell is not None]
         raise NbdistError(
@@ -98,17 +101,24 @@ def free(session: Session) -> None:
             f"inspected; {planning.restart_hint(state)} starts again from the same stage."
         )
 
+    with session.lock:
+        planning.check_not_silent(state, everyone)
     cut = session.request(everyone, functools.partial(cmd.Break, sever=True))
     session.wait(
         lambda: not cut.pending and not any(r.busy for r in state.ranks), RECOVERY_DEADLINE
     )
+    _restore_weights(session)
     if errors := cut.errors:
         raise give_up(f"on {name_ranks(errors)}, {next(iter(errors.values())).message}")
     if gone := [rank.rank for rank in state.ranks if not rank.alive]:
         raise give_up(f"{ranks_that(gone, 'is', 'are')} gone")
     if stuck := [rank.rank for rank in state.ranks if rank.busy]:
         raise give_up(f"{name_ranks(stuck)} did not come out of native code")
-    joined = session.request(everyone, lambda id: cmd.Ask(id, "reconnect", {"attempt": id}))
+    with session.lock:
+        destroyed = sorted({group for rank in state.ranks for group in rank.destroyed})
+    joined = session.request(
+        everyone, lambda id: cmd.Ask(id, "reconnect", {"attempt": id, "destroyed": destroyed})
+    )
     session.wait(lambda: not joined.pending or joined.errors, RECOVERY_DEADLINE)
     if errors := joined.errors:
         raise give_up(f"{name_ranks(errors)} raised {next(iter(errors.values())).message}")
@@ -117,3 +127,14 @@ def free(session: Session) -> None:
     with session.lock:
         state.notices.append("The ranks were freed and their groups rebuilt; variables are kept.")
         state.version += 1
+
+
+def _restore_weights(session: Session) -> None:
+    state = session.state
+    with session.lock:
+        at_rest = [rank.rank for rank in state.ranks if not rank.busy]
+    restored = session.request(at_rest, lambda id: cmd.Ask(id, "restore_weights"))
+    session.wait(lambda: not restored.pending, RECOVERY_DEADLINE)
+    with session.lock:
+        for warning in abort_warnings(state):
+            state.tell(warning)

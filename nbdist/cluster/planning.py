@@ -53,6 +53,25 @@ def check_no_cell(state: RunState, ranks: Iterable[int]) -> None:
         raise NbdistError(f"{subject} still in an earlier cell; free them with %dist_interrupt.")
 
 
+def check_not_silent(state: RunState, ranks: Iterable[int]) -> None:
+    if silent := sorted(silent_ranks(state).intersection(ranks)):
+        raise NbdistError(
+            f"{sentence(ranks_that(silent, 'waits', 'wait'))} for the GPU in native code that "
+            "holds the GIL, so no Python can run there. %dist_stacks shows where; other ranks can "
+            f"be inspected with -r, and {restart_hint(state)} starts again."
+        )
+
+
+def silent_ranks(state: RunState) -> set[int]:
+    """Those that will not answer until a collective ends."""
+    return {rank for rank in state.waiting if state.ranks[rank].silent}
+
+
+def is_stalled(state: RunState) -> bool:
+    """Whether the work that is queued on some GPU may never end."""
+    return bool(state.waits or state.status in ("hung", "failed") or left_unmatched(state))
+
+
 def restart_hint(state: RunState) -> str:
     return " ".join(["%dist_restart", *state.common_stages[-1:]])
 
@@ -132,5 +151,7 @@ def collective_refusal(state: RunState) -> str | None:
 
 def cell_is_stuck(state: RunState, pending: set[int]) -> bool:
     """Whether the ranks that are still in a cell can never come out of it by themselves."""
+    if pending <= silent_ranks(state):
+        return True
     in_place = all(state.ranks[rank].phase != "running" for rank in pending)
     return in_place and all(rank in state.stuck for rank in pending)

@@ -22,9 +22,9 @@ from nbdist.machine.addresses import Endpoint
 from nbdist.protocol import commands as cmd
 from nbdist.protocol import events as ev
 from nbdist.protocol.nodes import Queued, RemoteStart, Survey, Surveyed
+from nbdist.protocol.records import QUEUE_DEPTH
 from nbdist.protocol.trials import SCRATCH_VARIABLE
 from nbdist.state import Muster, RankState
-from nbdist.state.rank import KEPT_COLLECTIVES
 
 ENGINE_INTERVAL = 0.25
 KEPT_BY_ALL_RANKS = 2**16  # collectives
@@ -69,6 +69,7 @@ class RemoteSession(NetworkedSession):
         self.spec, self.state.device = spec, spec.device
         self.state.shares_gpus = bool(spec.shared_gpus)
         kept = min(KEPT_COLLECTIVES, max(32, KEPT_BY_ALL_RANKS // spec.nproc))
+        kept = min(QUEUE_DEPTH, max(32, KEPT_BY_ALL_RANKS // spec.nproc))
         self.state.ranks[:] = [
             RankState(rank, node=rank // each, collectives=deque(maxlen=kept))
             for rank in range(spec.nproc)

@@ -5,6 +5,7 @@ from typing import Any
 
 from nbdist.protocol import events as ev
 from nbdist.protocol.records import Error
+from nbdist.protocol.wording import fold, name_ranks, sentence
 from nbdist.state.output import OutputTail
 
 MAX_DISPLAYS = 200
@@ -19,6 +20,7 @@ class Reply:
     answered: bool = False
     value: Any = None
     error: Error | None = None
+    caveat: str | None = None
 
 
 @dataclass
@@ -35,6 +37,11 @@ class Request:
     def errors(self) -> dict[int, Error]:
         return {rank: reply.error for rank, reply in self.replies.items() if reply.error}
 
+    @property
+    def caveats(self) -> list[str]:
+        said = fold({rank: reply.caveat for rank, reply in self.replies.items() if reply.caveat})
+        return [f"{sentence(name_ranks(ranks))}: {text}" for text, ranks in said.items()]
+
     def apply(self, rank: int, event: ev.Event) -> None:
         reply = self.replies[rank]
         match event:
@@ -42,6 +49,8 @@ class Request:
                 reply.output.write(event.text)
             case ev.Displayed():
                 reply.displays = [*reply.displays[1 - MAX_DISPLAYS :], event.bundle]
+            case ev.Caveat():
+                reply.caveat = event.text
             case ev.Answered():
                 reply.answered, reply.value, reply.error = True, event.value, event.error
                 self.pending.discard(rank)

@@ -255,7 +255,7 @@ class Session:
         if isinstance(event, ev.Exited):
             for request in self._requests.values():
                 request.pending.discard(rank)
-        elif isinstance(event, ev.Answered | ev.Displayed | ev.Output):
+        elif isinstance(event, ev.Answered | ev.Caveat | ev.Displayed | ev.Output):
             asked = self.state.ranks[rank].cell if isinstance(event, ev.Output) else event.request
             if asked in self._requests:
                 self._requests[asked].apply(rank, event)

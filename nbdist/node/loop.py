@@ -14,6 +14,7 @@ import zmq
 
 from nbdist.node.process import RankLink
 from nbdist.node.sampling import Sampler
+from nbdist.node.silence import SilenceWatch
 from nbdist.protocol import commands as cmd
 from nbdist.protocol import events as ev
 from nbdist.protocol import framing
@@ -34,6 +35,7 @@ class NodeLoop(Generic[Process]):
         self._woken, self._waker = socket.socketpair()
         self._waker.setblocking(False)
         self._sampler = Sampler(self._sampled)
+        self._silence = SilenceWatch()
 
     def serve(self) -> None:
         """Returns on `Quit`."""
@@ -110,6 +112,10 @@ class NodeLoop(Generic[Process]):
 
     def _pass_on(self, sample: ev.Sampled) -> None:
         self._emit(None, sample)
+
+    def _answer_for_silent_ranks(self, folder: Path, sample: ev.Sampled) -> None:
+        for rank, event in self._silence.check(folder, sample):
+            self._emit(rank, event)
 
 
 def _is_routine(event: ev.Event) -> bool:

@@ -107,3 +107,4 @@ class Node(NodeLoop[RankProcess]):
         super()._pass_on(sample)
         if self._crew is not None:
             self._crew.count_oom_kills()
+            self._answer_for_silent_ranks(self._crew.folder, sample)

@@ -128,7 +128,9 @@ class Watcher(NodeLoop[Guest]):
 
     def _pass_on(self, sample: ev.Sampled) -> None:
         resident = {r: count for r, count in sample.resident.items() if r in self._sampler.pids}
-        super()._pass_on(msgspec.structs.replace(sample, resident=resident))
+        sample = msgspec.structs.replace(sample, resident=resident)
+        super()._pass_on(sample)
+        self._answer_for_silent_ranks(self._folder, sample)
         self._oom_kills.append(autopsy.oom_kills())
 
 

@@ -1,4 +1,4 @@
-"""The files in which a rank leaves its last words, for its node to read after a hard death."""
+"""The files that a node reads when its rank has died, or cannot answer."""
 
 import contextlib
 import os
@@ -8,12 +8,12 @@ from pathlib import Path
 import msgspec
 
 from nbdist.protocol.framing import encode
-from nbdist.protocol.records import Collective
+from nbdist.protocol.records import QUEUE_DEPTH, Collective
 
 # Makes faulthandler dump every stack. Scripts and schedulers use SIGUSR1 and SIGUSR2 themselves.
 DUMP_SIGNAL = signal.SIGRTMIN + 3 if hasattr(signal, "SIGRTMIN") else signal.SIGIO
 
-_SLOTS = 256
+_SLOTS = QUEUE_DEPTH
 _SLOT_SIZE = 1024
 
 
@@ -42,6 +42,17 @@ class CollectiveLog:
 
     def clear(self) -> None:
         os.ftruncate(self._fd, 0)
+
+    def heartbeat(self) -> None:
+        with contextlib.suppress(OSError):
+            os.utime(self._fd)
+
+
+def last_heartbeat(folder: str | Path, rank: int) -> int | None:
+    try:
+        return _collectives_file(folder, rank).stat().st_mtime_ns
+    except OSError:
+        return None
 
 
 def read_collectives(folder: str | Path, rank: int) -> tuple[Collective, ...]:

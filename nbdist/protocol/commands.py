@@ -51,6 +51,7 @@ class Ask(RankCommand, frozen=True):
     question: str
     arguments: dict[str, Any] = {}
     refusal: str | None = None  # why a collective may not be issued while answering
+    stalled: bool = False  # some collective is known to lack a peer, or to be stuck
 
 
 class NodeCommand(msgspec.Struct, frozen=True, tag=True, tag_field="_"):

@@ -7,6 +7,7 @@ import msgspec
 from nbdist.protocol.records import Collective, Error, Frame, Gpu, Group, RankMemory, Stack
 
 STEADY_AFTER = 20  # optimizer steps; from then on, a run that moves is looked at less often
+SILENT_AFTER = 2.5  # seconds without a heartbeat, after which a node answers for its rank
 
 
 class Event(msgspec.Struct, frozen=True, tag=True, tag_field="_"):
@@ -35,10 +36,24 @@ class Pulse(Event, frozen=True):
     memory: RankMemory
     collectives: tuple[Collective, ...] = ()  # those issued since the last pulse
     blocked: bool = False  # standing still in a call that may be waiting for peers
+    unfinished: Collective | None = None  # if blocked: the NCCL call that its GPU has got to
+    nccl_error: bool = False  # NCCL has reported that this call's connection is broken
 
 
 class GroupJoined(Event, frozen=True):
     group: Group
+
+
+class TimeoutChanged(Event, frozen=True):
+    group: str
+    seconds: float
+
+
+class GroupsDestroyed(Event, frozen=True):
+    """The rank has called destroy_process_group, which on NCCL may wait for its peers."""
+
+    groups: tuple[str, ...]
+    where: Frame | None
 
 
 class StageBegan(Event, frozen=True):
@@ -106,10 +121,28 @@ class Displayed(Event, frozen=True):
     bundle: dict[str, Any]  # by MIME type
 
 
+class Caveat(Event, frozen=True):
+    """Why an answer may not be what it seems."""
+
+    request: int
+    text: str
+
+
 class Answered(Event, frozen=True):
     request: int
     value: Any = None
     error: Error | None = None
+
+
+class CallAborted(Note, frozen=True):
+    """The rank is being freed from an NCCL call, so what is queued behind it will run."""
+
+    call: Collective
+    no_backup: str | None  # why the weights could not be copied first
+
+
+class WeightsRestored(Note, frozen=True):
+    """From the copy that was made before the abort."""
 
 
 class Recovered(Event, frozen=True):
@@ -147,6 +180,12 @@ class Spawned(Event, frozen=True):
 class Output(Event, frozen=True):
     text: str
     stream: Literal["stdout", "stderr"] = "stdout"
+
+
+class Silent(Event, frozen=True):
+    """Native code has held the rank's GIL for a while, so it sends and answers nothing."""
+
+    collectives: tuple[Collective, ...]  # the last ones, which no pulse may have carried
 
 
 class Exited(Event, frozen=True):

@@ -4,6 +4,11 @@ import os.path
 
 import msgspec
 
+QUEUE_DEPTH = 1100  # a launch blocks behind about 1,024 kernels, so Python gets no further ahead
+
+# Calls that make a group. They are recorded as collectives, since they too wait for peers.
+MEETINGS = ("init_process_group", "new_group", "split_group")
+
 
 class Record(msgspec.Struct, frozen=True):
     pass

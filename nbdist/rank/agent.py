@@ -1,5 +1,6 @@
 """The thread that takes the kernel's commands while the script has the main one."""
 
+import contextlib
 import functools
 import select
 import threading
@@ -37,6 +38,7 @@ class Agent:
         incoming.register(rank.link, select.POLLIN)
         next_beat = 0.0
         while True:
+            rank.collectives.heartbeat()
             stopped = rank.gate.place is not None and not self._unanswered
             wait = 1.0 if stopped else max(0.0, next_beat - time.monotonic())
             if incoming.poll(wait * 1000):
@@ -68,12 +70,15 @@ class Agent:
             self._rank.recovery.sever()
 
     def _ask(self, ask: cmd.Ask) -> None:
+        cells = self._rank.cells
+        in_place = getattr(self._questions.get(ask.question), "answers", None) == "in place"
+
         def consult(aside: bool) -> Any:
-            with self._rank.cells.answering(ask, aside=aside):
+            gpu = cells.using_gpu() if in_place else contextlib.nullcontext()
+            with cells.answering(ask, aside=aside), gpu:
                 return self._questions[ask.question](**ask.arguments)
 
         self._unanswered.add(ask.request)
-        in_place = getattr(self._questions.get(ask.question), "answers", None) == "in place"
         job = functools.partial(self._answer, ask, functools.partial(consult, False))
         if not (in_place and self._rank.gate.submit(job)):
             job = functools.partial(self._answer, ask, functools.partial(consult, True))

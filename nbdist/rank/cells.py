@@ -21,6 +21,7 @@ from nbdist.rank.bundles import bundle_of, new_figures
 from nbdist.rank.observer import Observer, question, side_question
 from nbdist.rank.patching import wrap
 from nbdist.rank.place import Place
+from nbdist.rank.side_stream import never_stuck
 
 _ASIDE = (
     "This rank is not paused, so the cell runs beside its script and may not issue a collective. "
@@ -76,6 +77,19 @@ class Cells(Observer):
                 ctypes.pythonapi.PyThreadState_SetAsyncExc(ctypes.c_ulong(thread), interrupt)
 
     @contextlib.contextmanager
+    def using_gpu(self) -> Iterator[None]:
+        """Around a question: tensors can be read, whatever the script's stream waits for."""
+        ask, aside = self._asks[threading.get_ident()]
+        if aside:
+            self.rank.device.bind_thread()
+
+        def warn(text: str) -> None:
+            self.rank.link.send(ev.Caveat(ask.request, text))
+
+        with never_stuck(self.rank.device, ask.stalled, warn):
+            yield
+
+    @contextlib.contextmanager
     def as_cell(self) -> Iterator[dict[str, Any]]:
         """Inside a question: the script's variables, with output and interrupts as in a cell."""
         thread = threading.get_ident()
@@ -84,9 +98,7 @@ class Cells(Observer):
         extras = {"_stage": self.rank.stages.objects, "display": self._display}
         self.rank.link.send(ev.Began(ask.request))  # nothing is judged on it, so no pulse first
         with contextlib.ExitStack() as stack:
-            if aside:
-                self.rank.device.bind_thread()
-            else:
+            if not aside:
                 stack.callback(self._stdout.flush)
                 stack.callback(self._stderr.flush)
                 stack.enter_context(contextlib.redirect_stdout(self._stdout))

@@ -5,6 +5,7 @@ issues from C++. A kernel on the key just above the backends sees each with its 
 and leaves `torch.distributed` itself unpatched for torch.compile to recognise.
 """
 
+import contextlib
 import functools
 import sys
 import threading
@@ -15,14 +16,16 @@ from typing import Any
 
 from nbdist.protocol.blackbox import CollectiveLog
 from nbdist.protocol.events import Unwinding
-from nbdist.protocol.records import Collective, Frame, Group
+from nbdist.protocol.records import QUEUE_DEPTH, Collective, Frame, Group
 from nbdist.protocol.sources import frame_at, is_plumbing, is_users
 from nbdist.rank.frames import describe_error, main_frame
 from nbdist.rank.observer import Observer
 from nbdist.rank.signatures import OPERATORS, Signature, signature_of
 from nbdist.rank.syntax import depends_on_rank
 
-UNSENT = 256  # between two pulses; of a faster stream, only the latest calls are compared
+UNSENT = 256  # between two pulses; of a faster stream on gloo, only the latest calls are compared
+
+_REPORTED = "_nbdist_reported"
 
 _ORIGINS = {
     "/torch/autograd/": "backward",
@@ -41,17 +44,19 @@ class CollectiveRefused(RuntimeError):
 
 class Collectives(Observer):
     def install(self) -> None:
-        self.unsent: deque[Collective] = deque(maxlen=UNSENT)
+        self.unsent: deque[Collective] = deque(maxlen=QUEUE_DEPTH)
         self.last: Collective | None = None
         self.last_thread: int | None = None
         self.admit: Callable[[Group, str], None] | None = None  # may raise, to keep a call back
         self._counts: Counter[tuple[Any, ...]] = Counter()
-        self._unwinding: int | None = None
         self._blind = False
         self.rank.imports.when_imported("torch", self._intercept, "Diagnosis of hangs")
 
     def start(self) -> None:
         self._log = CollectiveLog(self.rank.assignment.folder, self.rank.plan.rank)
+
+    def heartbeat(self) -> None:
+        self._log.heartbeat()
 
     def restart_counts(self) -> None:
         self.forget()
@@ -61,6 +66,7 @@ class Collectives(Observer):
         self.unsent.clear()
         self._counts.clear()
         self.last = None
+        self.rank.device.queue.forget()
 
     def count_from(self, group: Group, earlier_calls: int) -> None:
         self._counts[group.key,] = earlier_calls
@@ -86,9 +92,14 @@ class Collectives(Observer):
                 raise CollectiveRefused(refusal)
             if self.admit is not None:
                 self.admit(member.group, OPERATORS[name][0])
-            self._record(member.group, self._signature(name, given))
+            signature = self._signature(name, given)
+            call = self._record(member.group, signature)
             if member.replacement is not None:
                 given["process_group"] = member.replacement.boxed()
+            if call is not None and call.enqueued and signature.gpu is not None:
+                with self.rank.device.queue.issuing(call, signature.gpu):
+                    self.rank.device.refresh()
+                    return operator.redispatch(keys & self._below, *given.values())
         return operator.redispatch(keys & self._below, *given.values())
 
     def _signature(self, name: str, given: dict[str, Any]) -> Signature:
@@ -104,14 +115,14 @@ class Collectives(Observer):
         """Making a group waits for its members, just as a collective does."""
         self._record(group, Signature(op, asynchronous=False))
 
-    def _record(self, group: Group, signature: Signature) -> None:
+    def _record(self, group: Group, signature: Signature) -> Collective | None:
         if signature.tensors and signature.tensors[0].is_meta:
-            return
+            return None
         op, stages = signature.op, self.rank.stages
         peer = signature.peer
         if peer is not None:
             peer = group.ranks[peer] if 0 <= peer < len(group.ranks) else peer
-        on_nccl = signature.on_gpu and group.backend != "gloo"
+        on_nccl = signature.gpu is not None and group.backend != "gloo"
         tag = 0 if on_nccl else signature.tag  # NCCL pairs messages by their order alone
         lane = (group.key, op, peer, tag) if op in ("send", "recv") else (group.key,)
         self._counts[lane] += 1
@@ -143,12 +154,14 @@ class Collectives(Observer):
         if self.rank.in_script:
             self._note_exception(call)
             self.rank.notify("before_collective", call, signature.tensors)
+        return call
 
     def _note_exception(self, call: Collective) -> None:
         """`finally: dist.barrier()` turns a crash into a hang, and hides the traceback."""
         error = sys.exc_info()[1]
-        if isinstance(error, Exception) and id(error) != self._unwinding:
-            self._unwinding = id(error)
+        if isinstance(error, Exception) and not hasattr(error, _REPORTED):
+            with contextlib.suppress(AttributeError, TypeError):  # a frozen exception
+                setattr(error, _REPORTED, True)  # a reference would keep its frames' tensors
             self.rank.emit(Unwinding(describe_error(error), self.rank.stages.position(error), call))
 
 

@@ -25,7 +25,6 @@ CHUNK = 1 << 20  # elements on the host at a time
 MAX_DEPTH = 12
 MAX_TEXT = 160
 SHOWN_ELEMENTS = 6
-SETTLE = 1.0
 
 _ADDRESS = re.compile(r" at 0x[0-9a-f]+")
 
@@ -40,7 +39,7 @@ class Comparing(Observer):
         with self.rank.cells.as_cell() as namespace:
             value = self.rank.cells.execute(code, namespace)
             self._parts = dict(_flatten(value))
-            with self._reading():
+            with _unobserved():
                 self._leaves = leaves = [_leaf(*part) for part in self._parts.items()]
         tensors = [part for part in self._parts.values() if _is_tensor(part)]
         return Portrait(
@@ -58,7 +57,7 @@ class Comparing(Observer):
 
     @question
     def lend_pieces(self, pieces: list[Any]) -> str:
-        with self._reading():
+        with _unobserved():
             lent = [self._read(*piece) for piece in pieces]
             sys.modules["torch"].serialization.save(lent, self._loan)
         return str(self._loan)
@@ -71,7 +70,7 @@ class Comparing(Observer):
         """
         if not Path(file).exists():
             return None
-        with self._reading():
+        with _unobserved():
             lent = sys.modules["torch"].serialization.load(file, weights_only=True)
             pairs = zip(pieces, lent, strict=True)
             return [_largest_difference(self._read(*own), theirs) for own, theirs in pairs if own]
@@ -88,17 +87,9 @@ class Comparing(Observer):
     def _read(self, path: str, start: int, stop: int) -> Any:
         return _on_host(_elements(self._parts[path])[start:stop])
 
-    @contextlib.contextmanager
-    def _reading(self) -> Iterator[None]:
-        """The script's stream may stand behind a collective for good; another does not."""
-        with contextlib.ExitStack() as stack:
-            if torch := sys.modules.get("torch"):
-                stack.enter_context(unobserved())
-                if self.rank.gate.place is None:
-                    self.rank.device.bind_thread()
-                if not self.rank.device.settle(SETTLE):
-                    stack.enter_context(torch.cuda.stream(torch.cuda.Stream()))
-            yield
+
+def _unobserved() -> contextlib.AbstractContextManager[None]:
+    return unobserved() if "torch" in sys.modules else contextlib.nullcontext()
 
 
 def _is_tensor(value: Any) -> bool:

@@ -3,12 +3,16 @@
 import contextlib
 import mmap
 import sys
+import threading
 import time
+from collections.abc import Iterator
 from pathlib import Path
 from types import ModuleType
 
 from nbdist.protocol.records import RankMemory
-from nbdist.rank.frames import other_threads_frames
+from nbdist.rank.gpu_queue import GpuQueue
+
+REFRESH_INTERVAL = 0.2
 
 
 def started_cuda() -> ModuleType | None:
@@ -25,21 +29,22 @@ def resident_bytes() -> int | None:
         return None
 
 
-def _emptying_cache() -> bool:
-    """`empty_cache` waits for the GPU with the allocator locked, for good behind a stuck call.
-
-    A reading would wait for that lock with the GIL in hand, and so freeze the whole rank.
-    """
-    return any(top.f_code.co_name == "empty_cache" for top in other_threads_frames().values())
-
-
 class Device:
-    """The GPU that the script works on. CUDA's current device is per thread, so it is noted."""
+    """The GPU that the script works on. CUDA's current device is per thread, so it is noted.
+
+    The allocator stays locked while it frees memory, and that waits for the GPU, for good behind
+    a stuck collective. Reading its statistics waits for that lock with the GIL held. So nbdist's
+    own threads read them only while the GPU is idle, and otherwise use the script's last reading.
+    """
 
     def __init__(self) -> None:
         self.index: int | None = None
+        self.queue = GpuQueue()
         self._uuids: dict[int, str] = {}
         self._latest = RankMemory()
+        self._latest_index: int | None = None
+        self._read_at = 0.0
+        self._cleared = threading.local()
 
     def note(self) -> None:
         """Call on the script's thread."""
@@ -47,35 +52,50 @@ class Device:
             with contextlib.suppress(RuntimeError):  # a sticky error must not end a failed rank
                 self.index = cuda.current_device()
 
-    def _in_use(self, cuda: ModuleType) -> int | None:
-        """The GPU with most of the rank's memory, which need not be its current device."""
-        if _emptying_cache():
-            return self.index
-        reserved = {index: cuda.memory_reserved(index) for index in range(cuda.device_count())}
-        busiest = max(reserved, key=reserved.__getitem__, default=None)
-        return busiest if busiest is not None and reserved[busiest] else self.index
+    def refresh(self) -> None:
+        """Call often on the script's threads, since no other may read while the GPU is busy."""
+        if self.queue.gpus and time.monotonic() > self._read_at + REFRESH_INTERVAL:
+            self.memory()
 
-    def bind_thread(self) -> None:
-        """Keep a thread of ours from opening a context on GPU 0."""
-        cuda = started_cuda()
-        if cuda and (index := self._in_use(cuda)) is not None:
-            cuda.set_device(index)
+    @contextlib.contextmanager
+    def allocator_seen_unlocked(self) -> Iterator[None]:
+        """Let this thread read the statistics although the GPU is busy."""
+        self._cleared.to_read = True
+        try:
+            yield
+        finally:
+            self._cleared.to_read = False
 
     def memory(self) -> RankMemory:
         cuda = started_cuda()
         if cuda is None:
             return RankMemory()
-        if not _emptying_cache():
-            try:
-                self._latest = self._cuda_memory(cuda)
-            except RuntimeError:  # a sticky CUDA error
-                self._latest = RankMemory()
+        ours = threading.current_thread().name.startswith("nbdist-")
+        if not ours or getattr(self._cleared, "to_read", False):
+            self._read(cuda)
+        else:
+            with self.queue.holding_calls_back():
+                if not self.queue.busy():
+                    self._read(cuda)
         return self._latest
 
-    def _cuda_memory(self, cuda: ModuleType) -> RankMemory:
-        index = self.index
-        if index is None or not cuda.memory_reserved(index):
-            index = self._in_use(cuda)
+    def _read(self, cuda: ModuleType) -> None:
+        self._read_at = time.monotonic()
+        try:
+            self._latest_index = self._in_use(cuda)
+            self._latest = self._cuda_memory(cuda, self._latest_index)
+        except RuntimeError:  # a sticky CUDA error
+            self._latest = RankMemory()
+
+    def _in_use(self, cuda: ModuleType) -> int | None:
+        """The GPU with the rank's memory, which need not be its current device."""
+        if self.index is not None and cuda.memory_reserved(self.index):
+            return self.index
+        reserved = {index: cuda.memory_reserved(index) for index in range(cuda.device_count())}
+        busiest = max(reserved, key=reserved.__getitem__, default=None)
+        return busiest if busiest is not None and reserved[busiest] else self.index
+
+    def _cuda_memory(self, cuda: ModuleType, index: int | None) -> RankMemory:
         if index is None:
             return RankMemory()
         if index not in self._uuids:
@@ -89,19 +109,23 @@ class Device:
             peak=allocated["peak"],
         )
 
+    def bind_thread(self) -> None:
+        """Keep a thread of ours from opening a context on GPU 0."""
+        cuda, memory = started_cuda(), self.memory()
+        if cuda and memory.reserved:
+            cuda.set_device(self._latest_index)
+        elif cuda and self.index:
+            cuda.set_device(self.index)
+
     def settle(self, deadline: float) -> bool:
         """Wait for the queued kernels, and raise their errors. False if some are still pending.
 
         `synchronize()` would never return behind a collective that a peer has not joined.
         """
         cuda = started_cuda()
-        if cuda is None or (index := self._in_use(cuda)) is None or not cuda.memory_reserved(index):
+        if cuda is None:
             return True
-        if index == cuda.current_device() and cuda.is_current_stream_capturing():
-            return False
-        stream, give_up = cuda.current_stream(index), time.monotonic() + deadline
-        while not stream.query():
-            if time.monotonic() > give_up:
-                return False
-            time.sleep(0.001)
-        return True
+        self.memory()
+        if self._latest_index is None or self._latest.reserved == 0:
+            return True
+        return self.queue.drains(cuda.current_stream(self._latest_index), deadline)

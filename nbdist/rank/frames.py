@@ -67,6 +67,14 @@ def raised_in(error: BaseException) -> list[tuple[FrameType, int]]:
     return [(frame, line) for frame, line in entries if not is_plumbing(frame.f_code.co_filename)]
 
 
+def failure_in_hand() -> BaseException | None:
+    """The error that the calling `except` or `finally` block is handling."""
+    error = sys.exc_info()[1]
+    if isinstance(error, SystemExit):
+        return error if error.code else None
+    return error if isinstance(error, Exception) else None
+
+
 def cause_of(error: BaseException) -> BaseException | None:
     return error.__cause__ or (None if error.__suppress_context__ else error.__context__)
 

@@ -14,14 +14,17 @@ from datetime import timedelta
 from types import ModuleType
 from typing import Any
 
-from nbdist.protocol.events import GroupJoined
+from msgspec.structs import replace
+
+from nbdist.protocol.events import GroupJoined, TimeoutChanged
 from nbdist.protocol.records import Group
+from nbdist.rank.nccl import C10D as C10D
+from nbdist.rank.nccl import harmless_watchdog, has_failed
 from nbdist.rank.observer import Observer
+from nbdist.rank.patching import wrap
 
 # What torch is told, so that a pause cannot time a peer out. It fits in 32 bits of milliseconds.
 LONG_TIMEOUT = timedelta(days=24)
-
-C10D = "torch.distributed.distributed_c10d"
 
 
 @dataclass
@@ -41,8 +44,31 @@ class Groups(Observer):
         rank.patch(C10D, "init_process_group", self._init, feature)
         rank.patch(C10D, "_new_process_group_helper", self._create, feature)
         rank.patch(C10D, "split_group", self._split, feature)
+        rank.imports.when_imported(C10D, self._hook_timeouts, feature)
         rendezvous = "torch.distributed.rendezvous"
         rank.patch(rendezvous, "_create_c10d_store", self._connect, "A second init_process_group")
+
+    def _hook_timeouts(self, c10d: ModuleType) -> None:
+        def set_on_group(call: Callable[..., Any], /, group: Any, timeout: timedelta) -> None:
+            call(group, self._take_over_timeout(group, timeout))
+
+        def set_by_function(
+            call: Callable[..., Any], /, timeout: timedelta, group: Any = None
+        ) -> None:
+            call(self._take_over_timeout(group or c10d.GroupMember.WORLD, timeout), group)
+
+        wrap(c10d, "_set_pg_timeout", set_by_function)
+        if hasattr(c10d.ProcessGroup, "set_timeout"):  # `dist.set_timeout` calls it
+            wrap(c10d, "ProcessGroup.set_timeout", set_on_group)
+
+    def _take_over_timeout(self, group: Any, timeout: timedelta) -> timedelta:
+        """Returns what torch is to be told."""
+        valid = isinstance(timeout, timedelta) and hasattr(group, "group_name")
+        member = self.membership(group) if self.rank.attached and valid else None
+        if member is None or timeout == LONG_TIMEOUT:
+            return timeout
+        self.rank.emit(TimeoutChanged(member.group.key, timeout.total_seconds()))
+        return LONG_TIMEOUT
 
     def start(self) -> None:
         if self.rank.assignment.store_fd is not None:
@@ -114,14 +140,15 @@ class Groups(Observer):
         ranks = tuple(given["global_ranks_in_group"] or range(given["group_size"]))
         timeout = self._own_timeout or given.get("timeout")
         given["timeout"] = LONG_TIMEOUT
+        splits = backend not in ("gloo", "fake") and self._meet_in_split(None, "new_group")
         if self.rank.plan.rank not in ranks or backend == "fake" or not timeout:
             return call(*bound.args, **bound.kwargs)
         member = self.by_name[name] = Membership(self._announce(name, ranks, backend, timeout))
-        if self._own_timeout is None:
+        if self._own_timeout is None and not splits:
             self.rank.collectives.record_meeting(member.group, "new_group")
         if (options := given.get("backend_options")) is not None:
             options._timeout = LONG_TIMEOUT  # or torch warns that the two differ
-        with self.noting_sockets(member):
+        with self.noting_sockets(member), harmless_watchdog():
             return call(*bound.args, **bound.kwargs)
 
     def _split(self, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -130,10 +157,26 @@ class Groups(Observer):
             return call(*args, **kwargs)
         bound = inspect.signature(call).bind(*args, **kwargs)
         timeout, bound.arguments["timeout"] = bound.arguments.get("timeout"), LONG_TIMEOUT
-        group = call(*bound.args, **bound.kwargs)
+        self._meet_in_split(bound.arguments.get("parent_pg"), "split_group")
+        with harmless_watchdog():
+            group = call(*bound.args, **bound.kwargs)
         if hasattr(group, "group_name"):  # on its members
             self._adopt(group, timeout)
         return group
+
+    def _meet_in_split(self, parent: Any, op: str) -> bool:
+        """With a `device_id`, NCCL splits the parent, and all of the parent's ranks take part."""
+        c10d = sys.modules[C10D]
+        parent = parent or c10d.GroupMember.WORLD
+        if parent is None or not parent.bound_device_id or not c10d._get_split_source(parent):
+            return False
+        if (member := self.membership(parent)) is None:
+            return False
+        # Splits pair up with each other, whatever collectives are queued between them.
+        splits = replace(member.group, key=f"{member.group.key}/split")
+        self.rank.emit(GroupJoined(splits))
+        self.rank.collectives.record_meeting(splits, op)
+        return True
 
     def _adopt(self, group: Any, timeout: timedelta | None) -> None:
         c10d, name = sys.modules[C10D], group.group_name
@@ -158,6 +201,15 @@ class Groups(Observer):
         except (KeyError, ValueError, RuntimeError):  # made by hand, unknown to torch.distributed
             return None
         return self.by_name[name]
+
+    def live(self) -> list[tuple[Membership, Any]]:
+        """With each ProcessGroup, in the order of creation, which is the same on every member."""
+        c10d = sys.modules.get(C10D)
+        names = dict(c10d._world.pg_names) if c10d else {}
+        return [(self.by_name[name], own) for own, name in names.items() if name in self.by_name]
+
+    def any_has_failed(self) -> bool:
+        return any(has_failed(member.replacement or group) for member, group in self.live())
 
     @contextlib.contextmanager
     def noting_sockets(self, member: Membership) -> Iterator[None]:

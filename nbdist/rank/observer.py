@@ -39,7 +39,7 @@ def question(method: Method) -> Method:
 
 
 def side_question(method: Method) -> Method:
-    """A `question` that always gets a thread of its own, so that no cell can hold it up."""
+    """A `question` that always gets a thread of its own, and stays off the GPU."""
     method.answers = "aside"  # type: ignore[attr-defined]
     return method
 

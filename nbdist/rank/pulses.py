@@ -7,8 +7,8 @@ import time
 from types import FrameType
 from typing import TYPE_CHECKING
 
-from nbdist.protocol.events import STEADY_AFTER, Pulse
-from nbdist.protocol.records import Collective
+from nbdist.protocol.events import SILENT_AFTER, STEADY_AFTER, Pulse
+from nbdist.protocol.records import MEETINGS, Collective
 from nbdist.rank.collectives import UNSENT
 from nbdist.rank.frames import describe, other_threads_frames, outwards, user_frame
 
@@ -29,7 +29,7 @@ class Pulses:
         self._lock = threading.RLock()
         self._sent: Pulse | None = None
         self._spot: tuple[object, ...] = ()
-        self._cpu = self._sent_at = 0.0
+        self._cpu = self._sent_at = self._beat_at = 0.0
         self._last_call: Collective | None = None
 
     @property
@@ -39,6 +39,9 @@ class Pulses:
 
     def beat(self) -> None:
         with self._lock:
+            if time.monotonic() > self._beat_at + SILENT_AFTER / 2:
+                self._sent = None  # the node may have answered for this rank meanwhile
+            self._beat_at = time.monotonic()
             if not self._can_wait():
                 self._send(blocked=self._blocked())
 
@@ -63,9 +66,15 @@ class Pulses:
 
     def _send(self, blocked: bool) -> None:
         rank, unsent = self._rank, self._rank.collectives.unsent
-        calls = thinned(tuple(unsent.popleft() for _ in range(len(unsent))), rank.plan.world_size)
+        calls = tuple(unsent.popleft() for _ in range(len(unsent)))
+        if calls and not calls[-1].enqueued:  # on NCCL, the GPU may be stuck in the oldest
+            calls = thinned(calls, UNSENT)
+        calls = thinned(calls, max(4, CALLS_PER_BEAT // rank.plan.world_size))
+        blocked = blocked and not calls
+        unfinished = rank.device.queue.unfinished() if blocked else None
+        failed = unfinished is not None and rank.groups.any_has_failed()
         where = describe(user_frame(sys._current_frames().get(_main_ident())) or _worker_frame())
-        pulse = Pulse(where, rank.stages.step, rank.memory(), calls, blocked and not calls)
+        pulse = Pulse(where, rank.stages.step, rank.memory(), calls, blocked, unfinished, failed)
         if pulse != self._sent:
             self._sent, self._sent_at = pulse, time.monotonic()
             rank.link.send(pulse)
@@ -75,20 +84,25 @@ class Pulses:
         last, main = collectives.last, _main_ident()
         thread = collectives.last_thread if collectives.last_thread in frames else main
         top = _top(frames.get(thread))
-        if last is None or top is None:
+        if last is None:
             return False
-        spot, cpu = (id(top), top.f_lasti, id(last)), _cpu_time(thread)
+        spot, cpu = (id(top), top and top.f_lasti, id(last)), _cpu_time(thread)
         still, idle = spot == self._spot, cpu - self._cpu < IDLE_CPU
         self._spot, self._cpu = spot, cpu
         if thread != main and not _only_waits_for_threads(_top(frames.get(main))):
             return False
+        if not still:
+            return False
         # After an NCCL call Python runs on, then spins in whichever line needs the result.
-        return still and (last.enqueued or (idle and _may_wait_for_peers(top)))
+        queue = self._rank.device.queue
+        if queue.holds_up_script() or (not idle and queue.busy()):
+            return True
+        spins = last.enqueued or last.op in MEETINGS  # NCCL does, also while it connects
+        return top is not None and _may_wait_for_peers(top) and (idle or spins)
 
 
-def thinned(calls: tuple[Collective, ...], world_size: int) -> tuple[Collective, ...]:
-    """In a large run, only the latest calls, and the last of each group and peer for its count."""
-    room = max(4, CALLS_PER_BEAT // world_size)
+def thinned(calls: tuple[Collective, ...], room: int) -> tuple[Collective, ...]:
+    """Only the latest calls, and the last of each group and peer for its count."""
     if len(calls) <= room:
         return calls
     last = {(call.group, call.op, call.peer, call.tag): call for call in calls[:-room]}

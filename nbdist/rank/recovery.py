@@ -12,27 +12,60 @@ import threading
 import time
 from typing import Any
 
-from nbdist.protocol.events import Recovered
-from nbdist.rank.groups import C10D, LONG_TIMEOUT, Membership
+from nbdist.errors import NbdistError
+from nbdist.protocol.events import CallAborted, Recovered, WeightsRestored
+from nbdist.rank.groups import C10D, LONG_TIMEOUT
+from nbdist.rank.nccl import backends_of, harmless_watchdog, is_nccl, nccl_backends
 from nbdist.rank.observer import Observer, question
+from nbdist.rank.weights_backup import WeightsBackup
 
 ABORT_DEADLINE = 10.0
 
 
 class Recovery(Observer):
+    def install(self) -> None:
+        self._backup: WeightsBackup | None = None
+
     def sever(self) -> None:
         """Make every pending call on this rank's groups return. Runs on the agent's thread."""
-        live = [(m, _backends(m.replacement or group)) for m, group in self._live_groups()]
-        _abort([backends["nccl"] for _, backends in live if "nccl" in backends])
-        for member, backends in live:
-            if set(backends) != {"nccl"}:  # NCCL takes a lost socket for a fatal error
+        live = [(member, member.replacement or group) for member, group in self.rank.groups.live()]
+        if (call := self.rank.device.queue.unfinished()) is not None:
+            self.rank.emit(CallAborted(call, self._back_up_weights()))
+        _abort([backend for _, group in live for backend in nccl_backends(group)])
+        for member, group in live:
+            if not all(map(is_nccl, backends_of(group))):  # a lost socket is fatal to NCCL
                 _shut_down(member.sockets)
 
+    def _back_up_weights(self) -> str | None:
+        """Returns why not."""
+        objects, env = self.rank.stages.objects, self.rank.plan.env
+        models = [m for m in (objects.model, *self.rank.wrappers) if hasattr(m, "parameters")]
+        tensors = [p for model in models for p in model.parameters() if p.requires_grad]
+        tensors += [buffer for model in models for buffer in model.buffers()]
+        for group in getattr(objects.optimizer, "param_groups", ()):
+            tensors += group["params"]
+        local_ranks = int(env.get("LOCAL_WORLD_SIZE") or env.get("LOCAL_SIZE") or 1)
+        try:
+            self._backup = WeightsBackup(self.rank.device, tensors, local_ranks)
+        except (NbdistError, RuntimeError) as error:
+            return str(error)
+        return None
+
     @question
-    def reconnect(self, attempt: int) -> None:
+    def restore_weights(self) -> None:
+        backup, self._backup = self._backup, None
+        if backup is not None:
+            backup.restore()
+            self.rank.emit(WeightsRestored())
+
+    @question
+    def reconnect(self, attempt: int, destroyed: list[str]) -> None:
         """Every rank calls this at once. A fresh prefix keeps stale calls from ever pairing."""
         c10d, env = sys.modules.get(C10D), self.rank.plan.env
-        if c10d is not None and (groups := self._live_groups()):
+        groups = [
+            (m, group) for m, group in self.rank.groups.live() if m.group.key not in destroyed
+        ]
+        if c10d is not None and groups:
             store = sys.modules["torch.distributed"].TCPStore(
                 env["MASTER_ADDR"], int(env["MASTER_PORT"]), timeout=LONG_TIMEOUT
             )
@@ -47,12 +80,6 @@ class Recovery(Observer):
         self.rank.collectives.restart_counts()
         self.rank.emit(Recovered())
 
-    def _live_groups(self) -> list[tuple[Membership, Any]]:
-        """In the order of their creation, which is the same on every member."""
-        c10d, known = sys.modules.get(C10D), self.rank.groups.by_name
-        names = dict(c10d._world.pg_names) if c10d else {}
-        return [(known[name], group) for group, name in names.items() if name in known]
-
 
 def _shut_down(sockets: dict[int, int]) -> None:
     """Nothing in torch releases a blocked gloo call, but losing its connections does."""
@@ -60,12 +87,6 @@ def _shut_down(sockets: dict[int, int]) -> None:
         with contextlib.suppress(OSError), socket.socket(fileno=os.dup(fd)) as link:
             if os.fstat(link.fileno()).st_ino == inode:
                 link.shutdown(socket.SHUT_RDWR)
-
-
-def _backends(group: Any) -> dict[str, Any]:
-    """Without the wrapper that TORCH_DISTRIBUTED_DEBUG=DETAIL puts around each."""
-    backends = map(group._get_backend, group._device_types)
-    return {backend.name(): getattr(backend, "wrapped_pg", backend) for backend in backends}
 
 
 def _abort(backends: list[Any]) -> None:
@@ -85,25 +106,29 @@ def _twin(group: Any, store: Any) -> Any:
     rank, size, kinds = group.rank(), group.size(), c10d.ProcessGroup.BackendType
     twin = c10d.ProcessGroup(store, rank, size)
     twin.bound_device_id = group.bound_device_id  # a backend takes it as it is registered
-    backends: dict[str, Any] = {}
+    backends = {
+        name: _backend_like(original, c10d.PrefixStore(name, store), rank, size)
+        for name, original in sorted(backends_of(group).items())
+    }
     for device in group._device_types:
         name = group._get_backend(device).name()
-        if name not in backends:
-            backends[name] = _backend(name, c10d.PrefixStore(name, store), rank, size)
-        twin._set_default_backend(getattr(kinds, name.upper()))
-        twin._register_backend(device, getattr(kinds, name.upper()), backends[name])
-    if "nccl" in backends and group.bound_device_id is not None:
+        kind = kinds.NCCL if is_nccl(name) else kinds.GLOO
+        twin._set_default_backend(kind)
+        twin._register_backend(device, kind, backends[name])
+    if group.bound_device_id is not None:
         # Or the next call would connect, and no abort frees a rank that waits for that.
-        backends["nccl"].eager_connect_single_device(group.bound_device_id)
+        for backend in nccl_backends(twin):
+            backend.eager_connect_single_device(group.bound_device_id)
     return twin
 
 
-def _backend(name: str, store: Any, rank: int, size: int) -> Any:
-    c10d = sys.modules[C10D]
-    if name == "nccl":
+def _backend_like(original: Any, store: Any, rank: int, size: int) -> Any:
+    c10d, name = sys.modules[C10D], original.name()
+    if is_nccl(name):
         options = c10d.ProcessGroupNCCL.Options()
         options._timeout = LONG_TIMEOUT
-        return c10d.ProcessGroupNCCL(store, rank, size, options)
+        with harmless_watchdog():
+            return type(original)(store, rank, size, options)
     if name == "gloo":
         return c10d.ProcessGroupGloo(store, rank, size, timeout=LONG_TIMEOUT)
     raise RuntimeError(f"a group with the backend {name} cannot be rebuilt")

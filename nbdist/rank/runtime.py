@@ -30,6 +30,7 @@ from nbdist.rank.gate import Gate
 from nbdist.rank.groups import Groups
 from nbdist.rank.link import Link
 from nbdist.rank.memory import MemoryWatch
+from nbdist.rank.nccl import NcclEnding, NcclWaits
 from nbdist.rank.observer import Observer
 from nbdist.rank.patching import ImportWatcher, wrap
 from nbdist.rank.place import Place
@@ -48,6 +49,8 @@ from nbdist.rank.warmth import Warmth
 FEATURES: tuple[type[Observer], ...] = (
     SetupHooks,
     TrainingHooks,
+    NcclWaits,
+    NcclEnding,
     Debugger,
     *PROBES,
     Comparing,

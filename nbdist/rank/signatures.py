@@ -20,6 +20,7 @@ OPERATORS = {
     "_reduce_scatter_base_": ("reduce_scatter", "output_tensor"),
     "reduce_scatter_tensor_coalesced_": ("reduce_scatter", "outputs"),
     "gather_": ("gather", "input_tensors"),
+    "gather_into_tensor_": ("gather", "input_tensor"),
     "scatter_": ("scatter", "output_tensors"),
     "alltoall_": ("all_to_all", "input_tensors"),
     "alltoall_base_": ("all_to_all", "input"),
@@ -45,7 +46,7 @@ class Signature:
     peer: int | None = None  # within the group
     tag: int = 0
     asynchronous: bool | None = None  # None: the operator does not say
-    on_gpu: bool = False
+    gpu: int | None = None
     tensors: list[Any] = field(default_factory=list)
 
 
@@ -53,7 +54,8 @@ def signature_of(operator: str, given: dict[str, Any]) -> Signature:
     op, argument = OPERATORS[operator]
     tensors = given[argument] if isinstance(given[argument], list) else [given[argument]]
     signature = Signature(op, asynchronous=given.get("async_op"), tag=given.get("tag", 0))
-    signature.on_gpu = bool(tensors) and tensors[0].is_cuda
+    if tensors and tensors[0].is_cuda:
+        signature.gpu = tensors[0].device.index
     signature.peer = given.get("root_rank", given.get("dst", given.get("src")))
     if op.endswith("barrier") or not tensors:
         return signature

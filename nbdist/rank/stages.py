@@ -140,6 +140,7 @@ class Stages:
         self.step += 1
         self.step_seconds = now - (self._last_step_at or now)
         self._last_step_at = now
+        self._rank.device.refresh()
         self._drop_tensors()
 
     def _drop_tensors(self) -> None:

@@ -45,7 +45,8 @@ class Warmth(Observer):
         self, name: str, globals: Any = None, locals: Any = None, fromlist: Any = (), level: int = 0
     ) -> Any:
         root = name.partition(".")[0]
-        watched = not level and is_users(sys._getframe(1).f_code.co_filename)
+        caller = sys._getframe().f_back  # None on a native thread, such as torch's watchdog
+        watched = not level and caller is not None and is_users(caller.f_code.co_filename)
         if watched and self.preloaded_roots is not None and self.rank.in_script:
             self._check(root)
         slow = watched and self._early and root in _SLOW_TO_IMPORT and root not in self._preloaded

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Literal, TypeVar
 
 from nbdist.protocol import events as ev
-from nbdist.protocol.records import Collective, Frame, RankMemory, innermost_user_frame
+from nbdist.protocol.records import QUEUE_DEPTH, Collective, Frame, RankMemory, innermost_user_frame
 from nbdist.protocol.stages import position
 from nbdist.state.output import OutputTail
 
@@ -15,7 +15,6 @@ Phase = Literal["absent", "starting", "running", "paused", "finished", "failed",
 Lane = tuple[str, str, int | None, int]
 SomeNote = TypeVar("SomeNote", bound=ev.Note)
 
-KEPT_COLLECTIVES = 512
 KEPT_NOTES = 500
 
 
@@ -48,9 +47,13 @@ class RankState:
     memory: RankMemory = field(default_factory=RankMemory)
     resident: int | None = None  # host bytes, as its node last read them
     seen_suspended: bool = False  # when its node last looked
-    collectives: deque[Collective] = field(default_factory=lambda: deque(maxlen=KEPT_COLLECTIVES))
+    collectives: deque[Collective] = field(default_factory=lambda: deque(maxlen=QUEUE_DEPTH))
     issued: dict[Lane, int] = field(default_factory=dict)  # by lane
     blocked_since: float | None = None
+    unfinished: Collective | None = None  # while it is blocked: the call that its GPU has got to
+    nccl_error: bool = False
+    silent: bool = False  # native code holds its GIL
+    destroyed: dict[str, Frame | None] = field(default_factory=dict)  # groups, with the line
     notes: deque[ev.Note] = field(default_factory=lambda: deque(maxlen=KEPT_NOTES))
     output: OutputTail = field(default_factory=OutputTail)
 
@@ -91,12 +94,21 @@ class RankState:
 
     def enter(self, phase: Phase, now: float) -> None:
         self.phase, self.phase_since = phase, now
-        self.pause = self.blocked_since = None
+        self.pause = None
+        self._unblock()
+
+    def _unblock(self) -> None:
+        self.blocked_since = self.unfinished = None
+        self.nccl_error = self.silent = False
 
     def apply(self, event: ev.Event, now: float) -> None:
         match event:
             case ev.Pulse():
                 self._pulse(event, now)
+            case ev.Silent():
+                self._fell_silent(event, now)
+            case ev.GroupsDestroyed():
+                self.destroyed |= dict.fromkeys(event.groups, event.where)
             case ev.Output():
                 self.output.write(event.text)
             case ev.Spawned():
@@ -128,11 +140,11 @@ class RankState:
             case ev.Answered() if event.request == self.cell:
                 self.cell = None
                 if self.phase != "running":
-                    self.blocked_since = None
+                    self._unblock()
             case ev.Recovered():
                 self.collectives.clear()
                 self.issued.clear()
-                self.blocked_since = None
+                self._unblock()
             case ev.Note():
                 self.notes.append(event)
 
@@ -141,10 +153,24 @@ class RankState:
         if self.phase == "running":
             self.where = pulse.where
         self._issue(pulse.collectives)
+        self.unfinished, self.nccl_error, self.silent = pulse.unfinished, pulse.nccl_error, False
         if not pulse.blocked:
             self.blocked_since = None
         elif self.blocked_since is None or pulse.collectives:
             self.blocked_since = now
+
+    def _fell_silent(self, event: ev.Silent, now: float) -> None:
+        """No call of gloo's waits with the GIL held, but a wait for the GPU may."""
+        last = event.collectives[-1]
+        moved_on = self.is_new(last)
+        self._issue(event.collectives)
+        if moved_on:
+            self._unblock()
+            if self.phase == "running":
+                self.where = last.where
+        self.silent = self.busy
+        if self.silent and last.enqueued and self.blocked_since is None:
+            self.blocked_since, self.unfinished = now, last
 
     def _issue(self, calls: Iterable[Collective]) -> None:
         for call in filter(self.is_new, calls):

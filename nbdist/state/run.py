@@ -4,6 +4,8 @@ from collections import Counter
 from dataclasses import dataclass, field
 from typing import Literal
 
+from msgspec.structs import replace
+
 from nbdist.protocol import events as ev
 from nbdist.protocol.records import Collective, Group
 from nbdist.protocol.verdict import Verdict
@@ -133,7 +135,7 @@ class RunState:
 
     def _apply_to_rank(self, event: ev.Event, rank: RankState, node: int) -> None:
         rank.node = node
-        if isinstance(event, ev.Pulse | ev.Exited):
+        if isinstance(event, ev.Pulse | ev.Silent | ev.Exited):
             for call in filter(rank.is_new, event.collectives):
                 self.ledger.enter(rank.rank, call, self.groups.get(call.group))
         rank.apply(event, self.now)
@@ -142,6 +144,8 @@ class RunState:
                 self.ledger = Ledger()
             case ev.GroupJoined():
                 self.groups.setdefault(event.group.key, event.group)
+            case ev.TimeoutChanged() if event.group in self.groups:
+                self.groups[event.group] = replace(self.groups[event.group], timeout=event.seconds)
             case ev.StageEnded():
                 marked = sum(mark.stage == event.stage for mark in self.timeline.marks)
                 if marked < rank.completed.count(event.stage):

@@ -31,7 +31,7 @@ def cell_bundles(request: Request) -> Iterator[Bundle]:
                 yield from _text(pending)
                 yield bundle
                 pending = []
-    yield from _text(pending)
+    yield from _text([*pending, *request.caveats])
 
 
 def errors_text(request: Request) -> str:

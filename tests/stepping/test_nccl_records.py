@@ -15,13 +15,15 @@ def call(group, seq, line, op="all_reduce", **fields):
     return Collective(group, seq, op, where=where, position="training", **fields)
 
 
-def review(*histories, moving=(), suspended=(), seconds=(3,), hang_timeout=None):
+def review(*histories, moving=(), suspended=(), seconds=(3,), hang_timeout=None, gpus_idle=False):
     ranks = tuple(range(len(histories)))
     state = RunState("train.py", "train.py", "cuda", [RankState(rank) for rank in ranks])
     for rank, calls in enumerate(histories):
         events = [ev.GroupJoined(Group(name, name, ranks, "nccl", 600)) for name in "ab"]
         events += [ev.Resumed(), ev.Pulse(ITEM, 5, RankMemory(), tuple(calls))]
-        events.append(ev.Pulse(ITEM, 5, RankMemory(), blocked=rank not in moving))
+        blocked = rank not in moving
+        unfinished = calls[0] if blocked and not gpus_idle else None
+        events.append(ev.Pulse(ITEM, 5, RankMemory(), (), blocked, unfinished))
         for event in events:
             state.apply(event, 0, rank=rank)
     state.apply(ev.Joined("host", 1, ""), 0)
@@ -94,8 +96,10 @@ def test_large_sends_in_a_cycle_deadlock_and_small_ones_may_be_buffered():
     assert review(*exchange(8))[1] is None
 
 
-def test_ranks_that_all_joined_and_stand_still_suggest_the_transport_only_when_asked():
-    joined = [[call("a", 1, 10)]] * 2
-    assert review(*joined, seconds=(700,))[1] is None
-    verdict = review(*joined, seconds=(30,), hang_timeout=20)[1]
-    assert (verdict.cause, verdict.confidence) == ("nccl-transport", "likely")
+def test_ranks_that_all_joined_suggest_the_transport_while_their_gpus_are_in_the_call():
+    joined = [[call("a", 1, 10), call("a", 2, 11)]] * 2
+    assert review(*joined, seconds=(599,))[1] is None
+    for verdict in (review(*joined, seconds=(601,))[1], review(*joined, hang_timeout=2)[1]):
+        assert (verdict.cause, verdict.confidence) == ("nccl-transport", "likely")
+        assert verdict.location.line == 10
+    assert review(*joined, seconds=(700,), hang_timeout=20, gpus_idle=True)[1] is None

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from nbdist.diagnose.causes import CAUSES
-from nbdist.protocol.records import Collective, Frame
+from nbdist.protocol.records import MEETINGS, Collective, Frame
 from nbdist.protocol.verdict import Confidence, Location, Outcome, Verdict
 from nbdist.protocol.wording import at, sentence
 from nbdist.state import RunState
@@ -45,7 +45,7 @@ def describe_call(state: RunState, call: Collective) -> str:
     if call.op in ("send", "recv"):
         peer = "any rank" if call.peer is None else f"rank {call.peer}"
         text = f"{call.op} {'to' if call.op == 'send' else 'from'} {peer}"
-    elif call.op in ("init_process_group", "new_group"):
+    elif call.op in MEETINGS:
         text = call.op
     else:
         text = f"{call.op} #{call.seq}"

@@ -4,12 +4,13 @@ from collections.abc import Iterable
 
 from nbdist.diagnose.live.findings import describe_call, finding
 from nbdist.diagnose.live.mismatches import (
-    difference,
+    cannot_complete,
     first_mismatch,
     mismatch_verdict,
     odd_ones,
     sequence_fixes,
 )
+from nbdist.protocol.records import MEETINGS
 from nbdist.protocol.verdict import Outcome, Verdict
 from nbdist.protocol.wording import at, counted, duration, fold, name_ranks, ranks_that
 from nbdist.state import RankState, RunState, Wait
@@ -41,12 +42,16 @@ def deadlock_verdict(state: RunState) -> Verdict | None:
     if not waits:
         return None
     pairing = first_mismatch(state)
-    if pairing is not None and difference(pairing) in ("op", "root", "size"):
+    if pairing is not None and cannot_complete(state, pairing):
         return mismatch_verdict(state, pairing, "hung")
     for wait in waits:
-        if absent := [rank for rank in wait.missing if not state.ranks[rank].busy]:
+        if absent := [rank for rank in wait.missing if _has_left(state.ranks[rank], wait)]:
             return absence_verdict(state, wait, absent, "hung")
     return _cycle_verdict(state, waits)
+
+
+def _has_left(rank: RankState, wait: Wait) -> bool:
+    return not rank.busy or wait.call.group in rank.destroyed
 
 
 def absence_verdict(state: RunState, wait: Wait, absent: list[int], outcome: Outcome) -> Verdict:
@@ -62,7 +67,11 @@ def absence_verdict(state: RunState, wait: Wait, absent: list[int], outcome: Out
         )
     if steps := {state.ranks[rank].step for rank in waiting} - {0}:
         evidence.append(f"{name_ranks(waiting)}: at optimizer step {max(steps) + 1}")
-    left = "left the cell" if in_cell else "finished"
+    left, where = "finished", None
+    if in_cell:
+        left = "left the cell"
+    elif call.group in (destroyed := state.ranks[absent[0]].destroyed):
+        left, where = "called destroy_process_group", destroyed[call.group]
     summary = (
         f"{name_ranks(absent)} {left} without joining {describe_call(state, call)}, "
         f"which {ranks_that(waiting, 'calls', 'call')}."
@@ -76,7 +85,7 @@ def absence_verdict(state: RunState, wait: Wait, absent: list[int], outcome: Out
         summary,
         evidence=evidence,
         fixes=sequence_fixes(call),
-        where=call.where if outnumbered else None,
+        where=call.where if outnumbered else where,
     )
 
 
@@ -94,7 +103,7 @@ def _cycle_verdict(state: RunState, waits: list[Wait]) -> Verdict:
             "Order the calls so that each send meets its recv: let even ranks send first and odd "
             "ranks receive first, or use `batch_isend_irecv`."
         ]
-    elif any(wait.call.op == "new_group" for wait in cycle):
+    elif any(wait.call.op in MEETINGS for wait in cycle):
         fixes = ["Call `new_group` on every rank, members or not, in the same order."]
     else:
         fixes = sequence_fixes(*(wait.call for wait in cycle))
@@ -168,33 +177,4 @@ def overdue_verdict(state: RunState, hang_timeout: float | None) -> Verdict | No
             evidence=[describe_wait(state, wait), *whereabouts(state, slow)],
             fixes=fixes,
         )
-    return _standstill_verdict(state, hang_timeout)
-
-
-def _standstill_verdict(state: RunState, hang_timeout: float | None) -> Verdict | None:
-    """Every rank has joined the same call, and still it does not complete."""
-    since = [rank.blocked_since for rank in state.ranks]
-    if state.waits or None in since or not all(rank.collectives for rank in state.ranks):
-        return None
-    call = state.ranks[0].collectives[-1]
-    limit = state.groups[call.group].timeout
-    if call.enqueued and hang_timeout is None:
-        return None  # on NCCL, ranks that stand still may just as well be asleep
-    if state.now - max(time or 0 for time in since) < min(limit, hang_timeout or limit):
-        return None
-    joining = call.op == "init_process_group"
-    return finding(
-        state,
-        "hung",
-        "rendezvous-failed"
-        if joining
-        else "nccl-transport"
-        if call.enqueued
-        else "insufficient-evidence",
-        [],
-        f"Every rank has joined {describe_call(state, call)}, yet none of them gets any further.",
-        evidence=whereabouts(state, range(len(state.ranks))),
-        confidence="likely" if joining or call.enqueued else "unknown",
-        where=call.where,
-        stage=state.ranks[0].position,
-    )
+    return None

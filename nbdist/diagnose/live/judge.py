@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import msgspec
 
+from nbdist.diagnose.live.aborts import abort_warnings, script_was_aborted
 from nbdist.diagnose.live.attached import attached_verdict, with_callers
 from nbdist.diagnose.live.failures import failure_verdict, refined, suspicions
 from nbdist.diagnose.live.findings import finding
@@ -17,6 +18,7 @@ from nbdist.diagnose.live.hangs import (
 from nbdist.diagnose.live.mismatches import first_mismatch, mismatch_verdict
 from nbdist.diagnose.live.nodes import difference_verdict, node_verdict, raised_by_itself
 from nbdist.diagnose.live.silent import SilentFaults
+from nbdist.diagnose.live.standstills import standstill_verdict
 from nbdist.diagnose.live.waits import find_waits, left_unmatched
 from nbdist.protocol.verdict import Verdict
 from nbdist.protocol.wording import duration
@@ -32,6 +34,7 @@ class Judge:
         self._waited: dict[object, float] = {}
         self._timed_out: Verdict | None = None
         self._silent = SilentFaults()
+        self._silent_findings: list[Verdict] = []
 
     def review(self, state: RunState) -> tuple[list[Wait], Verdict | None]:
         waits = self._timed(state, find_waits(state))
@@ -57,15 +60,22 @@ class Judge:
             yield from (failure, machines)
         elif deadlock := deadlock_verdict(state):
             yield deadlock
-        elif overdue := overdue_verdict(state, self._hang_timeout):
+        elif overdue := self._overdue(state):
             self._timed_out = overdue
             yield overdue
         if self._timed_out is not None:  # the slow rank came after all
             yield msgspec.structs.replace(self._timed_out, outcome="suspect")
         yield _silent_mismatch(state)
-        yield from self._silent.review(state)
+        if not script_was_aborted(state):  # or the abort's damage would be blamed on the script
+            self._silent_findings = self._silent.review(state)
+        yield from self._silent_findings
         yield from suspicions(state)
         yield difference_verdict(state)
+
+    def _overdue(self, state: RunState) -> Verdict | None:
+        """A rank whose own GPU is stuck is not to blame for keeping others waiting."""
+        limit = self._hang_timeout
+        return standstill_verdict(state, limit) or overdue_verdict(state, limit)
 
     def _timed(self, state: RunState, waits: list[Wait]) -> list[Wait]:
         """The clock of a wait stands still while any rank is paused that it may depend on."""
@@ -116,8 +126,11 @@ def _silent_mismatch(state: RunState) -> Verdict | None:
 
 def verdict_so_far(state: RunState) -> Verdict:
     """The state's verdict, or `ok` with where the run stands."""
-    if state.verdict is not None:
-        return state.verdict
+    verdict = state.verdict or _nothing_wrong(state)
+    return msgspec.structs.replace(verdict, evidence=[*verdict.evidence, *abort_warnings(state)])
+
+
+def _nothing_wrong(state: RunState) -> Verdict:
     if state.status == "finished":
         summary = "Every rank finished, and nothing looked wrong."
     else:

@@ -52,6 +52,14 @@ def difference(pairing: Pairing) -> str | None:
     return None
 
 
+def cannot_complete(state: RunState, pairing: Pairing) -> bool:
+    """With different dtypes NCCL may hang or give wrong numbers, so only the GPU can tell."""
+    aspect = difference(pairing)
+    if aspect == "dtype":
+        return any(state.ranks[rank].unfinished for rank in pairing)
+    return aspect in ("op", "root", "size")
+
+
 def first_mismatch(state: RunState) -> Pairing | None:
     return next((pairing for pairing in state.ledger.disagreements if difference(pairing)), None)
 

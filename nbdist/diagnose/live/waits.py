@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from math import prod
 
-from nbdist.diagnose.live.mismatches import difference
+from nbdist.diagnose.live.mismatches import cannot_complete
 from nbdist.protocol.records import Collective
 from nbdist.state import RankState, RunState, Wait
 from nbdist.state.rank import Lane, lane
@@ -51,7 +51,7 @@ def left_unmatched(state: RunState) -> list[Wait]:
     together: dict[tuple[object, ...], list[tuple[int, Collective, tuple[int, ...]]]] = {}
     for rank in state.ranks:
         for call, missing in list(progress.outstanding(rank))[:1]:
-            if call.op not in ("send", "recv", "new_group"):
+            if call.op not in ("send", "recv", "new_group", "split_group"):
                 together.setdefault((call.group, call.seq), []).append((rank.rank, call, missing))
     return [Wait(tuple(e[0] for e in entries), *entries[0][1:]) for entries in together.values()]
 
@@ -123,7 +123,7 @@ class _Progress:
         A call that was issued behind it has not started, however far Python has run ahead.
         """
         ranks = self._state.ranks
-        if not any(rank.collectives and rank.collectives[-1].enqueued for rank in ranks):
+        if not any(r.unfinished or (r.collectives and r.collectives[-1].enqueued) for r in ranks):
             return {}
         depth = max(8, 8192 // len(ranks))
         queues = {rank.rank: list(rank.collectives)[: -depth - 1 : -1] for rank in ranks}
@@ -155,7 +155,7 @@ def _holds_stream(call: Collective) -> bool:
 def _at_odds(state: RunState) -> Iterator[tuple[int, Unmet]]:
     """Ranks that are in the same place of a group's sequence with calls that cannot pair."""
     for pairing in state.ledger.disagreements:
-        if difference(pairing) not in ("op", "root", "size"):
+        if not cannot_complete(state, pairing):
             continue
         sides: dict[object, list[int]] = defaultdict(list)
         for rank, call in pairing.items():
@@ -193,10 +193,18 @@ def _stuck(state: RunState, options: dict[int, list[Unmet]]) -> set[int]:
     stuck = {r for r in options if state.now - (state.ranks[r].blocked_since or 0) >= CERTAIN_AFTER}
     # A paused rank will go on with the script, but it will never join a cell's collective.
     gone = {r.rank for r in state.ranks if not r.busy and (in_cell or r.phase != "paused")}
+    awaited = {id(missing): (call, missing) for own in options.values() for call, missing in own}
+    abandoned = {
+        key
+        for key, (call, missing) in awaited.items()
+        if any(call.group in state.ranks[rank].destroyed for rank in missing)
+    }
     while True:
         never = stuck | gone
-        awaited = {id(missing): missing for unmet in options.values() for _, missing in unmet}
-        doomed = {key: not never.isdisjoint(missing) for key, missing in awaited.items()}
+        doomed = {
+            key: key in abandoned or not never.isdisjoint(missing)
+            for key, (_, missing) in awaited.items()
+        }
         acquitted = {r for r in stuck if not all(doomed[id(m)] for _, m in options[r])}
         if not acquitted:
             return stuck

@@ -23,6 +23,7 @@ from nbdist.rank.compare import Comparing
 from nbdist.rank.device import started_cuda
 from nbdist.rank.gate import Gate
 from nbdist.rank.groups import C10D
+from nbdist.rank.nccl import NcclWaits
 from nbdist.rank.observer import Observer
 from nbdist.rank.probes.cuda import CudaProbe
 from nbdist.rank.pulses import Pulses
@@ -49,6 +50,7 @@ class AttachedRuntime(Runtime):
         self.groups, self.settings = AttachedGroups(self), GroupSettings(self)
         features = (SetupHooks, TrainingHooks, Comparing, Endings, Examination, CudaProbe, Callers)
         core = [self.cells, self.groups, self.collectives, self.memory_watch, self.settings]
+        core.append(NcclWaits(self))
         return [*core, *(feature(self) for feature in features)]
 
     def patch(self, module: str, path: str, around: Callable[..., Any], feature: str) -> None:

@@ -22,6 +22,7 @@ from nbdist.rank.frames import (
     cause_of,
     describe,
     describe_error,
+    failure_in_hand,
     main_frame,
     outwards,
     raised_in,
@@ -138,7 +139,7 @@ class Inquest(Observer):
         self.rank.emit(Swallowed(describe_error(error), position, last, where, gives_up))
 
     def _destroy(self, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        if self.rank.in_script and _failure_in_hand() is not None:
+        if self.rank.in_script and failure_in_hand() is not None:
             self._leave("destroy_process_group")
         return call(*args, **kwargs)
 
@@ -153,7 +154,7 @@ class Inquest(Observer):
         return call(pid, number)
 
     def _leave(self, how: Any) -> None:
-        error = _failure_in_hand()
+        error = failure_in_hand()
         self._examine(error)
         where, position = describe(user_frame(sys._getframe())), self.rank.stages.position(error)
         self.rank.emit(
@@ -178,13 +179,6 @@ class Inquest(Observer):
                     self.rank.emit(Stranded(where))
                 return
             before = waiting
-
-
-def _failure_in_hand() -> BaseException | None:
-    error = sys.exc_info()[1]
-    if isinstance(error, SystemExit):
-        return error if error.code else None
-    return error if isinstance(error, Exception) else None
 
 
 def _endless_wait() -> FrameType | None:

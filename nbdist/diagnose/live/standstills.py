@@ -1,0 +1,100 @@
+"""Verdicts on calls that every member has joined, and that still do not end."""
+
+from nbdist.diagnose.live.findings import describe_call, finding
+from nbdist.diagnose.live.hangs import whereabouts
+from nbdist.diagnose.live.waits import CERTAIN_AFTER
+from nbdist.protocol.verdict import Verdict
+from nbdist.protocol.wording import duration, fold, name_ranks, ranks_that
+from nbdist.state import RankState, RunState
+
+
+def standstill_verdict(state: RunState, hang_timeout: float | None) -> Verdict | None:
+    return _nccl_error(state) or _stuck_on_gpus(state, hang_timeout) or _stuck(state, hang_timeout)
+
+
+def _stood(state: RunState, rank: RankState) -> float:
+    return 0.0 if rank.blocked_since is None else state.now - rank.blocked_since
+
+
+def _limit(state: RunState, group: str, hang_timeout: float | None) -> float:
+    timeout = state.groups[group].timeout
+    return min(timeout, hang_timeout or timeout)
+
+
+def _gpu_positions(state: RunState, ranks: list[RankState]) -> list[str]:
+    calls = fold({r.rank: describe_call(state, r.unfinished) for r in ranks if r.unfinished})
+    return [f"{name_ranks(members)}: the GPU is in {call}" for call, members in calls.items()]
+
+
+def _nccl_error(state: RunState) -> Verdict | None:
+    """Under torchrun, torch's watchdog ends the process for it."""
+    failed = [r for r in state.ranks if r.nccl_error and _stood(state, r) >= CERTAIN_AFTER]
+    if not failed or (call := failed[0].unfinished) is None:
+        return None
+    said = [line for line in failed[0].output.lines() if "NCCL error" in line or "WARN" in line]
+    summary = (
+        f"NCCL reported an error on {name_ranks(rank.rank for rank in failed)} in "
+        f"{describe_call(state, call)}, which ends the run under torchrun."
+    )
+    return finding(
+        state,
+        "hung",
+        "nccl-transport",
+        [],
+        summary,
+        evidence=[*said[-1:], *whereabouts(state, range(len(state.ranks)))],
+        confidence="likely",
+        where=call.where,
+        stage=call.position or None,
+    )
+
+
+def _stuck_on_gpus(state: RunState, hang_timeout: float | None) -> Verdict | None:
+    """Ranks that wait for an absent peer are left out, and so are those whose GPUs are idle."""
+    waiting = state.waiting
+    for rank in state.ranks:
+        call = rank.unfinished
+        if call is None or rank.rank in waiting or call.group not in state.groups:
+            continue
+        limit = _limit(state, call.group, hang_timeout)
+        if _stood(state, rank) < limit:
+            continue
+        stuck = [r for r in state.ranks if r.unfinished and r.rank not in waiting]
+        summary = (
+            f"No rank is missing from {describe_call(state, call)}, yet after {duration(limit)} "
+            f"{ranks_that([r.rank for r in stuck], 'is', 'are')} still in it."
+        )
+        return finding(
+            state,
+            "hung",
+            "nccl-transport",
+            [],
+            summary,
+            evidence=[*_gpu_positions(state, stuck), *whereabouts(state, range(len(state.ranks)))],
+            confidence="likely",
+            where=call.where,
+            stage=call.position or None,
+        )
+    return None
+
+
+def _stuck(state: RunState, hang_timeout: float | None) -> Verdict | None:
+    """In a call that blocks its caller."""
+    if state.waits or not all(r.collectives and r.blocked_since is not None for r in state.ranks):
+        return None
+    call = state.ranks[0].collectives[-1]
+    shortest = min(_stood(state, rank) for rank in state.ranks)
+    if call.enqueued or shortest < _limit(state, call.group, hang_timeout):
+        return None
+    joining = call.op == "init_process_group"
+    return finding(
+        state,
+        "hung",
+        "rendezvous-failed" if joining else "insufficient-evidence",
+        [],
+        f"Every rank has joined {describe_call(state, call)}, yet none of them gets any further.",
+        evidence=whereabouts(state, range(len(state.ranks))),
+        confidence="likely" if joining else "unknown",
+        where=call.where,
+        stage=state.ranks[0].position,
+    )

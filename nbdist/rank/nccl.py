@@ -1,0 +1,148 @@
+"""Keeps a rank on NCCL alive and answering: past torch's watchdog, a save and its own clean-up."""
+
+import contextlib
+import os
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterator
+from types import ModuleType
+from typing import Any
+
+from nbdist.protocol.events import GroupsDestroyed
+from nbdist.rank.frames import describe, failure_in_hand, user_frame
+from nbdist.rank.gpu_queue import POLL
+from nbdist.rank.observer import Observer
+from nbdist.rank.patching import wrap
+
+C10D = "torch.distributed.distributed_c10d"
+
+PEERS_DESTROY_WITHIN = 2.0  # seconds; after that, the rest of a shutdown runs beside the script
+
+_ERROR_HANDLING = "TORCH_NCCL_ASYNC_ERROR_HANDLING"
+_ABORT_AND_LIVE = "2"
+_WATCHDOG_SPARES = {
+    _ERROR_HANDLING: "0",  # or an error of NCCL's, such as a dead peer, ends the process
+    "TORCH_NCCL_RETHROW_CUDA_ERRORS": "0",  # or a device-side assert does
+    "TORCH_NCCL_ENABLE_MONITORING": "0",  # or the watchdog's own end does, minutes later
+}
+
+
+@contextlib.contextmanager
+def harmless_watchdog() -> Iterator[None]:
+    """A group reads these as it is made, so the script and its children never see them."""
+    before = {name: os.environ.get(name) for name in _WATCHDOG_SPARES}
+    os.environ.update(_WATCHDOG_SPARES)
+    if before[_ERROR_HANDLING] == _ABORT_AND_LIVE:
+        os.environ[_ERROR_HANDLING] = _ABORT_AND_LIVE
+    try:
+        yield
+    finally:
+        for name, value in before.items():
+            if value is None:
+                os.environ.pop(name, None)
+            else:
+                os.environ[name] = value
+
+
+def backends_of(group: Any) -> dict[str, Any]:
+    """By name, without the wrapper that TORCH_DISTRIBUTED_DEBUG=DETAIL puts around each."""
+    backends = map(group._get_backend, group._device_types)
+    return {backend.name(): getattr(backend, "wrapped_pg", backend) for backend in backends}
+
+
+def is_nccl(backend_name: str) -> bool:
+    """torch's newer backends are called `nccl2` and `nccl-lazy`."""
+    return backend_name.startswith("nccl")
+
+
+def nccl_backends(group: Any) -> list[Any]:
+    return [backend for name, backend in backends_of(group).items() if is_nccl(name)]
+
+
+def has_failed(group: Any) -> bool:
+    """Whether NCCL has reported an error to the watchdog. torch 2.6 does not say."""
+    errors = [b.get_error() for b in nccl_backends(group) if hasattr(b, "get_error")]
+    return any(error.name == "COMM_ERROR" for error in errors)
+
+
+class NcclWaits(Observer):
+    """For every rank, attached ones too. It adds no wait that the script would not have had."""
+
+    def install(self) -> None:
+        rank, queue, feature = self.rank, self.rank.device.queue, "Diagnosis of hangs on NCCL"
+        rank.patch(C10D, "destroy_process_group", self._destroy, feature)
+        rank.patch("torch.storage", "_StorageBase.cpu", self._copy_to_host, feature)
+        rank.patch("torch.cuda.graphs", "CUDAGraph.capture_begin", queue.begin_capture, feature)
+        rank.patch("torch.cuda.graphs", "CUDAGraph.capture_end", queue.end_capture, feature)
+
+    def _copy_to_host(self, call: Callable[..., Any], /, storage: Any) -> Any:
+        """`torch.save` copies with the GIL held, so the stream is awaited first, without it."""
+        queue = self.rank.device.queue
+        if self.rank.attached and storage.is_cuda and storage.device.index in queue.gpus:
+            self._wait(lambda: sys.modules["torch.cuda"].current_stream(storage.device).query())
+        return call(storage)
+
+    def _destroy(self, call: Callable[..., Any], /, group: Any = None) -> Any:
+        """A rank that is in here will join nothing more, however long the call takes."""
+        rank, c10d = self.rank, sys.modules[C10D]
+        if rank.attached and rank.device.queue.gpus:
+            if failure_in_hand() is None:
+                self._wait(lambda: not rank.device.queue.busy())
+            everything = group is None or group is c10d.GroupMember.WORLD
+            live = rank.groups.live()
+            keys = tuple(member.group.key for member, own in live if everything or own is group)
+            rank.emit(GroupsDestroyed(keys, describe(user_frame(sys._getframe()))))
+        return call(group)
+
+    def _wait(self, done: Callable[[], bool]) -> None:
+        while not done():
+            time.sleep(POLL)
+        if self.rank.in_script:
+            self.rank.gate.stop_if_broken_off()
+
+
+class NcclEnding(Observer):
+    """For launched ranks, which outlive their scripts.
+
+    Destroying a communicator may wait until each peer has done the same, or has exited. A peer
+    that has finished or failed does neither, and the wait would hide this rank's own error.
+    """
+
+    def install(self) -> None:
+        self._shutdown: threading.Thread | None = None
+        self.rank.imports.when_imported(C10D, self._hook, "Ending a process group on NCCL")
+
+    def _hook(self, c10d: ModuleType) -> None:
+        in_torch_2_6 = hasattr(c10d, "_shutdown_backend")
+        wrap(
+            c10d, "_shutdown_backend" if in_torch_2_6 else "ProcessGroup.shutdown", self._shut_down
+        )
+
+    def _shut_down(self, call: Callable[..., Any], /, group: Any) -> None:
+        if not (self.rank.attached and self.rank.device.queue.gpus and nccl_backends(group)):
+            call(group)
+            return
+        earlier, errors = self._shutdown, []
+        peers_are_late = earlier is not None and earlier.is_alive()
+
+        def shut_down() -> None:
+            if earlier is not None:
+                earlier.join()  # every rank has to keep the same order
+            try:
+                call(group)
+            except RuntimeError as error:
+                errors.append(error)
+
+        self._shutdown = threading.Thread(target=shut_down, name="nbdist-destroy", daemon=True)
+        self._shutdown.start()
+        if failure_in_hand() is None and not peers_are_late:
+            self._shutdown.join(PEERS_DESTROY_WITHIN)
+        if errors:
+            raise errors[0]
+
+    def finished(self) -> None:
+        """The script is not over while its stream is in a collective."""
+        while self.rank.device.queue.holds_up_script():
+            time.sleep(POLL)
+        self.rank.gate.stop_if_broken_off()
