@@ -153,10 +153,11 @@ class RankState:
         if self.phase == "running":
             self.where = pulse.where
         self._issue(pulse.collectives)
+        moved = bool(pulse.collectives) or pulse.unfinished != self.unfinished
         self.unfinished, self.nccl_error, self.silent = pulse.unfinished, pulse.nccl_error, False
         if not pulse.blocked:
             self.blocked_since = None
-        elif self.blocked_since is None or pulse.collectives:
+        elif self.blocked_since is None or moved:
             self.blocked_since = now
 
     def _fell_silent(self, event: ev.Silent, now: float) -> None:

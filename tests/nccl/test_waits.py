@@ -141,6 +141,47 @@ def test_the_first_stuck_call_is_named_when_python_is_hundreds_of_calls_ahead(ru
     assert outcome_of(cluster) == ("hung", "collective-mismatch", [0])
 
 
+def test_asynchronous_calls_that_are_awaited_in_opposite_orders_deadlock(run):
+    cluster = run("""
+        total = connect(device_id=device)
+        for group in [dist.new_group(), dist.new_group()][:: 1 - 2 * rank]:
+            dist.all_reduce(total, group=group, async_op=True).wait()  # <- here
+        total.item()
+    """)
+    assert outcome_of(cluster) == ("hung", "collective-mismatch", [0, 1])
+
+
+@pytest.mark.simulated
+@pytest.mark.parametrize(("buffer", "outcome"), [(0, "hung"), (4096, "ok")])
+def test_small_sends_in_a_cycle_are_accused_only_if_they_block(run, buffer, outcome):
+    source = """
+        total = connect()
+        for sender in (0, 1):  # the first send of each direction blocks its caller
+            dist.send(total, 1 - rank) if rank == sender else dist.recv(total, 1 - rank)
+        dist.send(total, 1 - rank)
+        dist.recv(total, 1 - rank)
+        time.sleep(1)
+        total.item()
+    """
+    assert run(source, switches=[f"SIMGPU_SEND_BUFFER={buffer}"]).why().outcome == outcome
+
+
+@pytest.mark.parametrize("switches", [AS_IT_IS, switch("SIMGPU_EAGER_ROOT=1")])
+def test_a_lone_broadcast_is_named_whether_or_not_its_root_waits(run, switches):
+    source = """
+        total = connect()
+        if rank == 0:
+            dist.broadcast(total, 0)
+        total.item()
+    """
+    verdict = run(source, switches=switches).why()
+    assert (verdict.outcome, verdict.cause) == (
+        "suspect" if switches else "hung",
+        "collective-mismatch",
+    )
+    assert "without joining broadcast #2" in verdict.summary
+
+
 def test_a_stuck_nccl_call_is_found_behind_a_later_one_on_gloo(run):
     cluster = run("""
         total = connect()

@@ -15,14 +15,14 @@ def call(group, seq, line, op="all_reduce", **fields):
     return Collective(group, seq, op, where=where, position="training", **fields)
 
 
-def review(*histories, moving=(), suspended=(), seconds=(3,), hang_timeout=None, gpus_idle=False):
+def review(*histories, moving=(), suspended=(), seconds=(3,), hang_timeout=None, gpus_at=None):
     ranks = tuple(range(len(histories)))
     state = RunState("train.py", "train.py", "cuda", [RankState(rank) for rank in ranks])
     for rank, calls in enumerate(histories):
         events = [ev.GroupJoined(Group(name, name, ranks, "nccl", 600)) for name in "ab"]
         events += [ev.Resumed(), ev.Pulse(ITEM, 5, RankMemory(), tuple(calls))]
         blocked = rank not in moving
-        unfinished = calls[0] if blocked and not gpus_idle else None
+        unfinished = None if gpus_at is None else calls[gpus_at]
         events.append(ev.Pulse(ITEM, 5, RankMemory(), (), blocked, unfinished))
         for event in events:
             state.apply(event, 0, rank=rank)
@@ -50,6 +50,7 @@ def test_opposite_orders_deadlock_the_streams_although_the_counts_agree():
 def test_opposite_orders_of_asynchronous_calls_are_not_accused():
     forwards = [call("a", 1, 10, asynchronous=True), call("b", 1, 11, asynchronous=True)]
     assert review(forwards, forwards[::-1]) == ([], None)
+    assert review(forwards, forwards[::-1], gpus_at=1) == ([], None)
 
 
 def test_a_rank_that_ran_ahead_waits_in_its_first_unmatched_call():
@@ -67,7 +68,7 @@ def test_a_rank_that_was_suspended_after_it_joined_is_the_one_awaited():
     joined = [[call("a", 1, 10)]] * 3
     (wait,), verdict = review(*joined, suspended=(1,))
     assert (wait.ranks, wait.missing, verdict) == ((0, 2), (1,), None)
-    verdict = review(*joined, suspended=(1,), seconds=(1, 602))[1]
+    verdict = review(*joined, suspended=(1,), seconds=(1, 602), gpus_at=0)[1]
     assert (verdict.cause, verdict.ranks) == ("collective-timeout", [1])
     assert "kill -CONT" in verdict.fixes[0]
 
@@ -94,12 +95,16 @@ def test_large_sends_in_a_cycle_deadlock_and_small_ones_may_be_buffered():
 
     assert review(*exchange(10**8))[1].ranks == [0, 1]
     assert review(*exchange(8))[1] is None
+    assert review(*exchange(8), gpus_at=0)[1].ranks == [0, 1]
 
 
 def test_ranks_that_all_joined_suggest_the_transport_while_their_gpus_are_in_the_call():
     joined = [[call("a", 1, 10), call("a", 2, 11)]] * 2
-    assert review(*joined, seconds=(599,))[1] is None
-    for verdict in (review(*joined, seconds=(601,))[1], review(*joined, hang_timeout=2)[1]):
+    assert review(*joined, seconds=(599,), gpus_at=0)[1] is None
+    for verdict in (
+        review(*joined, seconds=(601,), gpus_at=0)[1],
+        review(*joined, hang_timeout=2, gpus_at=0)[1],
+    ):
         assert (verdict.cause, verdict.confidence) == ("nccl-transport", "likely")
         assert verdict.location.line == 10
-    assert review(*joined, seconds=(700,), hang_timeout=20, gpus_idle=True)[1] is None
+    assert review(*joined, seconds=(700,), hang_timeout=20)[1] is None

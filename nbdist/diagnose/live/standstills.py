@@ -52,14 +52,14 @@ def _nccl_error(state: RunState) -> Verdict | None:
 def _stuck_on_gpus(state: RunState, hang_timeout: float | None) -> Verdict | None:
     """Ranks that wait for an absent peer are left out, and so are those whose GPUs are idle."""
     waiting = state.waiting
-    for rank in state.ranks:
+    stuck = [r for r in state.ranks if r.unfinished and not r.suspended and r.rank not in waiting]
+    for rank in stuck:
         call = rank.unfinished
-        if call is None or rank.rank in waiting or call.group not in state.groups:
+        if call is None or call.group not in state.groups:
             continue
         limit = _limit(state, call.group, hang_timeout)
         if _stood(state, rank) < limit:
             continue
-        stuck = [r for r in state.ranks if r.unfinished and r.rank not in waiting]
         summary = (
             f"No rank is missing from {describe_call(state, call)}, yet after {duration(limit)} "
             f"{ranks_that([r.rank for r in stuck], 'is', 'are')} still in it."

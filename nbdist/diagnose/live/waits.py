@@ -140,7 +140,8 @@ class _Progress:
             call = queue[-1]
             if self._started[rank][lane(call)] < call.seq:
                 self._started[rank][lane(call)], moved = call.seq, True
-            if _holds_stream(call) and self.missing(rank, call):
+            holds = _holds_stream(call) or call == self._state.ranks[rank].unfinished
+            if holds and self.missing(rank, call):
                 break
             queue.pop()
             moved = True
@@ -148,6 +149,7 @@ class _Progress:
 
 
 def _holds_stream(call: Collective) -> bool:
+    """For certain. Another call does if the script has waited for it, which only the GPU shows."""
     buffered = call.op == "send" and sum(map(prod, call.shapes)) < BUFFERED_SEND
     return call.enqueued and not call.asynchronous and not buffered
 
