@@ -68,7 +68,6 @@ class RemoteSession(NetworkedSession):
         each = spec.nproc // spec.machines
         self.spec, self.state.device = spec, spec.device
         self.state.shares_gpus = bool(spec.shared_gpus)
-        kept = min(KEPT_COLLECTIVES, max(32, KEPT_BY_ALL_RANKS // spec.nproc))
         kept = min(QUEUE_DEPTH, max(32, KEPT_BY_ALL_RANKS // spec.nproc))
         self.state.ranks[:] = [
             RankState(rank, node=rank // each, collectives=deque(maxlen=kept))
