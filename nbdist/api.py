@@ -83,7 +83,7 @@ def doctor(
     options = LaunchOptions(
         nproc, device, dict(env or {}), hang_timeout=hang_timeout, share_gpu=share_gpu
     )
-    return examine(command, options, collectives=collectives)
+    return examine(command, options, collectives=collectives, latest=_current)
 
 
 def report(file: str | os.PathLike[str], cluster: Cluster | None = None) -> Path:

@@ -78,7 +78,7 @@ def prepare(
         return _latest
     spec = resolve(command, options) if command else with_options(_last_launch(), options)
     check_ours(spec, "relaunch")
-    trials = Relaunches(spec, values, steps, lambda trial: _open(trial, spec))
+    trials = Relaunches(spec, values, steps, lambda trial: _open(trial, spec), _free_the_gpus)
     _make_room(replace=replace)
     stop()
     if spec.remote is not None:
@@ -108,6 +108,19 @@ def _make_room(*, replace: bool) -> None:
             f"{cluster.state.title} is still training; end it with %dist_stop or --replace."
         )
     cluster.release()
+
+
+def _free_the_gpus() -> None:
+    """Since the search began, a trial may have been opened, or the user may have launched again."""
+    cluster = api.latest()
+    if cluster is None or cluster.spec.device != "cuda" or cluster.spec.attached:
+        return
+    if _opened is not None and _opened[0] is cluster:
+        cluster.release()
+    elif not cluster.state.stopped:
+        raise NbdistError(
+            f"The ranks of {cluster.state.title} hold the GPUs; end them with %dist_stop first."
+        )
 
 
 def _nodes_for(spec: LaunchSpec) -> ClusterCore:

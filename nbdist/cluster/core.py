@@ -31,6 +31,8 @@ from nbdist.state import RunState
 Answer = TypeVar("Answer")
 
 STACKS_DEADLINE = 1.0
+RELEASE_DEADLINE = 30.0
+LAST_READING_DEADLINE = 5.0  # for the GPU bars of a run that is stopped
 
 
 class ClusterCore:
@@ -187,12 +189,8 @@ class ClusterCore:
 
     def release(self) -> None:
         """End the ranks and wait until their memory is free. A restart is still warm."""
-        session = self._session
-        if not self._closed and not session.lost:
-            session.mark_stopped()
-            session.clear()
-            with self.lock:
-                self.lock.wait_for(lambda: session.cleared, timeout=30)
+        if not self._closed and not self._session.lost:
+            self._session.release(RELEASE_DEADLINE)
 
     def stop(self) -> None:
         with self.lock:
@@ -200,7 +198,11 @@ class ClusterCore:
         if not closed:
             atexit.unregister(self.stop)
             self.pause_id += 1
-            self._session.close()
+            try:
+                if self.spec.device == "cuda" and not (self.spec.attached or self._session.lost):
+                    self._session.release(LAST_READING_DEADLINE)
+            finally:
+                self._session.close()
 
     # Asking
 

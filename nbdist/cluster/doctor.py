@@ -3,17 +3,31 @@
 from collections.abc import Sequence
 
 from nbdist.cluster.collectives_check import check_collectives
+from nbdist.cluster.core import ClusterCore
 from nbdist.diagnose.doctor import conclude, findings, full_readings
 from nbdist.launching import LaunchOptions
 from nbdist.launching.devices import refusals
-from nbdist.launching.resolution import draft
+from nbdist.launching.resolution import draft, merged_options
 from nbdist.protocol.verdict import Verdict
 
 
-def examine(command: str | Sequence[str], options: LaunchOptions, *, collectives: bool) -> Verdict:
-    spec, hardware = draft(command, options)
-    readings = full_readings(spec, hardware)
-    found, remarks = findings(readings), []
+def examine(
+    command: str | Sequence[str],
+    options: LaunchOptions,
+    *,
+    collectives: bool,
+    latest: ClusterCore | None = None,
+) -> Verdict:
+    """Without a command it checks the `latest` launch, with these options in place of its own."""
+    remarks, cell = [], None
+    if not command and latest is not None and not latest.spec.attached:
+        own = latest.spec
+        command, options = own.command, merged_options(own.options, options)
+        cell = own.program.target if own.program.kind == "cell" else None
+        remarks.append(f"This is about the last launch, {own.title}; give a command for another")
+    spec, hardware = draft(command, options, cell=cell)
+    readings = full_readings(spec, hardware, latest.state.host_pids if latest else set())
+    found = findings(readings)
     if collectives and (refusals(spec, hardware) or readings.cuda.error or readings.torch.error):
         remarks.append("The all_reduce was not tried, since these ranks cannot start")
     elif collectives and (fault := check_collectives(spec)):

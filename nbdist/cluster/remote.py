@@ -3,6 +3,7 @@
 import sys
 from collections import deque
 from collections.abc import Iterable
+from dataclasses import replace
 from pathlib import Path
 
 import msgspec
@@ -23,7 +24,7 @@ from nbdist.protocol import commands as cmd
 from nbdist.protocol import events as ev
 from nbdist.protocol.nodes import Queued, RemoteStart, Survey, Surveyed
 from nbdist.protocol.records import QUEUE_DEPTH
-from nbdist.protocol.trials import SCRATCH_VARIABLE
+from nbdist.protocol.trials import SCRATCH_VARIABLE, WITHIN_WHAT_IS_FREE
 from nbdist.state import Muster, RankState
 
 ENGINE_INTERVAL = 0.25
@@ -153,12 +154,20 @@ class RemoteSession(NetworkedSession):
             why = surveys[0].obstacle
             absent = "no node has a GPU for them." if why.cause == "no-gpu-visible" else why.summary
             self.state.tell(f"The ranks run on the CPU: {absent}")
+        self._leave_room(surveys)
         failures = {node: self._obstacle(node, survey) for node, survey in surveys.items()}
         for node, failure in failures.items():
             if failure is not None:
                 self._apply(node, None, failure)
         if not any(failures.values()):
             self._start_ranks(surveys[0].store)
+
+    def _leave_room(self, surveys: dict[int, Surveyed]) -> None:
+        if self._remote.fills_memory and self.spec.device == "cuda":
+            for node, survey in surveys.items():
+                if survey.occupant:
+                    host, self.spec = self._hellos[node].host, replace(self.spec, leave_room=True)
+                    self.state.tell(f"On {host}, {survey.occupant}, {WITHIN_WHAT_IS_FREE}")
 
     def _obstacle(self, node: int, survey: Surveyed) -> ev.LaunchFailed | None:
         spec, host, limits = self.spec, self._hellos[node].host, self.spec.options.memory_limits
@@ -171,8 +180,6 @@ class RemoteSession(NetworkedSession):
         way_out = "say how much the search may take with --memory-limit."
         if spec.device == "cpu":
             return ev.LaunchFailed("user-error", f"CPU ranks would exhaust {host}'s RAM: {way_out}")
-        if survey.occupant:
-            return ev.LaunchFailed("gpu-occupied", f"On {host}, {survey.occupant}: {way_out}")
         return None
 
     def _start_ranks(self, store: tuple[str, int] | None) -> None:
@@ -208,6 +215,7 @@ class RemoteSession(NetworkedSession):
     def _take(self, arrival: Arrival) -> None:
         if isinstance(arrival.event, ev.Cleared):
             if arrival.run == self._run:
+                self.state.apply(arrival.event, self.state.now, node=arrival.node)
                 self._clearing.discard(arrival.node)
                 self.cleared = not self._clearing
             return

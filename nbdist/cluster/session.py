@@ -9,6 +9,8 @@ import time
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 
+import msgspec
+
 from nbdist.cluster.hub import Arrival, Hub
 from nbdist.cluster.quick_checks import check_beside
 from nbdist.cluster.requests import Request
@@ -19,6 +21,7 @@ from nbdist.launching import LaunchSpec, plan_ranks, shared_environment
 from nbdist.launching.engines.base import Engine
 from nbdist.launching.engines.local import LocalEngine
 from nbdist.launching.sharing import sharing_notices
+from nbdist.machine.processes import with_kernel_named
 from nbdist.protocol import commands as cmd
 from nbdist.protocol import events as ev
 from nbdist.protocol.nodes import Unreachable
@@ -104,6 +107,18 @@ class Session:
 
     def clear(self) -> None:
         self._send(0, cmd.Clear())
+
+    def release(self, timeout: float) -> None:
+        """End the ranks, and wait until their memory is free."""
+        with self.lock:
+            state = self.state
+            state.releasing = True
+            try:
+                self.mark_stopped()
+                self.clear()
+                self.lock.wait_for(lambda: self.cleared, timeout)
+            finally:
+                state.releasing = False
 
     def close(self) -> None:
         self.mark_stopped()
@@ -235,7 +250,9 @@ class Session:
                 self._hub.send(node, command)
         if run != self._run:
             return
+        event = _with_kernel_named(event)
         if isinstance(event, ev.Cleared):
+            self.state.apply(event, self.state.now, node=node)
             self.cleared = True
         elif self.state.stopped:
             return
@@ -306,3 +323,12 @@ class Session:
             if (waits, verdict) != (state.waits, state.verdict):
                 state.waits, state.verdict = waits, verdict
                 state.version += 1
+
+
+def _with_kernel_named(event: ev.Event) -> ev.Event:
+    if isinstance(event, ev.Sampled):
+        return msgspec.structs.replace(event, gpus=with_kernel_named(event.gpus))
+    if isinstance(event, ev.Cleared) and event.sample:
+        gpus = with_kernel_named(event.sample.gpus)
+        return ev.Cleared(msgspec.structs.replace(event.sample, gpus=gpus))
+    return event

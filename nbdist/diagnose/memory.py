@@ -4,12 +4,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from nbdist.protocol.memory import Allocator, Growth
-from nbdist.protocol.records import Gpu, GpuProcess
+from nbdist.protocol.records import KERNEL, Gpu, GpuProcess
 from nbdist.protocol.wording import size
 from nbdist.state import RankState, RunState
 
 CONTEXT = 2**29  # assumed for a rank whose own use NVML does not show
-MOST_BESIDE_TORCH = 4 * 2**30  # a context, NCCL's buffers and the libraries' kernels
 
 
 @dataclass(frozen=True)
@@ -28,35 +27,27 @@ def occupancy(state: RunState, rank: RankState, uuid: str | None) -> Occupancy |
     gpu = _find(node.sample.gpus, uuid) if node and node.sample else None
     if node is None or gpu is None:
         return None
-    before = _find(node.first_sample.gpus, uuid) if node.first_sample else None
-    older = {process.pid for process in (before and before.processes) or ()}
     ours: dict[int, int] = {}
-    unclaimed = []
+    strangers = []
     for process in sorted(gpu.processes or (), key=lambda process: -(process.used or 0)):
         if process.rank is None:
-            unclaimed.append(process)
+            strangers.append(process)
         elif process.used is not None:
             ours[process.rank] = ours.get(process.rank, 0) + process.used
-    for other in state.ranks:
-        if other.memory.gpu == uuid and other.alive and other.rank not in ours:
-            reserved = other.memory.reserved or 0
-            if disguised := _disguised(reserved, [p for p in unclaimed if p.pid not in older]):
-                unclaimed.remove(disguised)
-                ours[other.rank] = disguised.used or 0
-            elif other is not rank and reserved:
-                ours[other.rank] = reserved + CONTEXT
     own = ours.pop(rank.rank, None)
-    return Occupancy(gpu, own, ours, tuple(unclaimed))
+    for other in state.ranks:
+        if other is not rank and other.alive and other.memory.gpu == uuid and other.memory.reserved:
+            ours.setdefault(other.rank, other.memory.reserved + CONTEXT)
+    return Occupancy(gpu, own, ours, tuple(strangers))
 
 
 def beside_tensors(state: RunState, rank: RankState, torch: Allocator) -> dict[str, int | None]:
     """With the rank's tensors, these add up to the last entry. None cannot be read."""
-    cache = torch.reserved - torch.allocated - torch.fragmented
-    cached: dict[str, int | None] = {"cache": max(0, cache), "fragmentation": torch.fragmented}
+    cache = torch.reserved - torch.allocated
     seen = occupancy(state, rank, torch.gpu)
     if seen is None or seen.gpu.total is None or seen.gpu.free is None:
         return {
-            **cached,
+            "cache": cache,
             "context": None,
             "other processes": None,
             "all of torch's": torch.reserved,
@@ -65,21 +56,46 @@ def beside_tensors(state: RunState, rank: RankState, torch: Allocator) -> dict[s
     total, used = seen.gpu.total, seen.gpu.total - seen.gpu.free
     rest: dict[str, int] = {"context and other processes": max(0, used - torch.reserved)}
     if seen.own is not None:
-        context = max(0, seen.own - torch.reserved)
-        rest = {"context": context, "other processes": max(0, used - seen.own)}
+        peers = {"our other ranks": sum(seen.peers.values())} if seen.peers else {}
+        others = max(0, used - seen.own - sum(peers.values()))
+        rest = {"context": max(0, seen.own - torch.reserved), **peers, "other processes": others}
     free = max(0, total - torch.reserved - sum(rest.values()))
-    return {**cached, **rest, "free": free, "all of the GPU": total}
+    return {"cache": cache, **rest, "free": free, "all of the GPU": total}
+
+
+def use_gpus(indices: Sequence[int], *, by_bus: bool) -> str:
+    """The advice to move. `by_bus` is for unlike GPUs, of which CUDA counts the fastest first."""
+    order = "--env CUDA_DEVICE_ORDER=PCI_BUS_ID " if by_bus else ""
+    chosen = f"--env CUDA_VISIBLE_DEVICES={','.join(map(str, indices))}"
+    return f"Use the GPUs that are free: launch with `-n {len(indices)} {order}{chosen}`."
+
+
+def ways_to_free(holders: Sequence[GpuProcess]) -> list[str]:
+    """How to get back what these processes hold. There are none if NVML does not list them."""
+    fixes = []
+    if any(process.command == KERNEL for process in holders):
+        fixes.append(
+            f"Restart {KERNEL} and keep it off the GPUs, or `del` its tensors and call "
+            "`torch.cuda.empty_cache()`, which frees all but its context."
+        )
+    pids = dict.fromkeys(str(process.pid) for process in holders if process.command != KERNEL)
+    if pids or not holders:
+        who = f"pid {', '.join(pids)}" if pids else "what `nvidia-smi` lists on the host"
+        fixes.append(f"Wait for {who} to end, or stop it if it is yours.")
+    return fixes
+
+
+def name_holders(holders: Sequence[GpuProcess]) -> str:
+    """Write `another process holds`."""
+    if len({process.pid for process in holders}) > 1:
+        return "other processes hold"
+    if holders and holders[0].command == KERNEL:
+        return f"{KERNEL} holds"
+    return "another process holds"
 
 
 def _find(gpus: Sequence[Gpu], uuid: str | None) -> Gpu | None:
     return next((gpu for gpu in gpus if uuid and gpu.uuid == uuid), None)
-
-
-def _disguised(reserved: int, newcomers: list[GpuProcess]) -> GpuProcess | None:
-    """In a container NVML lists a rank under its pid on the host. Its size gives it away."""
-    hidden = [process for process in newcomers if process.command is None]
-    fitting = [p for p in hidden if p.used and 0 <= p.used - reserved <= MOST_BESIDE_TORCH]
-    return min(fitting, key=lambda process: process.used or 0, default=None)
 
 
 def describe_growth(growth: Growth) -> str:

@@ -47,7 +47,7 @@ def _why_cpu(hardware: Hardware) -> str | None:
     if hardware.inventory.error:
         return f"the NVIDIA driver does not start ({hardware.inventory.error})"
     if hardware.torch.hip:
-        return "nbdist counts only NVIDIA GPUs, so pass --device cuda and -n to use AMD ones"
+        return "nbdist counts only NVIDIA GPUs, so for AMD ones pass, say, --device cuda -n 2"
     if hardware.inventory.gpus:
         return f"torch {hardware.torch.version} is a CPU-only build, and cannot use the GPUs here"
     if hardware.visible.value:

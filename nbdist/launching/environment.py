@@ -108,4 +108,5 @@ def _watch(spec: LaunchSpec, rank: int) -> Watch:
         memory_limit=limits.get(rank, limits.get(None)),
         track_memory=spec.options.track_memory,
         rehearsal=spec.rehearsal,
+        leave_room=spec.leave_room,
     )

@@ -91,18 +91,22 @@ def draft(
 
 def with_options(spec: LaunchSpec, given: LaunchOptions) -> LaunchSpec:
     """The launch, with the options that were given again in place of its own."""
-    check_options(given)
-    own, defaults = spec.options, vars(LaunchOptions())
-    changes = {name: value for name, value in vars(given).items() if value != defaults[name]}
-    changes["env"] = own.env | given.env
-    if None not in given.memory_limits:  # a limit for every rank replaces those for single ones
-        changes["memory_limits"] = own.memory_limits | given.memory_limits
-    options = replace(own, **changes)
+    own, options = spec.options, merged_options(spec.options, given)
     if any(getattr(options, name) != getattr(own, name) for name in _LAYOUT_OPTIONS):
         cell = spec.program.target if spec.program.kind == "cell" else None
         return resolve(spec.command, options, cell=cell)
     check_count(spec.nproc, options, spec.machines)
     return replace(spec, options=options, env=spec.env | given.env)
+
+
+def merged_options(own: LaunchOptions, given: LaunchOptions) -> LaunchOptions:
+    check_options(given)
+    defaults = vars(LaunchOptions())
+    changes = {name: value for name, value in vars(given).items() if value != defaults[name]}
+    changes["env"] = own.env | given.env
+    if None not in given.memory_limits:  # a limit for every rank replaces those for single ones
+        changes["memory_limits"] = own.memory_limits | given.memory_limits
+    return replace(own, **changes)
 
 
 def _fit_machine(request: Request, hardware: Hardware) -> tuple[Literal["cuda", "cpu"], int]:

@@ -62,7 +62,7 @@ class Remote:
     nproc: int | None = None  # on each machine; None: one for each of its GPUs
     share_gpu: bool = False
     join_timeout: float = 0.0
-    fills_memory: bool = False  # on purpose, so it needs a limit or GPUs of its own
+    fills_memory: bool = False  # on purpose, so CPU ranks need a limit
 
 
 @dataclass(frozen=True)
@@ -87,6 +87,7 @@ class LaunchSpec:
     shared_gpus: int = 0  # how many GPUs a machine's ranks share; 0 if each has its own
     notices: tuple[str, ...] = ()  # such as the flags that are not honoured
     rehearsal: bool = False
+    leave_room: bool = False  # see Watch
     remote: Remote | None = None
 
     @property

@@ -6,7 +6,10 @@ import sys
 from collections.abc import Mapping
 from pathlib import Path
 
+from msgspec.structs import replace
+
 from nbdist.machine.fresh import NoAnswer, ask_fresh_process
+from nbdist.machine.processes import with_kernel_named
 from nbdist.protocol.records import Gpu, Record
 
 LIBRARY = "libnvidia-ml.so.1"
@@ -34,11 +37,12 @@ def take_inventory(env: Mapping[str, str]) -> Inventory:
         return Inventory()
     ours = {**os.environ, "LD_LIBRARY_PATH": env.get("LD_LIBRARY_PATH", "")}
     try:
-        return ask_fresh_process(
+        inventory = ask_fresh_process(
             sys.executable, ours, "nvml_probe.read_inventory", Inventory, TIME_LIMIT
         )
     except NoAnswer as silence:
         return Inventory(error=f"NVML {silence}")
+    return replace(inventory, gpus=with_kernel_named(inventory.gpus))
 
 
 def _has_library(env: Mapping[str, str]) -> bool:

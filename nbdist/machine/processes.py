@@ -1,12 +1,17 @@
 """Processes of this machine: what they run, and which of them are nbdist's own."""
 
 import contextlib
+import os
 import shlex
-from collections.abc import Set
+import sys
+from collections.abc import Sequence, Set
 from dataclasses import dataclass
 from pathlib import Path
 
 import psutil
+from msgspec.structs import replace
+
+from nbdist.protocol.records import KERNEL, Gpu, GpuProcess
 
 _NODE_MODULE = "nbdist.node.main"
 
@@ -40,6 +45,22 @@ def command_of(pid: int) -> str | None:
     except psutil.Error:
         return None
     return " ".join([program.rpartition("/")[2], *map(shlex.quote, args)])[:200]
+
+
+def with_kernel_named(gpus: Sequence[Gpu]) -> tuple[Gpu, ...]:
+    """In a notebook's kernel, call this process by that name."""
+    return tuple(
+        replace(gpu, processes=tuple(map(_named, gpu.processes))) if gpu.processes else gpu
+        for gpu in gpus
+    )
+
+
+def _named(process: GpuProcess) -> GpuProcess:
+    # The command tells this process from one with the same pid on another machine.
+    if process.pid != os.getpid() or process.command != command_of(process.pid):
+        return process
+    shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
+    return replace(process, command=KERNEL) if hasattr(shell, "kernel") else process
 
 
 def _resident(process: psutil.Process) -> int:

@@ -2,6 +2,7 @@
 
 from IPython.core.magic import line_magic, magics_class
 
+from nbdist import api
 from nbdist.cluster.doctor import examine
 from nbdist.magics.base import DistMagics, documented_by, magic_parser
 from nbdist.options import add_doctor_options, launch_options
@@ -10,7 +11,7 @@ from nbdist.views.notebook import show_verdict
 DOCTOR = magic_parser(
     "%dist_doctor [OPTIONS] [COMMAND]",
     "Check the driver, the GPUs, the port, the room and the libraries for a launch, without "
-    "running its script.",
+    "running its script. COMMAND is by default that of the last launch.",
     "%dist_doctor torchrun --nproc-per-node 4 train.py",
 )
 add_doctor_options(DOCTOR)
@@ -22,4 +23,5 @@ class DoctorMagics(DistMagics):
     @documented_by(DOCTOR)
     def dist_doctor(self, line: str) -> None:
         options, command = self.parse_command(DOCTOR, line)
-        show_verdict(examine(command, launch_options(options), collectives=options.collectives))
+        given, latest = launch_options(options), api.latest()
+        show_verdict(examine(command, given, collectives=options.collectives, latest=latest))

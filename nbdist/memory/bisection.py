@@ -19,6 +19,9 @@ class Trials(Protocol):
 
     subject: Subject
 
+    def make_room(self) -> None:
+        """Before trials start, or start again. Raises if they cannot."""
+
     def run(self, value: int, cancelled: threading.Event) -> Trial | None:
         """None if it was cancelled before it could tell."""
 
@@ -87,6 +90,7 @@ class BisectionCore:
         self._announce()
 
     def resume(self) -> None:
+        self._make_room()
         with self._lock:
             self._mode = "searching"
             self._start()
@@ -104,6 +108,7 @@ class BisectionCore:
         span = self.subject.range
         if not isinstance(value, int) or not span.low <= value <= span.high:
             raise NbdistError(f"Try a whole number from {span.low} to {span.high}, not {value!r}.")
+        self._make_room()
         with self._lock:
             self._requested.append(value)
             self._start()
@@ -146,6 +151,10 @@ class BisectionCore:
     def watch(self, on_change: Callable[[], None]) -> None:
         """Have this called after every change, usually from the search's thread."""
         self._watchers.append(on_change)
+
+    def _make_room(self) -> None:
+        if self._idle.is_set():
+            self._runner.make_room()
 
     def _proposal(self) -> int | None:
         return next_value(self.subject.range.low, self.subject.range.high, self.trials)

@@ -18,7 +18,7 @@ from nbdist.launching.rehearsal import UNPROTECTED, rehearse
 from nbdist.memory.findings import Subject
 from nbdist.memory.knob import Knob, Range
 from nbdist.memory.remedies import with_build
-from nbdist.memory.room import capped, check_gpus_are_ours
+from nbdist.memory.room import beside_others, capped
 from nbdist.memory.search import Trial
 from nbdist.protocol.trials import Usage
 
@@ -29,16 +29,21 @@ _OPENED = "This is a trial, so it saves and logs nothing; %dist_launch starts th
 
 class Relaunches:
     def __init__(
-        self, spec: LaunchSpec, span: Range, steps: int, debug: Callable[[LaunchSpec], ClusterCore]
+        self,
+        spec: LaunchSpec,
+        span: Range,
+        steps: int,
+        debug: Callable[[LaunchSpec], ClusterCore],
+        make_room: Callable[[], None],
     ) -> None:
-        """`debug` starts a launch as the one that the user steps through."""
+        """`debug` starts a launch as the one that the user steps through; `make_room` ends it."""
         if spec.program.kind == "idle":
             raise NbdistError("These ranks have no script; bisect a cell with %%dist_bisect.")
         options = replace(capped(spec).options, warm=spec.options.warm is not False)
         self._knob = knob = Knob(replace(spec, options=options), span.name)
         appended = shlex.join(knob.as_arguments("N")) if knob.appended else None
         self.subject = Subject(span, spec.title, steps, knob.current, appended, (UNPROTECTED,))
-        self._debug = debug
+        self._debug, self._make_room = debug, make_room
         self._cluster: ClusterCore | None = None
         self._lent_for: LaunchSpec | None = None
         # An opened trial may outlive the search, and read its config from here.
@@ -49,9 +54,12 @@ class Relaunches:
         """Run the trials on another launch's nodes, and leave them ready for that launch."""
         self._cluster, self._lent_for = cluster, own
 
+    def make_room(self) -> None:
+        if self._lent_for is None:  # else each trial takes the place of the nodes' last run
+            self._make_room()
+
     def run(self, value: int, cancelled: threading.Event) -> Trial | None:
         spec, began = self._spec(value, self._folder), time.monotonic()
-        check_gpus_are_ours(spec)
         if self._cluster is None:
             self._cluster = ClusterCore(spec)
         else:
@@ -75,13 +83,15 @@ class Relaunches:
             self._cluster.restart(spec=self._lent_for, wait=False)
 
     def open(self, trial: Trial, wait: bool) -> ClusterCore:
+        with suppress(NbdistError):  # opening replaces the user's launch in any case
+            self.make_room()
         spec = self._spec(trial.value, self._folder / "opened")
         cluster = self._debug(replace(spec, notices=(*spec.notices, _OPENED)))
         cluster.resume(until_step=self.subject.steps, wait=wait)
         return cluster
 
     def _spec(self, value: int, folder: Path) -> LaunchSpec:
-        return rehearse(self._knob.set(value, folder), folder)
+        return beside_others(rehearse(self._knob.set(value, folder), folder))
 
 
 def _run_steps(cluster: ClusterCore, steps: int, cancelled: threading.Event) -> bool:

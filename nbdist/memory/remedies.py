@@ -30,7 +30,7 @@ def remedies(trial: Trial) -> Iterator[str]:
     build, nproc = trial.build, len(trial.usage)
     usage = trial.usage[trial.ranks[0]] if trial.ranks else None
     if build is None or not build.weights or usage is None or not usage.limit:
-        yield "It ran out before its model was built; `%dist_estimate` shows what would fit."
+        yield "It ran out before its model was built; `%dist_estimate --help` shows how to size it."
         return
     limit, activations = usage.limit, _activations(build, usage.peak or 0)
     # It did run out, so whatever the arithmetic lacks of the limit is memory that it missed.
@@ -56,7 +56,7 @@ def remedies(trial: Trial) -> Iterator[str]:
     enough = next((mix for mix in mixes if need(mix) < limit), None)
     if enough is None:
         yield from map(told, mixes[-1:] if len(options) > 1 else ())
-        yield "That leaves LoRA, quantized weights or more ranks: try them in `%dist_estimate`."
+        yield "That leaves LoRA, quantized weights or more ranks: see `%dist_estimate --help`."
     elif len(enough) > 1:
         yield told(enough)
 

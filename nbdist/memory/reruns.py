@@ -13,7 +13,7 @@ from nbdist.errors import NbdistError, RankError
 from nbdist.memory.findings import Subject
 from nbdist.memory.knob import Range
 from nbdist.memory.remedies import with_build
-from nbdist.memory.room import check_gpus_are_ours, unlimited_ranks
+from nbdist.memory.room import neighbours, unlimited_ranks
 from nbdist.memory.search import Trial
 from nbdist.protocol.records import innermost_user_frame
 from nbdist.protocol.trials import CellTrial
@@ -35,13 +35,18 @@ class Reruns:
                 "CPU ranks would exhaust this machine's RAM before they ran out, so launch them "
                 "with a limit, as in %dist_launch --memory-limit 2GiB."
             )
-        self.subject = Subject(span, "cell", steps, opens=False)
         self._cluster, self._cell = cluster, cell
         cluster.wait_for(lambda state: all(r.phase != "starting" for r in state.ranks))
         if spec.program.kind == "idle":
             cluster.wait()
         self._check_ranks()
-        check_gpus_are_ours(spec, ours=frozenset(r.pid for r in cluster.state.ranks if r.pid))
+        with cluster.lock:
+            ours = {rank.pid for rank in cluster.state.ranks if rank.pid} | cluster.state.host_pids
+        self._neighbours = neighbours(spec, ours=ours)
+        self.subject = Subject(span, "cell", steps, notes=self._neighbours, opens=False)
+
+    def make_room(self) -> None:
+        """The trials run on the ranks that hold the memory."""
 
     def run(self, value: int, cancelled: threading.Event) -> Trial | None:
         def interrupt_if_cancelled(_: object) -> None:
@@ -56,6 +61,7 @@ class Reruns:
             "value": value,
             "repeats": subject.steps,
             "key": uuid.uuid4().hex,
+            "leave_room": bool(self._neighbours),
         }
         try:
             request = cluster.request("try_cell", arguments, None, interrupt_if_cancelled)

@@ -1,5 +1,6 @@
-"""Whether it is safe to fill a launch's memory on purpose."""
+"""How a launch's memory can be filled on purpose, with no harm to others."""
 
+from collections.abc import Set
 from dataclasses import replace
 
 from nbdist.errors import NbdistError
@@ -7,8 +8,8 @@ from nbdist.launching import LaunchSpec, shared_environment
 from nbdist.machine.host import host_memory
 from nbdist.machine.inventory import take_inventory
 from nbdist.machine.visibility import visible_gpus
-from nbdist.protocol.records import Gpu
-from nbdist.protocol.wording import name_ranks, size
+from nbdist.protocol.records import KERNEL, Gpu
+from nbdist.protocol.trials import WITHIN_WHAT_IS_FREE
 
 IDLE_GPU = 2**30  # a driver and a desktop take less than this
 
@@ -34,33 +35,28 @@ def capped(spec: LaunchSpec) -> LaunchSpec:
     return replace(spec, options=replace(spec.options, memory_limits=limits))
 
 
-def check_gpus_are_ours(spec: LaunchSpec, *, ours: frozenset[int] = frozenset()) -> None:
-    """Filling a shared card could kill the other job, and would measure its memory as much as ours.
-
-    `ours` holds the pids of ranks that are alive.
-    """
+def neighbours(spec: LaunchSpec, *, ours: Set[int] = frozenset()) -> tuple[str, ...]:
+    """A notice for each of the launch's GPUs that others use. `ours` are the pids of live ranks."""
     if spec.device != "cuda" or spec.remote is not None:
-        return
+        return ()
     env = shared_environment(spec)
-    gpus = take_inventory(env).gpus
-    visible = visible_gpus(env.get("CUDA_VISIBLE_DEVICES"), gpus).gpus
-    unlimited = unlimited_ranks(spec)
-    for rank, gpu in enumerate(visible):
-        if rank in unlimited and (holder := _holder(gpu, ours)):
-            room = f"{int(0.8 * (gpu.free or 0) / 2**20)}MiB" if gpu.free else "20GiB"
-            raise NbdistError(
-                f"GPU {gpu.index}, which {name_ranks([rank])} would fill, is in use by {holder}; "
-                f"say how much the search may take, as in --memory-limit {room}, or choose "
-                "other GPUs with CUDA_VISIBLE_DEVICES."
-            )
+    visible = visible_gpus(env.get("CUDA_VISIBLE_DEVICES"), take_inventory(env).gpus).gpus
+    return tuple(
+        f"GPU {gpu.index} is also used by {holder}, {WITHIN_WHAT_IS_FREE}"
+        for gpu in visible[: spec.nproc]
+        if (holder := _holder(gpu, ours))
+    )
 
 
-def _holder(gpu: Gpu, ours: frozenset[int]) -> str | None:
-    processes = gpu.processes or ()
-    others = [process for process in processes if process.pid not in ours]
-    if ours and len(others) == len(processes):
-        others = others[1:]  # in a container, our own rank is listed under the host's pid
+def beside_others(spec: LaunchSpec) -> LaunchSpec:
+    """Filling a shared card could kill the other job, so a trial stops short of that."""
+    notices = neighbours(spec)
+    return replace(spec, leave_room=bool(notices), notices=(*spec.notices, *notices))
+
+
+def _holder(gpu: Gpu, ours: Set[int]) -> str | None:
+    others = [process for process in gpu.processes or () if process.pid not in ours]
     if others:
-        return f"pid {others[0].pid}"
+        return ", ".join(KERNEL if p.command == KERNEL else f"pid {p.pid}" for p in others)
     unseen = not ours and (gpu.used or 0) > IDLE_GPU
-    return f"a process that holds {size(gpu.used or 0)}" if unseen else None
+    return "a process that NVML does not list" if unseen else None

@@ -43,8 +43,7 @@ class Node(NodeLoop[RankProcess]):
                 self._begin(command.run)
                 self._start(command)
             case cmd.Clear():
-                self._clear()
-                self._emit(None, ev.Cleared())
+                self._emit(None, ev.Cleared(self._clear()))
             case cmd.Deliver() if crew and command.run == self._run:
                 for rank in crew.ranks.keys() & command.ranks:
                     crew.ranks[rank].send(command.command)
@@ -69,20 +68,23 @@ class Node(NodeLoop[RankProcess]):
             self._emit(None, ev.LaunchFailed("port-in-use", str(error)))
         except OSError as error:
             self._emit(None, ev.LaunchFailed("user-error", f"The ranks could not start: {error}."))
-        self._sampler.pids = {rank: process.pid for rank, process in crew.ranks.items()}
-        self._sampler.sample_soon()
+        self._sampler.watch({rank: process.pid for rank, process in crew.ranks.items()})
 
-    def _clear(self) -> None:
+    def _clear(self) -> ev.Sampled | None:
+        """Returns a reading from after the ranks have left their GPUs, if they were on any."""
         self._sampler.pids = {}
         ended = end_descendants(spare=self._source.pid)
         if self._crew is not None:
             self._crew.close()
-        self._sampler.wait_until_released(ended)
+        sample = self._sampler.wait_until_released(ended)
         while not self._samples.empty():
             self._samples.get()
+        return sample
 
     def _from_rank(self, process: RankProcess, event: ev.Event) -> None:
         assert self._crew is not None
+        if isinstance(event, ev.Pulse) and event.memory.reserved:
+            self._sampler.memory[process.rank] = event.memory
         if not isinstance(event, ev.Imported):
             self._emit(process.rank, event)
             return

@@ -10,9 +10,11 @@ import psutil
 
 from nbdist.machine.host import host_memory
 from nbdist.machine.nvml import GpuReader
+from nbdist.node.release import Release
 from nbdist.protocol.events import Sampled
-from nbdist.protocol.records import Gpu
+from nbdist.protocol.records import Gpu, RankMemory
 
+LEAST_INTERVAL = 0.01
 BUSY_INTERVAL = 0.25
 IDLE_INTERVAL = 1.0
 RELEASE_DEADLINE = 10.0
@@ -21,30 +23,52 @@ RELEASE_DEADLINE = 10.0
 class Sampler:
     def __init__(self, deliver: Callable[[Sampled], None]) -> None:
         self.pids: dict[int, int] = {}  # by rank
+        self.memory: dict[int, RankMemory] = {}  # what each rank last said of its own
         self.busy_until = 0.0
         self._deliver = deliver
         self._reader = GpuReader()
         self._wake = threading.Event()
         self._sampled = threading.Condition()
-        self._on_gpus: set[int] = set()
+        self._begun = self._finished = 0  # counts of samples
+        self._latest = Sampled(0, 0, {})
+        self._at_start: Sampled | None = None  # the first sample of the run
         threading.Thread(target=self._run, name="nbdist-sampler", daemon=True).start()
 
     def sample_soon(self) -> None:
         self._wake.set()
 
-    def wait_until_released(self, pids: set[int]) -> None:
-        """A killed process's GPU memory can take seconds to come back."""
+    def watch(self, pids: dict[int, int]) -> None:
+        """Follow a new run's ranks."""
+        self.pids, self._at_start = pids, None
         self.sample_soon()
+
+    def wait_until_released(self, pids: set[int]) -> Sampled | None:
+        """A killed process's GPU memory can take seconds to come back. None if there was none."""
         with self._sampled:
-            self._sampled.wait_for(lambda: not self._on_gpus & pids, RELEASE_DEADLINE)
+            release = Release(pids, list(self.memory.values()), self._at_start, self._latest)
+            self.memory = {}
+            self.sample_soon()
+            if not release.expected:
+                return None
+            begun = self._begun
+
+            def released() -> bool:
+                self.sample_soon()
+                return self._finished > begun and release.is_over(self._latest)
+
+            fresh = self._sampled.wait_for(released, RELEASE_DEADLINE) or self._finished > begun
+            return self._latest if fresh else None
 
     def _run(self) -> None:
         while True:
+            self._begun += 1
             sample = self._sample()
-            with self._sampled:
-                self._on_gpus = {held.pid for gpu in sample.gpus for held in gpu.processes or ()}
-                self._sampled.notify_all()
             self._deliver(sample)
+            with self._sampled:
+                self._latest, self._finished = sample, self._begun
+                self._at_start = self._at_start or sample
+                self._sampled.notify_all()
+            time.sleep(LEAST_INTERVAL)
             self._wake.wait(BUSY_INTERVAL if time.monotonic() < self.busy_until else IDLE_INTERVAL)
             self._wake.clear()
 

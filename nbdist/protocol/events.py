@@ -74,6 +74,12 @@ class StageEnded(Event, frozen=True):
     where: Frame | None = None
 
 
+class StageAmended(Event, frozen=True):
+    """The last stage's statement went on after its call, as in `from_pretrained(...).to(gpu)`."""
+
+    ended: StageEnded
+
+
 class Paused(Event, frozen=True):
     reason: Literal["start", "stage", "step", "interrupt", "breakpoint", "broken off"]
     where: Frame | None
@@ -222,3 +228,5 @@ class Sampled(Event, frozen=True):
 
 class Cleared(Event, frozen=True):
     """The run's ranks and their children are gone, and their GPU memory is free."""
+
+    sample: Sampled | None = None  # from after that, if they had any

@@ -14,9 +14,9 @@ Part = Literal[
     "DDP and FSDP buffers",
     "activations",
     "temporaries",
-    "activations and temporaries",  # on CUDA without tracking: all that no Python object holds
+    "activations and temporaries",  # on CUDA without tracking: the rest that Python cannot see
     "other tensors",
-    "workspaces and rounding",  # on CUDA with tracking: what the allocator has beyond the tensors
+    "workspaces and rounding",  # on CUDA: what the allocator has beyond the tensors
 ]
 
 
@@ -74,6 +74,7 @@ class Allocator(Record, frozen=True):
     reserved: int
     fragmented: int  # free, but in segments that are partly in use
     expandable: bool
+    rounding: int = 0  # what it has handed out beyond what was asked for
 
 
 class RankReport(Record, frozen=True):
@@ -94,3 +95,4 @@ class RanOut(ErrorNote, frozen=True):
     build: Build
     growth: Growth | None = None
     allocator: Allocator | None = None
+    candidates: tuple[str, ...] = ()  # the GPUs that the error may be about, the likeliest first

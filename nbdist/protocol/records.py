@@ -92,6 +92,9 @@ class RankMemory(Record, frozen=True):
     limit: int | None = None
 
 
+KERNEL = "this notebook's kernel"  # stands in place of its command
+
+
 class GpuProcess(Record, frozen=True):
     pid: int
     used: int | None

@@ -120,6 +120,7 @@ class Gate:
 
     def pause(self, reason: Any, frame: FrameType | None) -> None:
         self._untrace()
+        self._rank.stages.before_pause()
         place = Place(frame)
         self._serve(place, ev.Paused(reason, place.where))
 

@@ -66,6 +66,9 @@ class Observer:
 
     def stage_ended(self, stage: str, objects: StageObjects) -> None: ...
 
+    def stage_amended(self, stage: str) -> None:
+        """The last stage's statement has gone on after its call."""
+
     def before_forward(self, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         """The first forward only."""
 

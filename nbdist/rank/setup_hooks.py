@@ -48,6 +48,10 @@ class SetupHooks(Observer):
                 self.rank.patch(module, path, around, f"The stage {stage}")
         for module, path in ENCLOSING_CALLS:
             self.rank.patch(module, path, self._enclose, f"Pausing after {path}")
+        # `to`, `cuda`, `half` and the like all end in this.
+        self.rank.patch(
+            "torch.nn.modules.module", "Module._apply", self._convert, "A stage's facts"
+        )
         fsdp2 = "torch.distributed.fsdp._fully_shard._fully_shard"
         self.rank.patch(fsdp2, "fully_shard", self._shard, "The stage distribute")
 
@@ -69,6 +73,13 @@ class SetupHooks(Observer):
                 if stage == "distribute":
                     self.rank.wrappers.add(candidate)
                 return
+
+    def _convert(self, call: Callable[..., Any], /, module: Any, *args: Any, **kwargs: Any) -> Any:
+        result = call(module, *args, **kwargs)
+        stages = self.rank.stages
+        if module is stages.objects.model and stages.objects.name in CALLS and self.rank.in_script:
+            stages.model_converted()
+        return result
 
     def _enclose(self, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         if not self.rank.in_script:

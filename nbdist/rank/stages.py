@@ -9,14 +9,16 @@ from types import FrameType
 from typing import TYPE_CHECKING
 
 from nbdist.protocol import events as ev
+from nbdist.protocol.records import Frame
 from nbdist.protocol.sources import is_users
 from nbdist.protocol.stages import position
 from nbdist.rank.device import resident_bytes, started_cuda
 from nbdist.rank.dynamo import uncompiled
 from nbdist.rank.facts import facts_of
-from nbdist.rank.frames import cause_of, describe, outwards, user_frame
+from nbdist.rank.frames import cause_of, describe, outwards, user_frame, user_frames
 from nbdist.rank.observer import StageObjects
 from nbdist.rank.place import forget_snapshots
+from nbdist.rank.syntax import statement_lines
 
 if TYPE_CHECKING:
     from nbdist.rank.runtime import Runtime
@@ -41,6 +43,9 @@ class Stages:
         self._rank = rank
         self._open: list[_Open] = []
         self._enclosed = 0
+        self._last: tuple[_Open, ev.StageEnded] | None = None
+        self._callers: list[tuple[str, int]] = []  # the user's lines that led to the last stage
+        self._statement_goes_on = False  # the last stage's, and a pause is due at its end
         self._last_step_at: float | None = None
         self.completed: list[str] = []
         self.objects = StageObjects()
@@ -95,17 +100,50 @@ class Stages:
         with self.guard():
             rank.device.note()
             settled = rank.device.settle(SETTLE_WHEN_PAUSING if pausing else SETTLE_WHEN_PASSING)
-        seconds, memory = time.monotonic() - stage.began, self._memory()
-        change = None if memory is None or stage.memory is None else memory - stage.memory
         self.objects.name = stage.name
-        facts = facts_of(self.objects, read_tensors=settled)
+        ended = self._measure(stage, describe(user_frame(sys._getframe())), settled=settled)
         rank.notify("stage_ended", stage.name, self.objects)
         self._open.pop()
         self.completed.append(stage.name)
-        where = describe(user_frame(sys._getframe()))
-        rank.emit(ev.StageEnded(stage.name, seconds, change, facts, where))
+        self._last, self._statement_goes_on = (stage, ended), False
+        self._callers = [(f.f_code.co_filename, f.f_lineno) for f in user_frames(sys._getframe())]
+        rank.emit(ended)
         if not pausing:
             self._drop_tensors()
+
+    def _measure(self, stage: _Open, where: Frame | None, *, settled: bool) -> ev.StageEnded:
+        seconds, memory = time.monotonic() - stage.began, self._memory()
+        change = None if memory is None or stage.memory is None else memory - stage.memory
+        facts = facts_of(self.objects, read_tensors=settled)
+        return ev.StageEnded(stage.name, seconds, change, facts, where)
+
+    def before_pause(self) -> None:
+        """A stage's facts are those at its pause, which comes after the rest of its statement."""
+        if self._statement_goes_on:
+            self._statement_goes_on = False
+            self._amend()
+
+    def model_converted(self) -> None:
+        """`from_pretrained(...).to(device)` is one stage, also in a run that does not pause."""
+        here = describe(user_frame(sys._getframe()))
+        if here is not None and any(
+            file == here.file and here.line in statement_lines(file, line)
+            for file, line in self._callers
+        ):
+            self._amend()
+
+    @uncompiled
+    def _amend(self) -> None:
+        if self._last is None or self._open:
+            return
+        stage, ended = self._last
+        try:
+            settled = self._rank.device.settle(SETTLE_WHEN_PASSING)
+        except RuntimeError:  # a sticky CUDA error, which the script will meet by itself
+            return
+        self._rank.device.note()
+        self._rank.notify("stage_amended", stage.name)
+        self._rank.emit(ev.StageAmended(self._measure(stage, ended.where, settled=settled)))
 
     @contextlib.contextmanager
     def running(self, name: str) -> Iterator[None]:
@@ -133,6 +171,7 @@ class Stages:
         if caller is None:
             self._rank.gate.checkpoint()
         else:
+            self._statement_goes_on = True
             self._rank.gate.pause_after_statement(caller)
 
     def count_step(self) -> None:

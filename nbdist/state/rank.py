@@ -122,6 +122,8 @@ class RankState:
             case ev.StageEnded():
                 del self.open_stages[-1:]
                 self.stages.append(event)
+            case ev.StageAmended():
+                self.stages[-1:] = [event.ended]
             case ev.Paused():
                 self.enter("paused", now)
                 self.pause, self.where = event, event.where

@@ -9,6 +9,7 @@ from msgspec.structs import replace
 from nbdist.protocol import events as ev
 from nbdist.protocol.records import Collective, Group
 from nbdist.protocol.verdict import Verdict
+from nbdist.state.gpu_owners import GpuOwners
 from nbdist.state.ledger import Ledger
 from nbdist.state.rank import RankState
 from nbdist.state.timeline import Mark, Point, Timeline
@@ -36,6 +37,8 @@ class NodeState:
     sample: ev.Sampled | None = None
     first_sample: ev.Sampled | None = None  # from before the ranks started
     sampled_at: float = 0.0
+    owners: GpuOwners = field(default_factory=GpuOwners)
+    cleared: bool = False  # its ranks were ended, and `sample` is from after that
     failure: ev.LaunchFailed | None = None
     notes: list[ev.Note] = field(default_factory=list)
 
@@ -74,6 +77,7 @@ class RunState:
     version: int = 0  # grows with every change
     stopped: bool = False
     shares_gpus: bool = False  # several ranks are on one GPU on purpose
+    releasing: bool = False  # it is stopped, and its nodes have yet to say that the memory is free
 
     # What `nbdist.diagnose` last made of the above. The cluster keeps these up to date.
     waits: list[Wait] = field(default_factory=list)
@@ -103,6 +107,12 @@ class RunState:
     @property
     def stuck(self) -> set[int]:
         return {rank for wait in self.waits if wait.hopeless for rank in wait.ranks}
+
+    @property
+    def host_pids(self) -> set[int]:
+        """Under which NVML lists the living ranks, where those are not their own."""
+        known = (pair for node in self.nodes.values() for pair in node.owners.host_pids.items())
+        return {pid for rank, pid in known if self.ranks[rank].alive and not self.stopped}
 
     @property
     def backend(self) -> str:
@@ -151,6 +161,11 @@ class RunState:
                 if marked < rank.completed.count(event.stage):
                     self.timeline.marks.append(Mark(self.now, event.stage))
                     self._plot()  # or a quick stage's memory would show after its mark
+            case ev.StageAmended():
+                marks = self.timeline.marks
+                if marks and marks[-1].stage == event.ended.stage:
+                    marks[-1] = Mark(self.now, event.ended.stage)
+                    self._plot()
             case ev.Failed() | ev.Exited():
                 if rank.phase in ("failed", "dead") and rank.rank not in self.broken:
                     self.broken.append(rank.rank)
@@ -162,12 +177,18 @@ class RunState:
             case ev.LaunchFailed():
                 self.nodes[index].failure = event
             case ev.Sampled():
-                self._sampled(event, self.nodes[index])
+                self._sampled(event, index)
+            case ev.Cleared(sample=ev.Sampled() as sample) if index in self.nodes:
+                node = self.nodes[index]
+                node.sample, node.cleared = node.owners.named(sample), True
             case ev.Note():
                 self.nodes[index].notes.append(event)
 
-    def _sampled(self, sample: ev.Sampled, node: NodeState) -> None:
-        node.sample, node.first_sample = sample, node.first_sample or sample
+    def _sampled(self, sample: ev.Sampled, index: int) -> None:
+        node = self.nodes[index]
+        first = node.first_sample or sample
+        node.owners.learn(sample, first, [self.ranks[rank] for rank in sample.resident])
+        node.sample, node.first_sample = node.owners.named(sample), node.owners.named(first)
         node.sampled_at = self.now
         for rank, resident in sample.resident.items():
             self.ranks[rank].resident = resident

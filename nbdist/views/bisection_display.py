@@ -17,7 +17,7 @@ from nbdist.views.notebook import in_kernel
 from nbdist.views.situations import situations
 
 _BUSY = "■ stops it; these need --background"
-_HELD = "The ranks are held there: ask with `%%dist`, `%dist_memory` or `%dist_debug RANK`."
+_HELD = "The ranks are held there: ask with `%%dist`, `%dist_memory` or `%dist_debug 0`."
 
 
 def run_and_show(search: BisectionCore, *, background: bool) -> None:

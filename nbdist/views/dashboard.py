@@ -134,7 +134,7 @@ class Dashboard:
             self._wake.clear()
             cluster, now = self._cluster, time.monotonic()
             state, verdict = cluster.state, cluster.state.verdict
-            glance = (cluster.pause_id, cluster.waiting, state.stopped, verdict and verdict.cause)
+            glance = (cluster.pause_id, cluster.waiting, _is_over(state), verdict and verdict.cause)
             if woken or glance != seen or now >= due:
                 cost = time.thread_time()
                 self._publish(self._snapshot())
@@ -167,7 +167,7 @@ class Dashboard:
                 **self._controls.answers(),
             }
             copy = self._copy(state, parts, plot, save=save)
-            return _Snapshot(time.monotonic(), traits, copy, last=state.stopped)
+            return _Snapshot(time.monotonic(), traits, copy, last=_is_over(state))
 
     def _output_html(self, state: RunState) -> Html:
         written = sum(rank.output.version for rank in state.ranks)
@@ -181,7 +181,7 @@ class Dashboard:
     ) -> dict[str, str] | None:
         """Each update marks the notebook as changed, so a hidden copy gets few of them."""
         cause = state.verdict and state.verdict.cause
-        milestone = (self._cluster.pause_id, state.status, state.stopped, cause, len(state.waits))
+        milestone = (self._cluster.pause_id, state.status, _is_over(state), cause, len(state.waits))
         earlier, saved_at, saved_text = self._saved
         save = save or milestone != earlier
         if not save and time.monotonic() - saved_at < (30 if self._pages else 1):
@@ -196,7 +196,7 @@ class Dashboard:
             {"Output": html.output_html(excerpts(state, SAVED_LINES)), "Memory": parts["memory"]},
             tabs=f"{self._key}-copy",
         )
-        beside_widget = self._widget is not None and not state.stopped
+        beside_widget = self._widget is not None and not _is_over(state)
         page = tag(
             "div.nbdist-understudy" if beside_widget else "div",
             html.styled(board, board=True),
@@ -224,6 +224,10 @@ class Dashboard:
             self._widget.on_msg(self._heard, remove=True)
         if self._widget is not None and not self._searching:
             update_display({"text/plain": ""}, raw=True, display_id=f"{self._key}-live")
+
+
+def _is_over(state: RunState) -> bool:
+    return state.stopped and not state.releasing
 
 
 def _rest(state: RunState, cost: float) -> float:

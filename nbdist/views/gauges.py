@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from nbdist.protocol.masking import mask_text
-from nbdist.protocol.records import Gpu, GpuProcess
+from nbdist.protocol.records import KERNEL, Gpu, GpuProcess
 from nbdist.protocol.wording import clip, counted, size
 from nbdist.state import NodeState, RankState, RunState
 from nbdist.views.phrases import UNFOLDED_RANKS, brief_ranks, culprits, spread
@@ -49,7 +49,7 @@ def gauges(state: RunState) -> Gauges:
     """A run on CUDA shows its GPUs. A run on CPU shows its ranks, and any GPUs after them."""
     on_gpus, notes = _gpu_gauges(state)
     if state.device == "cuda" and on_gpus:
-        return Gauges("GPU memory", on_gpus, notes)
+        return Gauges(_gpu_title(state), on_gpus, notes)
     on_host, host_notes = _host_gauges(state)
     samples = [node.sample for node in state.nodes.values() if node.sample]
     if state.device == "cpu":
@@ -58,6 +58,14 @@ def gauges(state: RunState) -> Gauges:
         reason = next((sample.no_gpus for sample in samples if sample.no_gpus), "no reading yet")
         why = f"GPU readings are unavailable ({reason})"
     return Gauges(f"Host memory: {why}", on_host + on_gpus, host_notes + notes)
+
+
+def _gpu_title(state: RunState) -> str:
+    if not state.stopped:
+        return "GPU memory"
+    if all(node.cleared for node in state.nodes.values()):
+        return "GPU memory just after the ranks were ended"
+    return "GPU memory as last read, before the run was stopped"
 
 
 def memory_table(state: RunState) -> list[list[str]]:
@@ -118,11 +126,19 @@ def _on(state: RunState, node: NodeState | None, name: str) -> str:
 
 
 def _gpu_gauge(state: RunState, node: NodeState, gpu: Gpu) -> Gauge:
-    ours = [rank for rank in state.ranks if gpu.uuid and rank.memory.gpu == gpu.uuid]
     listed = {process.rank for process in gpu.processes or () if process.rank is not None}
+    # A rank that has yet to choose a GPU names GPU 0, where it holds nothing.
+    ours = [
+        rank
+        for rank in state.ranks
+        if gpu.uuid and rank.memory.gpu == gpu.uuid
+        if rank.memory.reserved or rank.rank in listed
+    ]
     ranks = listed | {rank.rank for rank in ours}
-    living = [rank for rank in ours if rank.alive]
+    # Whether a rank was there at the time of the reading, which may be older than its end.
+    living = [r for r in ours if r.rank in listed or not (r.exit or node.cleared)]
     limits = [rank.memory.limit for rank in living if rank.memory.limit]
+    stale = ["its node is lost, so this is an old reading"] if _is_lost(state, node) else []
     reasons: dict[str, list[str]] = {}
     for reading, reason in gpu.unavailable.items():
         reasons.setdefault(reason, []).append(reading)
@@ -134,11 +150,16 @@ def _gpu_gauge(state: RunState, node: NodeState, gpu: Gpu) -> Gauge:
         shares=_gpu_shares(gpu, living) if gpu.used is not None else [],
         utilisation=gpu.utilisation,
         limit=sum(limits) or None,
-        problems=[
+        problems=stale
+        + [
             why if len(readings) > 3 else f"{', '.join(readings)} unavailable: {why}"
             for why, readings in reasons.items()
         ],
     )
+
+
+def _is_lost(state: RunState, node: NodeState) -> bool:
+    return any(state.nodes.get(index) is node for index in state.lost_nodes)
 
 
 def _gpu_shares(gpu: Gpu, ours: Sequence[RankState]) -> list[Share]:
@@ -165,6 +186,9 @@ def _gpu_shares(gpu: Gpu, ours: Sequence[RankState]) -> list[Share]:
 def _other_shares(processes: Sequence[GpuProcess]) -> Iterator[Share]:
     largest = sorted(processes, key=lambda process: process.used or 0, reverse=True)
     for process in largest[:3]:
+        if process.command == KERNEL:
+            yield Share("other", KERNEL, process.used or 0)
+            continue
         command = f" ({clip(mask_text(process.command), 40)})" if process.command else ""
         yield Share("other", f"pid {process.pid}{command}", process.used or 0)
     if rest := largest[3:]:

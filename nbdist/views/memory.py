@@ -130,6 +130,11 @@ def _warnings(groups: Groups) -> Iterator[str]:
 
 def _notes(report: MemoryReport, groups: Groups) -> Iterator[str]:
     yield from report.missing
+    if fragmented := max(own.allocator.fragmented if own.allocator else 0 for _, own in groups):
+        yield (
+            f"Up to {size(fragmented)} of the cache is fragmented: it lies between tensors, where "
+            "`torch.cuda.empty_cache()` cannot free it."
+        )
     if hidden := report.ranks.keys() - {rank for ranks, _ in groups for rank in ranks}:
         yield f"The fullest ranks are shown; `-r` shows {name_ranks(hidden)}."
     if not all(own.tracked for _, own in groups):

@@ -39,7 +39,7 @@ def test_a_busy_gpu_names_its_holder_and_the_free_ones(nvml):
     verdict = doctor("CUDA_VISIBLE_DEVICES=1,2 train.py")
     assert (verdict.outcome, causes(verdict), verdict.ranks) == ("failed", ["gpu-occupied"], [0])
     assert f"512 MiB of 48.0 GiB free; pid {os.getpid()} (" in verdict.evidence[1]
-    assert "CUDA_VISIBLE_DEVICES=2,0 with -n 2" in verdict.fixes[0]
+    assert "`-n 2 --env CUDA_VISIBLE_DEVICES=2,0`" in verdict.fixes[0]
 
 
 @pytest.mark.parametrize(

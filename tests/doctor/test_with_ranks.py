@@ -69,11 +69,10 @@ def test_the_least_setting_that_mends_nccl_is_named(needed, summary):
     assert summary in verdict.summary
 
 
-@pytest.mark.gpu
+@pytest.mark.gpu(count=2)
 def test_an_all_reduce_over_nccl():
-    if draft("", LaunchOptions())[0].device != "cuda":
-        pytest.skip("needs a CUDA GPU")
-    assert "over NCCL gave the right sum" in nbdist.doctor(collectives=True).evidence[-1]
+    verdict = nbdist.doctor("train.py", collectives=True, nproc=2)
+    assert "over NCCL gave the right sum" in verdict.evidence[-1]
 
 
 def test_warnings_beside_a_launch(project, nvml):

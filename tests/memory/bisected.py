@@ -20,10 +20,14 @@ parser.add_argument("--output-dir")
 parser.add_argument("--save")
 args = parser.parse_args()
 
-dist.init_process_group("gloo")
+on_gpu = torch.cuda.is_available()
+device = torch.device("cuda", int(os.environ["LOCAL_RANK"])) if on_gpu else torch.device("cpu")
+if on_gpu:
+    torch.cuda.set_device(device)
+dist.init_process_group("nccl" if on_gpu else "gloo")
 torch.manual_seed(0)
 blocks = [nn.Sequential(nn.Linear(256, 256), nn.Dropout(0.1), nn.GELU()) for _ in range(4)]
-model = nn.Sequential(*blocks, nn.BatchNorm1d(64))
+model = nn.Sequential(*blocks, nn.BatchNorm1d(64)).to(device)
 if args.wrap == "fsdp":
     for part in (*blocks, model):
         fully_shard(part)
@@ -35,7 +39,7 @@ torch.manual_seed(dist.get_rank())
 
 
 def train_step(batch_size):
-    loss = model(torch.randn(batch_size, 64, 256)).square().mean()
+    loss = model(torch.randn(batch_size, 64, 256, device=device)).square().mean()
     loss.backward()
     optimizer.step()
     optimizer.zero_grad()

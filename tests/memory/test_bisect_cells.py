@@ -22,20 +22,26 @@ def fingerprint():
     tensors += [value for state in optimizer.state.values() for value in state.values()]
     with torch.utils._python_dispatch._disable_current_modes():
         tensors += [torch.get_rng_state()]
-        raw = [getattr(t, "_local_tensor", t).numpy().tobytes() for t in tensors if t is not None]
+        tensors += [torch.cuda.get_rng_state()] if on_gpu else []
+        shards = [getattr(t, "_local_tensor", t) for t in tensors if t is not None]
+        raw = [shard.cpu().numpy().tobytes() for shard in shards]
     rest = len(raw), random.getstate(), schedule.state_dict(), optimizer.param_groups[0]["lr"]
     return hashlib.sha1(b"".join(raw) + repr(rest).encode()).hexdigest()
 """
 
 
 @pytest.fixture(scope="module")
-def ranks():
-    with launch(SCRIPT, warm=True) as cluster:
+def ranks(device):
+    with launch(SCRIPT, warm=True, device=device) as cluster:
         yield cluster
 
 
 def start(cluster, wrap, limits, stage):
-    options = LaunchOptions(nproc=2, device="cpu", warm=True, memory_limits=limits)
+    """A GPU gets more: its allocator takes 20 MiB at a time, and holds cuBLAS's workspaces."""
+    device = cluster.spec.device
+    more = 64 * MIB if device == "cuda" else 0
+    limits = {rank: limit + more for rank, limit in limits.items()}
+    options = LaunchOptions(nproc=2, device=device, warm=True, memory_limits=limits)
     cluster.restart(stage, spec=resolve([str(SCRIPT), "--wrap", wrap], options))
 
 
@@ -46,17 +52,19 @@ def final_losses(cluster):
 
 @pytest.mark.parametrize(("wrap", "stage"), [("ddp", "first_backward"), ("fsdp", "optimizer_step")])
 def test_one_small_rank_hangs_nobody_and_training_goes_on_unchanged(ranks, wrap, stage):
-    limits = {0: 64 * MIB, 1: 11 * MIB}
+    limits = {0: 256 * MIB, 1: 11 * MIB}
     start(ranks, wrap, limits, stage)
     undisturbed = final_losses(ranks)
 
     start(ranks, wrap, limits, stage)
     assert not ranks.execute(FINGERPRINT).errors
     before = ranks.eval("fingerprint()")
-    search = nbdist.bisect("size=1..64", cell=CELL)
+    search = nbdist.bisect("size=1..256", cell=CELL)
     assert search.status == "done", search.findings()
     fits, trials = search.fits, len(search.trials)
-    for size in {*range(1, fits + 3), 30}:
+    # A GPU's memory grows in jumps, so just beyond the boundary a size may fit again.
+    near = range(1, fits + 3) if ranks.spec.device == "cpu" else (1, fits, fits + 1)
+    for size in {*near, 3 * fits}:
         search.try_value(size)
     exhaustive = search.wait().trials[trials:]
     assert all(trial.outcome == ("ok" if trial.value <= fits else "oom") for trial in exhaustive)
@@ -78,6 +86,7 @@ def test_an_error_on_one_rank_stops_the_search_and_frees_the_others(ranks):
     assert len(final_losses(ranks)[0]) == 4
 
 
+@pytest.mark.parametrize("device", ["cpu"], indirect=True, scope="session")
 @pytest.mark.parametrize(
     ("limits", "stage", "complaint"),
     [({}, "optimizer_step", "--memory-limit"), ({None: 64 * MIB}, "first_forward", "%dist_step")],

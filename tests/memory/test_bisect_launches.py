@@ -11,7 +11,7 @@ import nbdist
 from nbdist import NbdistError, searches
 from nbdist.cluster import ClusterCore
 from nbdist.launching import LaunchOptions, resolve
-from nbdist.memory.room import check_gpus_are_ours
+from nbdist.memory.room import beside_others, neighbours
 from tests.standins.nvml import GIB, FakeGpu
 from tests.support import launch, rerun, run_command
 
@@ -19,9 +19,9 @@ SCRIPT = Path(__file__).with_name("bisected.py")
 MIB = 2**20
 
 
-def bisect(span, *args, memory_limit=12 * MIB, **options):
+def bisect(span, *args, memory_limit=12 * MIB, device="cpu", **options):
     command = [str(SCRIPT), *map(str, args)]
-    return nbdist.bisect(span, command, device="cpu", memory_limit=memory_limit, **options)
+    return nbdist.bisect(span, command, device=device, memory_limit=memory_limit, **options)
 
 
 def outcomes(search):
@@ -66,6 +66,25 @@ def test_the_boundary_is_that_of_exhaustive_search(referee, wrap, limits, culpri
     assert failure.ranks and set(failure.ranks) <= culprits
     assert search.recommended < search.fits
     assert "multiply the gradient accumulation steps by" in " ".join(search.findings())
+
+
+@pytest.mark.gpu(count=2)
+@pytest.mark.parametrize("wrap", ["ddp", "fsdp"])
+def test_the_boundary_on_gpus_holds_in_ordinary_runs(trainings_on, wrap):
+    """The allocator's segments make memory jump, so only the boundary itself is certain."""
+    limits, referee = {0: 512 * MIB, 1: 80 * MIB}, trainings_on("cuda").cluster
+    referee.release()
+    search = bisect("batch_size=1..256", "--wrap", wrap, memory_limit=limits, device="cuda")
+    assert (search.status, search.fails) == ("done", search.fits + 1), search.findings()
+    assert all(trial.usage[1].profile for trial in search.trials if trial.outcome == "ok")
+
+    options = {"device": "cuda", "memory_limits": limits}
+    fits, fails = (
+        rerun(referee, SCRIPT, "--wrap", wrap, "--batch-size", size, **options)
+        for size in (search.fits, search.fails)
+    )
+    referee.release()
+    assert (fits.outcome, fails.cause, fails.ranks) == ("ok", "device-oom", [1])
 
 
 def test_the_last_launch_is_searched_harmlessly_and_a_failure_opens(tmp_path):
@@ -150,11 +169,11 @@ def test_a_wrong_call_starts_nothing(words, complaint):
     assert complaint in done.stderr
 
 
-def test_a_card_in_use_is_searched_only_under_a_limit(nvml):
+def test_a_card_in_use_is_searched_with_room_left_for_its_user(nvml):
     nvml.stage(FakeGpu(), FakeGpu(processes={8812: 33 * GIB}))
     spec = replace(resolve([str(SCRIPT)], LaunchOptions(device="cpu")), device="cuda")
-    with pytest.raises(NbdistError, match=r"GPU 1.*pid 8812.*--memory-limit 12288MiB"):
-        check_gpus_are_ours(spec)
-    check_gpus_are_ours(replace(spec, nproc=1))
-    check_gpus_are_ours(replace(spec, options=LaunchOptions(memory_limits={1: GIB})))
-    check_gpus_are_ours(spec, ours=frozenset({8812}))
+    shared = beside_others(spec)
+    assert shared.leave_room
+    assert shared.notices[-1].startswith("GPU 1 is also used by pid 8812")
+    assert not beside_others(replace(spec, nproc=1)).leave_room
+    assert not neighbours(spec, ours={8812})

@@ -7,22 +7,27 @@ from nbdist.errors import NbdistError
 from nbdist.views.memory import groups_of, memory_html, memory_text
 from nbdist.views.memory_figures import memory_figures
 from tests.memory.trained import LAYER_BYTES, LAYERS, WIDTH
-from tests.support import launch, marked_line, write_script
+from tests.support import marked_line
 
 WEIGHTS = LAYERS * LAYER_BYTES
+WORKSPACES = "workspaces and rounding"
 
 
-def test_the_parts_are_what_arithmetic_gives_and_add_up(trainings):
-    report = trainings.report(batch=1024, twist="frozen")
+def test_the_parts_are_what_arithmetic_gives_and_add_up(either, device):
+    report = either.report(batch=1024, twist="frozen")
     own, trainable = report.ranks[0], WEIGHTS - LAYER_BYTES
     counters = 4 * 2 * (LAYERS - 1)  # AdamW's step, for each weight and bias
-    assert own.now.parts == {
+    if device == "cuda":
+        counters = 0  # they are on the host
+        assert own.now.of(WORKSPACES) > 0
+    tensors = {part: size for part, size in own.now.parts.items() if part != WORKSPACES}
+    assert tensors == {
         "frozen parameters": LAYER_BYTES,
         "trainable parameters": trainable,
         "optimizer state": 2 * trainable + counters,
         "DDP and FSDP buffers": trainable,
     }
-    memory = trainings.cluster.state.ranks[0].memory
+    memory = either.cluster.state.ranks[0].memory
     assert (own.now.total, own.peak.total) == (memory.allocated, memory.peak)
     assert sum(holding.size for holding in own.peak.holdings) == own.peak.total
     stages = {stage.position: stage for stage in own.stages}
@@ -31,7 +36,7 @@ def test_the_parts_are_what_arithmetic_gives_and_add_up(trainings):
 
     largest = own.peak.largest[0]
     assert (largest.part, largest.shape) == ("activations", (1024, WIDTH))
-    assert largest.made_at.line == marked_line(trainings.script, "# <- forward")
+    assert largest.made_at.line == marked_line(either.script, "# <- forward")
     assert own.growth is None
 
     text = memory_text(report)
@@ -45,55 +50,54 @@ def test_the_parts_are_what_arithmetic_gives_and_add_up(trainings):
 
 
 @pytest.mark.parametrize("wrapper", ["fsdp1", "fsdp2"])
-def test_a_shard_is_the_parameters_and_the_gathered_copy_is_not(trainings, wrapper):
-    own = trainings.report(wrapper).ranks[1]
+def test_a_shard_is_the_parameters_and_the_gathered_copy_is_not(either, wrapper):
+    own = either.report(wrapper).ranks[1]
     forward = next(stage for stage in own.stages if stage.position == "first_forward")
     for held in (own.now, own.peak, forward):
         assert held.of("trainable parameters") == WEIGHTS // 2
     assert own.now.of("DDP and FSDP buffers") == 0
 
 
-def test_without_tracking_it_gives_what_python_can_see(trainings):
-    report = trainings.report(track_memory=False)
+def test_without_tracking_it_gives_what_python_can_see(either):
+    report = either.report(track_memory=False)
     own = report.ranks[0]
     assert own.now.of("trainable parameters") == WEIGHTS
     assert own.now.of("optimizer state") >= 2 * WEIGHTS
+    assert own.now.of("DDP and FSDP buffers") == WEIGHTS
+    assert own.now.of("other tensors", "activations and temporaries") < LAYER_BYTES
     assert own.peak is None
     assert "--track-memory" in memory_text(report)
+
+
+def test_the_cpu_has_no_snapshot(trainings):
     with pytest.raises(NbdistError, match="these ranks are on CPU"):
         save_snapshots(trainings.cluster, trainings.script.with_name("snapshot"), None)
 
 
 @pytest.mark.parametrize("twist", ["history", "cat", "graph"])
-def test_growth_names_the_line_that_keeps_it(trainings, twist):
-    report = trainings.report("ddp", 256, twist)
+def test_growth_names_the_line_that_keeps_it(either, twist):
+    report = either.report("ddp", 256, twist)
     growth = report.ranks[0].growth
-    assert growth.kept_at.line == marked_line(trainings.script, f"# <- {twist}")
+    assert growth.kept_at.line == marked_line(either.script, f"# <- {twist}")
     assert growth.graph == (twist == "graph")
     if twist != "graph":
         assert growth.size / growth.steps == pytest.approx(256 * WIDTH * 4, rel=0.2)
     assert f"train.py:{growth.kept_at.line} keeps tensors" in memory_text(report)
 
 
-def test_batches_that_get_longer_are_no_leak(trainings):
-    assert trainings.report("ddp", 256, "longer").ranks[0].growth is None
+def test_batches_that_get_longer_are_no_leak(either):
+    assert either.report("ddp", 256, "longer").ranks[0].growth is None
 
 
-@pytest.mark.gpu
-def test_a_gpu_adds_up_and_gives_a_snapshot(tmp_path):
-    source = """
-        import torch
-        model = torch.nn.Linear(1024, 1024, bias=False).cuda()
-        model(torch.ones(64, 1024, device="cuda")).sum().backward()
-    """
-    script = write_script(tmp_path, source)
-    with launch(script, nproc=1, device="cuda", track_memory=True) as cluster:
-        cluster.resume()
-        report = cluster.memory()
-        (file,) = save_snapshots(cluster, tmp_path / "snapshot.pickle", None)
-    own = report.ranks[0]
-    assert own.now.of("trainable parameters") == own.now.of("gradients") == 4 * 2**20
+@pytest.mark.gpu(count=2)
+def test_a_gpu_adds_up_and_gives_a_snapshot(trainings_on, tmp_path):
+    trainings = trainings_on("cuda")
+    report = trainings.report()
+    (file,) = save_snapshots(trainings.cluster, tmp_path / "snapshot.pickle", [1])
+    trainings.cluster.release()
+    own = report.ranks[1]
+    assert own.now.of("trainable parameters") == WEIGHTS
     assert own.now.total == own.allocator.allocated
-    *beside, whole = filter(lambda count: count is not None, report.beside[0].values())
+    *beside, whole = filter(lambda count: count is not None, report.beside[1].values())
     assert own.now.total + sum(beside) == whole
     assert any(pickle.loads(file.read_bytes())["device_traces"])

@@ -7,8 +7,8 @@ from nbdist.errors import RankError
 from nbdist.protocol.program import Watch
 from nbdist.protocol.trials import Usage
 from nbdist.rank.memory import cuda
+from tests.memory.figures import adds_up
 from tests.memory.trained import MIB
-from tests.support import launch, rerun, write_script
 
 GIB = 2**30
 
@@ -125,18 +125,12 @@ def test_only_the_gpu_that_the_script_takes_is_limited(monkeypatch, count, chose
     assert gpus.fractions == ({} if limited is None else {limited: 0.5})
 
 
-@pytest.mark.gpu
-def test_the_allocator_keeps_the_limit(tmp_path):
-    source = """
-        import sys, torch
-        model = torch.nn.Linear(1024, 1024).cuda()
-        model(torch.ones(int(sys.argv[1]), 1024, device="cuda")).sum().backward()
-    """
-    script = write_script(tmp_path, source)
-    with launch(script, 8, nproc=1, device="cuda", memory_limit="256MiB") as cluster:
-        cluster.resume()
-        assert cluster.why().outcome == "ok"
-        options = {"nproc": 1, "device": "cuda", "memory_limits": {None: 256 * MIB}}
-        verdict = rerun(cluster, script, 50_000, **options)
-    assert verdict.cause == "device-oom"
-    assert "256 MiB limit" in verdict.summary
+@pytest.mark.gpu(count=2)
+def test_the_allocator_keeps_the_limit(trainings_on):
+    trainings = trainings_on("cuda")
+    assert trainings.run(batch=8, limit=128 * MIB).outcome == "ok"
+    verdict = trainings.run(batch=24_000, limit={1: 128 * MIB})
+    trainings.cluster.release()
+    assert (verdict.cause, verdict.ranks) == ("device-oom", [1])
+    assert "128 MiB limit" in verdict.summary
+    assert adds_up(verdict.summary)

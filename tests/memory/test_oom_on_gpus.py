@@ -1,14 +1,16 @@
 """Out-of-memory verdicts on GPUs, from notes and NVML samples that are written out here."""
 
 import pytest
+from msgspec.structs import replace
 
 from nbdist.diagnose.live.failures import failure_verdict
 from nbdist.diagnose.memory import beside_tensors
 from nbdist.protocol import events as ev
 from nbdist.protocol.evidence import error_key
 from nbdist.protocol.memory import Allocator, Breakdown, RanOut
-from nbdist.protocol.records import Gpu, GpuProcess, RankMemory
+from nbdist.protocol.records import KERNEL, Gpu, GpuProcess, RankMemory
 from nbdist.protocol.trials import Build
+from tests.memory.figures import adds_up
 from tests.views.runs import GIB, complete, fail, sample, send, started
 
 TOTAL = 48
@@ -57,6 +59,8 @@ def judge(message, now, *, before=None, held=(), weights=7, stage="first_forward
         send(state, note, to=[0])
     if "peer" in more:
         send(state, ev.Pulse(None, 0, more["peer"]), to=[1])
+    if "before_failing" in more:
+        more["before_failing"](state)
     fail(state, 0, kind, message, stage)
     sample(state, GIB, now)
     return failure_verdict(state)
@@ -75,7 +79,9 @@ def test_the_runs_own_tensors(listed):
     now = [gpu(0, *listed, used=47.5), gpu(1)]
     verdict = judge(allocator_error(2, 0.5, 46.5), now, held=(46.5, 46.6))
     assert (verdict.cause, verdict.confidence) == ("device-oom", "proven")
-    assert "2.0 GiB more with 46.5 GiB of the 48.0 GiB of GPU 0" in verdict.summary
+    assert "2.0 GiB more with 512 MiB free. Of the 48.0 GiB of GPU 0, " in verdict.summary
+    assert "tensors took 46.5 GiB, cache 102 MiB and context " in verdict.summary
+    assert adds_up(verdict.summary)
     assert verdict.fixes[0].startswith("Halve the batch size")
     assert "saves about 20.8 GiB" in verdict.fixes[0]
 
@@ -108,8 +114,9 @@ def test_another_process(command, still_there):
     assert (verdict.cause, verdict.confidence, verdict.ranks) == ("gpu-occupied", "proven", [0])
     assert "another process holds 33.0 GiB of GPU 0" in verdict.summary
     assert any("8812" in line and "before the launch" in line for line in verdict.evidence)
-    assert "CUDA_VISIBLE_DEVICES=1 with -n 1" in verdict.fixes[0]
+    assert "`-n 1 --env CUDA_VISIBLE_DEVICES=1`" in verdict.fixes[0]
     assert "77001" not in advice(verdict)
+    assert "A smaller batch is not the cure" in advice(verdict)  # 28 GiB whatever the batch
     assert "Halve" not in advice(verdict)
 
 
@@ -117,7 +124,53 @@ def test_a_neighbour_is_not_to_blame_for_the_limit():
     now = [gpu(0, ours(0, 10.5), GpuProcess(8812, gib(20), "python serve.py"))]
     verdict = judge(allocator_error(1, 17.5, 9.8), now, held=(9.8, 9.9), weights=1, limit=gib(10))
     assert verdict.cause == "device-oom"
-    assert "10.0 GiB limit" in verdict.summary
+    assert "Of the 10.0 GiB limit, tensors took 9.8 GiB and cache 102 MiB." in verdict.summary
+    assert adds_up(verdict.summary)
+
+
+def crowded(peer=lambda state: None, command="python serve.py"):
+    """Activations fill what a neighbour leaves of GPU 0."""
+    now = [gpu(0, ours(0, 20.5), GpuProcess(8812, gib(27), command)), gpu(1)]
+    message = allocator_error(2, 0.5, 19.9)
+    return judge(message, now, before=now, held=(19.9, 20), weights=1, before_failing=peer)
+
+
+def test_a_batch_that_nobody_has_seen_fit_may_be_too_large():
+    verdict = crowded()
+    assert (verdict.cause, verdict.confidence) == ("gpu-occupied", "likely")
+    assert "not the cure" not in advice(verdict)
+    assert "lower the batch size" in advice(verdict)
+    assert adds_up(verdict.evidence[0])
+
+
+def test_a_batch_that_fits_another_ranks_gpu_proves_the_neighbour_guilty():
+    def peer(state):
+        complete(state, "first_backward", to=[1])
+        send(state, ev.Pulse(None, 0, RankMemory(None, "GPU-1", GIB, gib(31), gib(30))), to=[1])
+
+    verdict = crowded(peer)
+    assert (verdict.cause, verdict.confidence) == ("gpu-occupied", "proven")
+
+
+def test_a_batch_that_fits_no_empty_gpu_is_not_blamed_on_the_neighbour():
+    verdict = crowded(lambda state: fail(state, 1, "OutOfMemoryError", allocator_error(2, 1, 46.4)))
+    assert (verdict.cause, sorted(verdict.ranks), verdict.also) == ("device-oom", [0, 1], [])
+    assert "8812" not in advice(verdict)
+
+
+def test_the_notebooks_kernel_is_called_that_and_is_not_to_be_killed():
+    verdict = crowded(command=KERNEL)
+    assert "because this notebook's kernel holds 27.0 GiB" in verdict.summary
+    assert "Restart this notebook's kernel" in advice(verdict)
+    assert "8812" not in advice(verdict)
+
+
+def test_a_host_pid_that_also_exists_here_is_still_our_rank():
+    server, me = GpuProcess(8812, gib(33), "bash"), GpuProcess(77, gib(14.5), "jupyter-lab")
+    now, before = [gpu(0, me, server)], [gpu(0, server)]
+    verdict = judge(allocator_error(1, 0.5, 14), now, before=before, held=(14, 14.1))
+    assert "Wait for pid 8812 to end" in advice(verdict)
+    assert not any("bash" in line or "jupyter" in line for line in verdict.evidence)
 
 
 @pytest.mark.parametrize("hidden", [False, True])
@@ -142,6 +195,24 @@ def test_the_driver_refuses_a_context_on_a_full_gpu():
     assert "pid 8812" in advice(verdict)
 
 
+@pytest.mark.parametrize(
+    ("candidates", "confidence"), [("1", "proven"), ("102", "proven"), ("1023", "likely")]
+)
+def test_the_gpu_that_refused_is_blamed_and_not_the_fullest(candidates, confidence):
+    state = started(device="cuda")
+    held = [gpu(1, GpuProcess(11, gib(47.8), "a")), gpu(3, GpuProcess(33, gib(47.9), "b"))]
+    sample(state, GIB, [gpu(0), held[0], gpu(2), held[1]])
+    build = Build(0, 0, 0, 0, None, 0, 0, False, False, False)
+    note = RanOut(Breakdown("startup", {}), build, about=error_key("RuntimeError", DRIVER))
+    send(state, replace(note, candidates=tuple(f"GPU-{index}" for index in candidates)), to=[1])
+    fail(state, 1, "RuntimeError", DRIVER, "startup")
+    verdict = failure_verdict(state)
+    assert (verdict.ranks, verdict.confidence) == ([1], confidence)
+    assert verdict.summary.endswith("of GPU 1.")
+    assert "pid 11 " in advice(verdict)
+    assert "33" not in advice(verdict)
+
+
 def test_the_driver_refuses_because_torch_has_it_all():
     verdict = judge(DRIVER, [gpu(0, ours(0, 47.9))], held=(41, 47))
     assert verdict.cause == "device-oom"
@@ -157,7 +228,7 @@ def test_the_rest_of_a_gpu_adds_up():
     state, torch = started(device="cuda"), Allocator("GPU-0", gib(10), gib(13), gib(1), False)
     assert beside_tensors(state, state.ranks[0], torch)["context"] is None
     sample(state, GIB, [gpu(0, ours(0, 13.5), GpuProcess(8812, gib(20), "serve"))])
-    rest = {"cache": 2, "fragmentation": 1, "context": 0.5, "other processes": 20, "free": 14.5}
+    rest = {"cache": 3, "context": 0.5, "other processes": 20, "free": 14.5}
     assert beside_tensors(state, state.ranks[0], torch) == {
         name: gib(count) for name, count in {**rest, "all of the GPU": TOTAL}.items()
     }

@@ -7,6 +7,7 @@ WIDTH, LAYERS = 256, 4
 LAYER_BYTES = 4 * (WIDTH * WIDTH + WIDTH)
 
 SCRIPT = f"""
+    import os
     import sys
 
     import torch
@@ -15,15 +16,19 @@ SCRIPT = f"""
     from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
 
     wrapper, batch, twist = sys.argv[1], int(sys.argv[2]), sys.argv[3]
-    dist.init_process_group("gloo")
+    on_gpu = torch.cuda.is_available()
+    device = torch.device("cuda", int(os.environ["LOCAL_RANK"])) if on_gpu else torch.device("cpu")
+    if on_gpu:
+        torch.cuda.set_device(device)
+    dist.init_process_group("nccl" if on_gpu else "gloo")
     torch.manual_seed(0)
     layers = [nn.Sequential(nn.Linear({WIDTH}, {WIDTH}), nn.GELU()) for _ in range({LAYERS})]
-    model = nn.Sequential(*layers, nn.Dropout(0.1))
+    model = nn.Sequential(*layers, nn.Dropout(0.1)).to(device)
     layers[0].requires_grad_(twist != "frozen")
     if wrapper == "ddp":
         model = nn.parallel.DistributedDataParallel(model)
     elif wrapper == "fsdp1":
-        model = FullyShardedDataParallel(model, device_id=torch.device("cpu"))
+        model = FullyShardedDataParallel(model, device_id=device)
     elif wrapper == "fsdp2":
         for part in (*layers, model):
             fully_shard(part)
@@ -40,24 +45,28 @@ SCRIPT = f"""
             self.history.append(dict(output=output.detach()))  # <- history
 
 
+    def noise(rows):
+        return torch.randn(rows, {WIDTH}, device=device)
+
+
     def train(meter):
-        joined, losses = torch.empty(0, {WIDTH}), []
+        joined, losses = torch.empty(0, {WIDTH}, device=device), []
         for step in range(8):
             rows = batch + 64 * step * (twist == "longer")
-            output = model(torch.randn(rows, {WIDTH}))  # <- forward
+            output = model(noise(rows))  # <- forward
             loss = output.square().mean()
             loss = loss + 1
             loss.backward()
             optimizer.step()
             optimizer.zero_grad()
             losses.append(loss.item())
-            dist.all_reduce(torch.ones(100_000))
+            dist.all_reduce(torch.ones(100_000, device=device))
             if twist == "history":
                 meter.note(output)
             elif twist == "cat":
                 joined = torch.cat([joined, output.detach()])  # <- cat
             elif twist == "graph":
-                meter.total += model(torch.randn(rows, {WIDTH})).sum()  # <- graph
+                meter.total += model(noise(rows)).sum()  # <- graph
         return losses
 
 
@@ -67,12 +76,12 @@ SCRIPT = f"""
 
 class Trainings:
     def __init__(self, cluster, script):
-        self.cluster, self.script = cluster, script
+        self.cluster, self.script, self.device = cluster, script, cluster.spec.device
 
     def run(self, wrapper="ddp", batch=64, twist="none", limit=None, **options):
         limits = limit if isinstance(limit, dict) else {None: limit} if limit else {}
-        arguments = wrapper, batch, twist
-        return rerun(self.cluster, self.script, *arguments, memory_limits=limits, **options)
+        options = {"device": self.device, "memory_limits": limits, **options}
+        return rerun(self.cluster, self.script, wrapper, batch, twist, **options)
 
     def report(self, *args, **options):
         verdict = self.run(*args, **{"track_memory": True, **options})

@@ -2,11 +2,14 @@
 
 import os
 
+from nbdist.protocol import events as ev
+from nbdist.protocol.records import KERNEL, Gpu, GpuProcess, RankMemory
 from nbdist.views.gauges import gauges
 from nbdist.views.html import sections
 from nbdist.views.text import status_text
 from tests.standins.nvml import GIB, NO_PERMISSION, NOT_SUPPORTED, FakeGpu
 from tests.support import launch, write_script
+from tests.views.runs import MIB, gpu, hold, sample, send, started
 
 
 def gpu_panel(cluster, ready):
@@ -58,3 +61,69 @@ def test_the_panel_follows_four_gpus_as_one_of_them_is_lost(nvml, tmp_path):
             for drawn in (status_text(cluster.state), sections(cluster.state)["gauges"]):
                 assert reason in drawn
                 assert "97% busy" in drawn
+
+
+def training(*others):
+    state = started(1, "cuda")
+    sample(state, GIB, [Gpu(0, "GPU-0", "A40", 48 * GIB, 0, 48 * GIB, 0, ())])
+    hold(state, 0, 5 * GIB)
+    sample(state, GIB, [gpu(0, 5 * GIB, *others)])
+    return state
+
+
+def shares(state, index=0):
+    return {share.label: share.bytes for share in gauges(state).shown[index].shares}
+
+
+OURS = {"tensors": 5 * GIB, "cache": GIB, "context": 400 * MIB}
+
+
+def test_a_reading_from_before_the_stop_says_so_and_keeps_its_parts():
+    state = training()
+    state.stopped = True
+    state.ranks[0].enter("stopped", 0)
+    assert "before the run was stopped" in gauges(state).title
+    assert shares(state) == OURS
+
+    empty = Gpu(0, "GPU-0", "A40", 48 * GIB, 0, 48 * GIB, 0, ())
+    state.apply(ev.Cleared(ev.Sampled(GIB, GIB, {}, (empty,))), 1)
+    assert "after the ranks were ended" in gauges(state).title
+    assert (gauges(state).shown[0].used, shares(state)) == (0, {})
+
+
+def test_a_dead_ranks_tensors_are_not_called_context():
+    state = training()
+    send(state, ev.Exited(-9))
+    assert shares(state) == OURS
+
+
+def test_a_lost_nodes_reading_is_called_old():
+    state = training()
+    state.lost_nodes[0] = "it is silent"
+    assert "old reading" in gauges(state).shown[0].problems[0]
+
+
+def test_the_notebooks_kernel_has_its_name_on_the_bar():
+    assert shares(training(GpuProcess(7, GIB, KERNEL))) == {**OURS, KERNEL: GIB}
+
+
+def test_a_rank_that_got_no_gpu_is_not_shown_on_gpu_0():
+    state = started(2, "cuda")
+    hold(state, 0, GIB)
+    send(state, ev.Pulse(None, 0, RankMemory(None, "GPU-0", 0, 0, 0)), to=[1])
+    sample(state, GIB, [gpu(0, GIB)])
+    assert gauges(state).shown[0].detail == "rank 0 · A40"
+
+
+def test_a_rank_under_the_hosts_pid_is_recognised_and_stays_so_while_it_grows():
+    def listed(used):
+        process = GpuProcess(77, used, "a process that has this pid in the container")
+        return [Gpu(0, "GPU-0", "A40", 48 * GIB, used, 48 * GIB - used, 0, (process,))]
+
+    state = started(1, "cuda")
+    sample(state, GIB, [Gpu(0, "GPU-0", processes=())])
+    hold(state, 0, 5 * GIB)
+    sample(state, GIB, listed(sum(OURS.values())))
+    assert (shares(state), state.host_pids) == (OURS, {77})
+    sample(state, GIB, listed(30 * GIB))  # the rank has yet to say so
+    assert shares(state).keys() == OURS.keys()

@@ -20,7 +20,8 @@ CAUSES = (
             "by its `nvidia-smi` id.",
             "To debug more ranks than there are GPUs, launch with nbdist's `--share-gpu`.",
         ),
-        next_step="`%dist_doctor COMMAND` counts the ranks against the visible GPUs.",
+        next_step="`%dist_doctor`, followed by your command, counts the ranks against the "
+        "visible GPUs.",
         explains=("nccl-transport",),
         stage="startup",
         signs=(
@@ -151,7 +152,8 @@ CAUSES = (
             "Choose another port (--master-port 29501, or --main_process_port for accelerate), or "
             "let `torchrun --standalone` pick one.",
         ),
-        next_step="`%dist_doctor COMMAND` names the process that holds the port.",
+        next_step="`%dist_doctor`, followed by your command, names the process that holds the "
+        "port.",
         explains=("rendezvous-failed",),
         stage="init_process_group",
         signs=(
@@ -188,7 +190,8 @@ CAUSES = (
             "rank. Check that each can resolve and reach that address.",
             "Read the log of the node that did not join: it may have failed earlier.",
         ),
-        next_step="`%dist_doctor COMMAND` checks the master address and the port.",
+        next_step="`%dist_doctor`, followed by your command, checks the master address and the "
+        "port.",
         stage="init_process_group",
         signs=(
             likely(

@@ -253,7 +253,8 @@ CAUSES = (
             "Install the versions that the script was written for, or change the call to the "
             "installed version's API. `pip check` lists conflicts.",
         ),
-        next_step="`%dist_doctor SCRIPT` checks the installed versions against each other and "
+        next_step="`%dist_doctor`, followed by your script, checks the installed versions against "
+        "each other and "
         "against the script.",
         signs=(
             proof(

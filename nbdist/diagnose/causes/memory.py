@@ -76,7 +76,8 @@ CAUSES = (
         symptom="`CUDA error: out of memory` at the first use of a GPU, or an out-of-memory "
         "error while the run holds little",
         explanation="Other processes hold the GPU's memory: another job, a leftover of an "
-        "earlier run, or ranks that pile onto one GPU. A smaller batch will not help.",
+        "earlier run, or ranks that pile onto one GPU. A smaller batch helps only if the rest of "
+        "the run fits beside them.",
         fixes=(
             "Choose free GPUs with CUDA_VISIBLE_DEVICES, or stop the processes that `nvidia-smi` "
             "lists.",

@@ -13,7 +13,7 @@ CAUSES = (
         "ranks' errors only follow from it.",
         fixes=("Mend the error at the line shown.",),
         next_step="`%dist_launch` keeps the failed rank in its frame for `%%dist` and "
-        "`%dist_debug RANK`.",
+        "for pdb, as in `%dist_debug 0`.",
     ),
     Cause(
         id="native-crash",
@@ -116,6 +116,7 @@ CAUSES = (
             "above the launcher's summary. `torchrun --tee 3 --log-dir logs` keeps it by rank.",
             "Run again with NCCL_DEBUG=INFO and PYTHONFAULTHANDLER=1.",
         ),
-        next_step="`%dist_launch COMMAND` runs it with every rank watched and kept alive.",
+        next_step="`%dist_launch`, followed by your command, runs it with every rank watched and "
+        "kept alive.",
     ),
 )

@@ -4,10 +4,11 @@ from collections.abc import Iterator
 
 from nbdist.diagnose.doctor.driver import gpus_in_use
 from nbdist.diagnose.doctor.readings import Readings
+from nbdist.diagnose.memory import name_holders, use_gpus, ways_to_free
 from nbdist.protocol.masking import mask_text
 from nbdist.protocol.records import Gpu, GpuProcess
 from nbdist.protocol.verdict import Verdict
-from nbdist.protocol.wording import size
+from nbdist.protocol.wording import counted, sentence, size
 
 _ROOM_FOR_A_CONTEXT = 2**30
 _BUSY_SHARE = 0.1
@@ -21,13 +22,14 @@ def busy_gpus(readings: Readings) -> Iterator[Verdict]:
     fullest = min(busy.values(), key=lambda gpu: gpu.free or 0)
     held, others = _held_by_others(fullest, readings), len(busy) - 1
     full = (fullest.free or 0) + _held_by_us(fullest, readings) < _ROOM_FOR_A_CONTEXT
+    who = sentence(name_holders(_others(fullest, readings)))
     yield Verdict(
         outcome="failed" if full else "suspect",
         cause="gpu-occupied",
         confidence="likely" if _numbers_may_differ(readings) else "proven",
         ranks=list(busy),
-        summary=f"Other processes already hold {size(held)} of GPU {fullest.index}"
-        + (f", and much of {others} more." if others else "."),
+        summary=f"{who} {size(held)} of GPU {fullest.index}"
+        + (f", and much of {counted(others, 'more GPU')} is taken." if others else "."),
         evidence=[describe_gpu(gpu, readings) for gpu in readings.hardware.inventory.gpus],
         fixes=_ways_out(list(busy.values()), readings),
     )
@@ -70,14 +72,9 @@ def _describe_process(process: GpuProcess, readings: Readings) -> str:
 
 
 def _ways_out(taken: list[Gpu], readings: Readings) -> list[str]:
-    fixes = []
-    if free := _free_gpus(readings)[: readings.gpus_wanted]:
-        chosen = ",".join(str(gpu.index) for gpu in free)
-        order = "CUDA_DEVICE_ORDER=PCI_BUS_ID " if _numbers_may_differ(readings) else ""
-        fixes.append(f"Use what is free: {order}CUDA_VISIBLE_DEVICES={chosen} with -n {len(free)}.")
-    holders = {str(p.pid): None for gpu in taken for p in _others(gpu, readings)}
-    holder = f"pid {', '.join(holders)}" if holders else "whatever holds it"
-    return [*fixes, f"Wait for {holder} to end, or stop it if it is yours."]
+    free = [gpu.index for gpu in _free_gpus(readings)[: readings.gpus_wanted]]
+    move = [use_gpus(free, by_bus=_numbers_may_differ(readings))] if free else []
+    return [*move, *ways_to_free([p for gpu in taken for p in _others(gpu, readings)])]
 
 
 def _numbers_may_differ(readings: Readings) -> bool:

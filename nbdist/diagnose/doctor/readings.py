@@ -67,8 +67,8 @@ def quick_readings(
     return readings
 
 
-def full_readings(spec: LaunchSpec, hardware: Hardware) -> Readings:
-    readings, source = quick_readings(spec, hardware), _source(spec)
+def full_readings(spec: LaunchSpec, hardware: Hardware, ours: Set[int] = frozenset()) -> Readings:
+    readings, source = quick_readings(spec, hardware, ours), _source(spec)
     port, rendezvous = spec.master_port, spec.rendezvous
     if port and not readings.port and rendezvous.machine_rank == 0 and is_bound(port):
         readings = replace(readings, port=PortHolder(port))

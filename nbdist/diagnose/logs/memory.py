@@ -50,10 +50,7 @@ def _blame(finding: Finding, usage: Usage) -> None:
     )
     if share >= _BLAMED and would_fit:
         finding.cause, finding.proven = "gpu-occupied", share >= _SURELY_OTHERS
-        finding.summary = (
-            f"{who} ran out of memory because other processes hold {held}. A smaller batch will "
-            "hardly help."
-        )
+        finding.summary = f"{who} ran out of memory because other processes hold {held}."
         return
     finding.cause, finding.proven = "device-oom", share <= _SURELY_OWN or not would_fit
     finding.summary = (

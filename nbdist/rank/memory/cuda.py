@@ -1,6 +1,7 @@
 """The CUDA allocator: its limit, its figures and its history. Nothing here starts CUDA."""
 
 import os
+import re
 import sys
 from collections.abc import Callable
 from types import ModuleType
@@ -10,12 +11,14 @@ from nbdist.protocol.events import Notice
 from nbdist.protocol.memory import Allocator
 from nbdist.protocol.wording import size
 from nbdist.rank.device import started_cuda
+from nbdist.rank.frames import raised_in
 
 if TYPE_CHECKING:
     from nbdist.rank.runtime import Runtime
 
 FEATURE = "Limiting and tracking GPU memory"
 HISTORY = 100_000  # allocations that a snapshot remembers
+LEFT_TO_OTHERS = 0.1  # of what lies outside torch's allocator
 
 _SETTINGS = ("PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF")
 
@@ -35,11 +38,59 @@ def statistics(index: int, key: str) -> dict[str, int]:
 def read_allocator() -> Allocator | None:
     if not (gpus := gpus_in_use()):
         return None
-    uuid = sys.modules["torch.cuda"].get_device_properties(gpus[0]).uuid
-    keys = ("allocated_bytes", "reserved_bytes", "inactive_split_bytes")
-    allocated, reserved, split = (statistics(gpus[0], key)["current"] for key in keys)
+    keys = ("allocated_bytes", "reserved_bytes", "inactive_split_bytes", "requested_bytes")
+    allocated, reserved, split, requested = (statistics(gpus[0], key)["current"] for key in keys)
     expandable = any("expandable_segments:True" in os.getenv(name, "") for name in _SETTINGS)
-    return Allocator(f"GPU-{uuid}", allocated, reserved, split, expandable)
+    rounding = (
+        max(0, allocated - requested) if requested else 0
+    )  # cudaMallocAsync does not count it
+    return Allocator(_uuid(gpus[0]), allocated, reserved, split, expandable, rounding)
+
+
+def _uuid(index: int) -> str:
+    """This opens no context."""
+    return f"GPU-{sys.modules['torch.cuda'].get_device_properties(index).uuid}"
+
+
+def refusing_gpus(error: BaseException, local_rank: int) -> tuple[str, ...]:
+    """The GPUs that a driver's `out of memory` may be about, the likeliest first."""
+    cuda = sys.modules["torch.cuda"]
+    for frame, _ in raised_in(error):
+        if frame.f_globals is vars(cuda) and frame.f_code.co_name == "set_device":
+            return (_uuid(cuda._get_device_index(frame.f_locals["device"])),)
+    in_order = sorted(range(cuda.device_count()), key=lambda index: index != local_rank)
+    return tuple(map(_uuid, gpus_in_use() or in_order))
+
+
+def cublas_workspace() -> int:
+    """What torch keeps in its allocator for each thread and stream that multiplies matrices."""
+    torch = sys.modules["torch"]
+    if hasattr(torch._C, "_cuda_getCublasWorkspaceSize"):
+        return int(torch._C._cuda_getCublasWorkspaceSize())
+    hopper = torch.cuda.get_device_capability(gpus_in_use()[0]) == (9, 0)
+    setting = os.getenv("CUBLAS_WORKSPACE_CONFIG", ":4096:8" if hopper else ":4096:2:16:8")
+    return sum(1024 * int(kib) * int(count) for kib, count in re.findall(r":(\d+):(\d+)", setting))
+
+
+def room_on(index: int) -> int:
+    """The most that torch's allocator could hold on a GPU where this process has a context."""
+    cuda = sys.modules["torch.cuda"]
+    return int(cuda.mem_get_info(index)[0] + cuda.memory_reserved(index))
+
+
+def share_of(index: int) -> int:
+    """What a trial may take of a GPU that others use. They may grow, and must not be starved."""
+    room, total = room_on(index), sys.modules["torch.cuda"].mem_get_info(index)[1]
+    return max(0, room - int(LEFT_TO_OTHERS * (total - room)))
+
+
+def hold_to(limit: int | None, index: int) -> None:
+    cuda = sys.modules["torch.cuda"]
+    total = cuda.get_device_properties(index).total_memory
+    with cuda.device(index):  # older versions of torch would leave this GPU current
+        cuda.set_per_process_memory_fraction(
+            min(1.0, (total if limit is None else limit) / total), index
+        )
 
 
 class Uptake:
@@ -48,6 +99,8 @@ class Uptake:
     def __init__(self, rank: "Runtime") -> None:
         self._rank = rank
         self._prepared: set[int] = set()
+        self._chosen: list[int] = []  # by `set_device`, which opens a context
+        self.limit = rank.plan.watch.memory_limit
         rank.patch("torch.cuda", "set_device", self._choose, FEATURE)
         rank.imports.when_imported("torch", self._await_cuda, FEATURE)
 
@@ -55,6 +108,15 @@ class Uptake:
         """For scripts that name their GPU in every call, and never choose one."""
         for index in gpus_in_use():
             self._prepare(index)
+        if self._rank.plan.watch.leave_room and "first_forward" not in self._rank.stages.completed:
+            self._leave_room()
+
+    def _leave_room(self) -> None:
+        """At each stage until the first step, since NCCL and libraries take memory as they go."""
+        asked = self._rank.plan.watch.memory_limit
+        for index in gpus_in_use()[:1] or self._chosen:
+            self.limit = share_of(index) if asked is None else min(asked, share_of(index))
+            hold_to(self.limit, index)
 
     def _await_cuda(self, torch: ModuleType) -> None:
         torch.cuda._lazy_call(lambda: self._prepare(0) if torch.cuda.device_count() == 1 else None)
@@ -62,7 +124,8 @@ class Uptake:
     def _choose(self, call: Callable[..., Any], /, device: Any) -> None:
         call(device)
         if not (isinstance(device, int) and device < 0):  # which chooses nothing
-            self._prepare(sys.modules["torch.cuda"].current_device())
+            self._chosen = [sys.modules["torch.cuda"].current_device()]
+            self._prepare(self._chosen[0])
 
     def _prepare(self, index: int) -> None:
         if index in self._prepared or not self._rank.attached:
@@ -82,5 +145,4 @@ class Uptake:
         if limit > total:
             self._rank.emit(Notice(f"--memory-limit is more than the GPU's {size(total)}."))
             return
-        with cuda.device(index):  # older versions of torch would leave this GPU current
-            cuda.set_per_process_memory_fraction(limit / total, index)
+        hold_to(limit, index)

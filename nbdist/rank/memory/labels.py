@@ -1,7 +1,7 @@
 """Tells weights, gradients and optimizer state from other tensors, and names their modules."""
 
 import gc
-from collections.abc import Iterator
+from collections.abc import Iterator, Set
 from typing import Any
 
 import torch
@@ -16,15 +16,20 @@ Paths = dict[int | None, tuple[str, ...]]  # by the module's id
 _WRAPPERS = ("_fsdp_wrapped_module", "_checkpoint_wrapped_module", "_orig_mod")
 
 
-def visible_tensors(device: str) -> Ledger:
-    """A ledger of what Python can see now. What only autograd or DDP holds is not in it."""
+def visible_tensors(device: str, buckets: Set[tuple[int, int]]) -> Ledger:
+    """A ledger of what Python can see now. What only autograd or DDP holds is not in it.
+
+    `buckets` has the addresses and sizes of DDP's buckets.
+    """
     ledger = Ledger()
     for item in gc.get_objects():
         if issubclass(type(item), torch.Tensor):
             for tensor in plain_tensors(item):
                 storage = storage_of(tensor, device)
                 if storage is not None and ledger.find(storage) is None:
-                    ledger.enter(storage, Block.of(storage, tensor, "other tensors"))
+                    bucket = (storage.data_ptr(), storage.nbytes()) in buckets
+                    part: Part = "DDP and FSDP buffers" if bucket else "other tensors"
+                    ledger.enter(storage, Block.of(storage, tensor, part))
     return ledger
 
 

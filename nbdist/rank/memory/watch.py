@@ -12,10 +12,17 @@ from nbdist.errors import NbdistError
 from nbdist.protocol.events import Notice
 from nbdist.protocol.evidence import error_key
 from nbdist.protocol.memory import Breakdown, RankReport, RanOut
-from nbdist.protocol.records import RankMemory
+from nbdist.protocol.records import Collective, RankMemory
 from nbdist.rank.device import started_cuda
 from nbdist.rank.frames import describe_error
-from nbdist.rank.memory.cuda import Uptake, gpus_in_use, read_allocator, statistics
+from nbdist.rank.memory.cuda import (
+    Uptake,
+    cublas_workspace,
+    gpus_in_use,
+    read_allocator,
+    refusing_gpus,
+    statistics,
+)
 from nbdist.rank.memory.growth import GrowthWatch, Reading
 from nbdist.rank.observer import Observer, StageObjects, question
 
@@ -25,6 +32,7 @@ if TYPE_CHECKING:
 
 FEATURE = "Counting tensor bytes"
 KEPT_STAGES = 24
+BUCKETS_SETTLED = 3  # optimizer steps
 
 _EAGER = "While tensor bytes are counted, torch.compile is off and the model runs eagerly."
 
@@ -38,11 +46,13 @@ class MemoryWatch(Observer):
         self._stages: list[Breakdown] = []
         self._growth = GrowthWatch()
         self._gpus: list[int] = []
+        self._begun: set[str] = set()  # stages
+        self._buckets: set[tuple[int, int]] = set()  # DDP's, by address and size
 
     def start(self) -> None:
         watch, on_cpu = self.rank.plan.watch, self.rank.plan.device == "cpu"
         limited = watch.memory_limit is not None
-        if not on_cpu and (limited or watch.track_memory):
+        if not on_cpu and (limited or watch.track_memory or watch.leave_room):
             self._uptake = Uptake(self.rank)
         if watch.track_memory or (on_cpu and limited):
             self.rank.imports.when_imported("torch", self._count, FEATURE)
@@ -62,6 +72,7 @@ class MemoryWatch(Observer):
         return compiled
 
     def stage_began(self, stage: str) -> None:
+        self._begun.add(stage)
         if self._uptake is not None:
             self._uptake.catch_up()
 
@@ -70,6 +81,17 @@ class MemoryWatch(Observer):
         if self._counter is not None and len(self._stages) < KEPT_STAGES:
             now = self._census().now(stage, self._on_gpu().allocated)
             self._stages.append(Breakdown(stage, now.parts))
+
+    def stage_amended(self, stage: str) -> None:
+        if len(self._stages) == len(self.rank.stages.completed):
+            self._stages.pop()
+        self.stage_ended(stage, self.rank.stages.objects)
+
+    def before_collective(self, call: Collective, tensors: list[Any]) -> None:
+        """DDP shows its buckets only here. It rebuilds them once, within its first steps."""
+        stages = self.rank.stages
+        if stages.step < BUCKETS_SETTLED and stages.in_backward and call.op == "all_reduce":
+            self._buckets.update((tensor.data_ptr(), tensor.nbytes) for tensor in tensors)
 
     def after_step(self, optimizer: Any) -> None:
         step = self.rank.stages.step
@@ -100,11 +122,20 @@ class MemoryWatch(Observer):
             held = census.now(position, self._on_gpu().allocated)
         about, build = error_key(described.type, described.message), build_of(census.training)
         held = replace(held, holdings=())
-        self.rank.emit(RanOut(held, build, self._growth.growth, read_allocator(), about=about))
+        growth, gpus = self._growth.growth, self._refusing_gpus(error)
+        self.rank.emit(RanOut(held, build, growth, read_allocator(), gpus, about=about))
+
+    def _refusing_gpus(self, error: BaseException) -> tuple[str, ...]:
+        if self.rank.plan.device != "cuda":
+            return ()
+        try:
+            return refusing_gpus(error, int(self.rank.plan.env.get("LOCAL_RANK", 0)))
+        except RuntimeError:  # CUDA cannot start at all
+            return ()
 
     def amend_memory(self, memory: RankMemory) -> RankMemory:
         watch = self.rank.plan.watch
-        memory = replace(memory, limit=watch.memory_limit)
+        memory = replace(memory, limit=self.limit)
         if self.rank.plan.device == "cuda":
             return memory
         if self._counter is None:
@@ -116,6 +147,10 @@ class MemoryWatch(Observer):
         with ledger.lock:
             ledger.sweep()
             return replace(memory, allocated=ledger.live, peak=ledger.peak)
+
+    @property
+    def limit(self) -> int | None:
+        return self._uptake.limit if self._uptake else self.rank.plan.watch.memory_limit
 
     @property
     def profile(self) -> tuple[int, ...]:
@@ -133,7 +168,7 @@ class MemoryWatch(Observer):
 
     @question
     def memory_report(self) -> RankReport:
-        stages, limit = self.rank.stages, self.rank.plan.watch.memory_limit
+        stages, limit = self.rank.stages, self.limit
         place = self.rank.gate.place
         position = stages.position(place.error if place else None)
         if "torch.optim.optimizer" not in sys.modules:  # the script has yet to import torch
@@ -162,7 +197,15 @@ class MemoryWatch(Observer):
     def _census(self) -> "Census":
         from nbdist.rank.memory.census import Census
 
-        return Census(self.rank.plan.device, self._counter)
+        return Census(self.rank.plan.device, self._counter, self._buckets, self._overhead())
+
+    def _overhead(self) -> int:
+        """Bytes that the allocator counts and that are no tensor's. Backward has its own thread."""
+        allocator, begun = read_allocator(), self._begun
+        if allocator is None:
+            return 0
+        threads = bool(begun & {"generate", "first_forward"}) + ("first_backward" in begun)
+        return allocator.rounding + threads * cublas_workspace()
 
     def _on_gpu(self) -> RankMemory:
         return self.rank.device.memory() if self.rank.plan.device == "cuda" else RankMemory()

@@ -6,12 +6,15 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
+from msgspec.structs import replace
+
 from nbdist.errors import NbdistError
 from nbdist.protocol.records import Error, Group
 from nbdist.protocol.trials import Build, CellTrial, Usage
 from nbdist.rank.device import started_cuda
 from nbdist.rank.frames import describe_error
 from nbdist.rank.groups import LONG_TIMEOUT
+from nbdist.rank.memory.cuda import gpus_in_use, hold_to, room_on, share_of
 from nbdist.rank.observer import Observer, question
 from nbdist.rank.trials.allocations import Allocations
 from nbdist.rank.trials.votes import Votes
@@ -52,10 +55,12 @@ class Trials(Observer):
         cuda = started_cuda()
         if cuda is None or not cuda.memory_reserved():
             return None
-        return int(cuda.mem_get_info()[0] + cuda.memory_reserved())
+        return room_on(cuda.current_device())
 
     @question
-    def try_cell(self, code: str, name: str, value: int, repeats: int, key: str) -> CellTrial:
+    def try_cell(
+        self, code: str, name: str, value: int, repeats: int, key: str, leave_room: bool
+    ) -> CellTrial:
         """Every rank runs this at once. Afterwards it is as if none had."""
         from nbdist.rank.trials import wrappers
         from nbdist.rank.trials.training_state import preserved
@@ -69,9 +74,10 @@ class Trials(Observer):
         with preserved(training, self.rank.plan.world_size):
             try:
                 self._start_measuring()
-                with self._voting(key) as votes:
+                with self._leaving_room(leave_room) as limit, self._voting(key) as votes:
                     error = self._run(code, name, value, repeats)
                 usage = self.trial_usage()
+                usage = replace(usage, limit=limit or usage.limit)
             finally:
                 wrappers.reset(training)
                 gc.collect()
@@ -98,6 +104,21 @@ class Trials(Observer):
             cuda.empty_cache()  # or the last trial's blocks would decide this one
         self.rank.memory_watch.reset_peak()
         self._record_allocations()
+
+    @contextmanager
+    def _leaving_room(self, wanted: bool) -> Iterator[int | None]:
+        """Yields the limit for one trial, if others use the GPU and the rank's own is too high."""
+        own = self.rank.memory_watch.limit
+        gpu = next(iter(gpus_in_use()), None) if wanted else None
+        if gpu is None or (own is not None and own <= share_of(gpu)):
+            yield None
+            return
+        limit = share_of(gpu)
+        hold_to(limit, gpu)
+        try:
+            yield limit
+        finally:
+            hold_to(own, gpu)
 
     def _run(self, code: str, name: str, value: int, repeats: int) -> Error | None:
         cells = self.rank.cells

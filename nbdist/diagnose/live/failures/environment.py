@@ -73,7 +73,7 @@ def harmful_difference(state: RunState, outcome: Outcome = "suspect") -> Verdict
         evidence.append(f"This run uses {state.backend}; the difference matters once it uses NCCL")
     fix = f"Give every rank the same {name}"
     attached = state.muster is not None and state.muster.engine == "attached"
-    how = "with Ray, in `runtime_env`" if attached else f"`--env {name}=...`"
+    how = "with Ray, in `runtime_env`" if attached else "with `--env`"
     fix += "." if " " in name else f": set it at launch ({how}), not in the script."
     return finding(
         state,

@@ -68,9 +68,7 @@ class Plight:
 
     @property
     def activations(self) -> int:
-        """Without tracking, DDP's buckets are among the tensors that no Python object holds."""
-        unseen = self.note.held.of("activations and temporaries")
-        return self.note.held.of("activations") + max(0, unseen - self.buckets)
+        return self.note.held.of("activations", "activations and temporaries")
 
     @property
     def batch_bytes(self) -> int:
@@ -78,6 +76,12 @@ class Plight:
         if self.stage == "optimizer_step" or not self.computing:
             return 0
         return self.activations + self.note.held.of("temporaries") + self.wanted
+
+    @property
+    def batch_matters(self) -> bool:
+        """Whether a smaller batch might fit. Once there is an optimizer, this may be the batch."""
+        before_forward = not self.computing and self.note.build.moments is not None
+        return self.fixed <= self.capacity and bool(self.batch_bytes or before_forward)
 
     @property
     def leak(self) -> int:
@@ -99,7 +103,9 @@ def advise(plight: Plight) -> list[str]:
     fixes = [text.replace("{}", size(saved)) for saved, text in chosen]
     if plight.fixed > plight.capacity:
         partial = plight.building and plight.note.build.weights < plight.weights
-        need = "memory; `%dist_estimate` says how much" if partial else f"than {size(plight.fixed)}"
+        need = f"than {size(plight.fixed)}"
+        if partial:
+            need = "memory; `%dist_estimate --help` shows how to work out how much"
         return [*fixes, f"Give each rank more {need}. No batch size would fit."]
     return fixes or [f"Free {size(plight.wanted)} or more; `%dist_memory` shows what is held."]
 

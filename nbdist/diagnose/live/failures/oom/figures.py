@@ -24,6 +24,7 @@ class Figures(NamedTuple):
     free: int | None = None
     allocated: int | None = None
     unused: int | None = None  # in torch's cache
+    process: int | None = None  # all that this process holds, with its context
 
 
 def figures_of(error: Error) -> Figures | None:
@@ -40,6 +41,7 @@ def figures_of(error: Error) -> Figures | None:
             _amount(text, "of which @ is free"),
             _amount(text, "@ is allocated by PyTorch"),
             _amount(text, "@ is reserved by PyTorch but unallocated"),
+            _amount(text, "this process has @ memory in use"),
         )
     if _DRIVER.search(text):
         return Figures("driver", None)

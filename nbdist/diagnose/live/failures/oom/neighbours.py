@@ -1,10 +1,10 @@
 """Verdicts on a GPU whose memory went to somebody else: another process, or our other ranks."""
 
 from nbdist.diagnose.live.failures.case import Case, Explanation
-from nbdist.diagnose.memory import Occupancy
+from nbdist.diagnose.live.failures.oom.advice import Plight
+from nbdist.diagnose.memory import CONTEXT, Occupancy, name_holders, use_gpus, ways_to_free
 from nbdist.protocol.masking import mask_text
 from nbdist.protocol.records import Gpu, GpuProcess
-from nbdist.protocol.verdict import Confidence
 from nbdist.protocol.wording import name_ranks, size
 
 BLAMED = 0.2  # the share of a GPU that others must hold to be blamed
@@ -12,31 +12,47 @@ SURELY = 0.5
 IDLE = 0.05
 
 NO_SMALLER_BATCH = "A smaller batch is not the cure."
+SMALLER_BATCH = (
+    "Or lower the batch size: `%dist_bisect batch_size=1..64` finds the largest that fits in what "
+    "is free."
+)
 
 
-def crowded_out(case: Case, seen: Occupancy | None, held: int, total: int) -> Explanation:
-    """`held` is what is neither free nor this rank's."""
-    confidence: Confidence = "proven" if held >= SURELY * total else "likely"
+def crowded_out(
+    case: Case, seen: Occupancy | None, held: int, total: int, plight: Plight | None
+) -> Explanation:
+    """`held` is what is neither free nor this rank's. `plight` is the rank's in what is left."""
+    batch_matters = plight is not None and plight.batch_matters
     if seen is not None and sum(seen.peers.values()) >= held / 2:
-        return _piling(case, seen)
+        return _piling(case, seen, batch_matters=batch_matters)
     name = f"GPU {seen.gpu.index}" if seen else "its GPU"
-    strangers = _strangers(case, seen) if seen else ()
-    evidence = [_describe(process, _older(case, seen)) for process in strangers[:3]]
+    strangers = _strangers(case, seen)[:3] if seen else ()
+    evidence = [_describe(process, _older(case, seen)) for process in strangers]
     if not strangers:
         evidence.append("NVML does not show which process that is, as is usual in a container")
+    # A step that ran out part of the way may need any amount more, unless another rank shows it.
+    proven = held >= SURELY * total and not batch_matters
     if peak := _peak_elsewhere(case):
-        evidence.append(f"The other ranks peak at {size(peak)}")
-        confidence = "proven" if strangers and peak < total else confidence
-    who = "other processes hold" if len(strangers) > 1 else "another process holds"
-    deed = f"ran out of memory because {who} {size(held)} of {name}."
-    pids = ", ".join(str(process.pid) for process in strangers[:3])
-    holder = f"pid {pids}" if pids else "what `nvidia-smi` lists on the host"
-    stop = f"Wait for {holder} to end, or stop it if it is yours: that frees {size(held)}."
-    fixes = [*_move(case, seen), f"{stop} {NO_SMALLER_BATCH}"]
-    return Explanation("gpu-occupied", deed, evidence, fixes, confidence, kind="stranger")
+        evidence.append(f"The other ranks got through a backward with a peak of {size(peak)}")
+        proven = proven or (bool(strangers) and peak < total - CONTEXT)
+    fixes = [*_move(case, seen), *ways_to_free(strangers)]
+    if batch_matters and not proven:
+        evidence.append(f"Whether this batch would fit in all of {name} is not known")
+    if batch_matters:
+        fixes.append(SMALLER_BATCH)
+    else:
+        fixes[-1] += f" {NO_SMALLER_BATCH}"
+    return Explanation(
+        "gpu-occupied",
+        f"ran out of memory because {name_holders(strangers)} {size(held)} of {name}.",
+        evidence,
+        fixes,
+        "proven" if proven else "likely",
+        kind=(case.rank.node, name),
+    )
 
 
-def _piling(case: Case, seen: Occupancy) -> Explanation:
+def _piling(case: Case, seen: Occupancy, *, batch_matters: bool) -> Explanation:
     sharers = sorted([case.rank.rank, *seen.peers])
     name, theirs = f"GPU {seen.gpu.index}", sum(seen.peers.values())
     evidence = [f"rank {rank} holds {size(held)} of {name}" for rank, held in seen.peers.items()]
@@ -47,11 +63,12 @@ def _piling(case: Case, seen: Occupancy) -> Explanation:
         )
     else:
         fix = "This machine has one GPU, so run one rank on it"
+    freed = f"{fix}: that frees {size(theirs)}."
     return Explanation(
         "gpu-occupied",
         f"piled onto {name} beside rank {sharers[0]}, and its memory ran out.",
         evidence[:8],
-        [f"{fix}: that frees {size(theirs)}. {NO_SMALLER_BATCH}"],
+        [freed if batch_matters else f"{freed} {NO_SMALLER_BATCH}"],
         ranks=sharers[1:],
         where=case.where,
         kind=name_ranks(sharers),
@@ -82,18 +99,23 @@ def _describe(process: GpuProcess, older: tuple[GpuProcess, ...]) -> str:
 
 
 def _peak_elsewhere(case: Case) -> int | None:
-    """Of the ranks that got further on GPUs of their own."""
+    """Of the ranks that got further on GPUs of their own, and through a whole backward."""
     done = len(case.rank.completed)
-    ahead = [r for r in case.state.ranks if r.failure is None and len(r.completed) > done]
+    ahead = [
+        rank
+        for rank in case.state.ranks
+        if rank.failure is None and len(rank.completed) > done
+        if "first_backward" in rank.completed
+    ]
     return max((rank.memory.peak or 0 for rank in ahead), default=None)
 
 
 def _move(case: Case, seen: Occupancy | None) -> list[str]:
+    gpus = _gpus(case, at_launch=True)
     free = [
         gpu.index
-        for gpu in _gpus(case, at_launch=True)
+        for gpu in gpus
         if gpu.total and gpu.used is not None and gpu.used < IDLE * gpu.total
         if seen and gpu.uuid != seen.gpu.uuid
     ][: sum(rank.node == case.rank.node for rank in case.state.ranks)]
-    chosen = f"CUDA_DEVICE_ORDER=PCI_BUS_ID CUDA_VISIBLE_DEVICES={','.join(map(str, free))}"
-    return [f"Use the GPUs that are free: {chosen} with -n {len(free)}."] if free else []
+    return [use_gpus(free, by_bus=len({gpu.name for gpu in gpus}) > 1)] if free else []

@@ -10,14 +10,12 @@ from nbdist.protocol.wording import size
 _RUNNING = ("generate", "first_forward", "first_backward", "optimizer_step")
 
 
-def own_tensors(
-    case: Case, figures: Figures, capacity: int | None, name: str | None
-) -> Explanation:
-    """`name` is what to call the capacity."""
-    note, deed = case.note(RanOut), _deed(figures, name)
+def plight_of(case: Case, figures: Figures, capacity: int | None) -> Plight | None:
+    """None unless the rank has said what it held."""
+    note = case.note(RanOut)
     if note is None or capacity is None:
-        return Explanation("device-oom", f"{deed}.")
-    plight = Plight(
+        return None
+    return Plight(
         note,
         figures.wanted or 0,
         capacity,
@@ -28,21 +26,30 @@ def own_tensors(
         trainer=case.framework == "trainer",
         on_gpu=figures.refuser != "counter",
     )
-    evidence, fixes = _holdings(note.held), advise(plight)
-    if note.growth is not None:
-        evidence.append(describe_growth(note.growth))
-    if plight.wanted > capacity:
+
+
+def own_tensors(
+    case: Case, figures: Figures, capacity: int | None, held: str | None
+) -> Explanation:
+    """`held` says how full the memory was, in words that follow `with`."""
+    plight, deed = plight_of(case, figures, capacity), f"ran out of memory{_asking(figures, held)}"
+    if plight is None:
+        return Explanation("device-oom", f"{deed}.")
+    evidence, fixes = _holdings(plight.note.held), advise(plight)
+    if plight.note.growth is not None:
+        evidence.append(describe_growth(plight.note.growth))
+    if plight.wanted > plight.capacity:
         evidence.append("That one tensor is more than the whole: check the shapes at this line")
     return Explanation("device-oom", f"{deed}.{_upshot(plight)}", evidence, fixes)
 
 
-def fragmentation(case: Case, figures: Figures, name: str) -> Explanation:
+def fragmentation(case: Case, figures: Figures, held: str) -> Explanation:
     note, unused = case.note(RanOut), size(figures.unused or 0)
     deed = (
         f"ran out of memory through fragmentation, asking for {size(figures.wanted or 0)} in one "
         f"piece while {unused} lay unused in smaller ones."
     )
-    evidence = [f"Tensors hold only {size(figures.allocated or 0)} of {name}"]
+    evidence = [f"It had {held}"]
     fixes = [
         "Launch with `--env PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True`: that recovers up "
         f"to {unused}.",
@@ -52,10 +59,9 @@ def fragmentation(case: Case, figures: Figures, name: str) -> Explanation:
     return Explanation("device-oom", deed, evidence, fixes[tried:], kind="fragmentation")
 
 
-def _deed(figures: Figures, name: str | None) -> str:
+def _asking(figures: Figures, held: str | None) -> str:
     asked = "" if figures.wanted is None else f", asking for {size(figures.wanted)} more"
-    held = f" with {size(figures.allocated)} of {name} in use" if name and figures.allocated else ""
-    return f"ran out of memory{asked}{held}"
+    return f"{asked} with {held}" if held else asked
 
 
 def _upshot(plight: Plight) -> str:

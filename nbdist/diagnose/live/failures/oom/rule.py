@@ -1,13 +1,16 @@
 """Tells the kinds of out-of-memory error apart."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 from nbdist.diagnose.live.failures.case import Case, Explanation, chain
 from nbdist.diagnose.live.failures.oom.figures import Figures, figures_of
 from nbdist.diagnose.live.failures.oom.neighbours import BLAMED, crowded_out
-from nbdist.diagnose.live.failures.oom.own import fragmentation, own_tensors
+from nbdist.diagnose.live.failures.oom.own import fragmentation, own_tensors, plight_of
+from nbdist.diagnose.live.failures.oom.shares import Shares, shares_of
 from nbdist.diagnose.memory import CONTEXT, Occupancy, occupancy
 from nbdist.protocol.memory import RanOut
+from nbdist.protocol.records import Error, Gpu
 from nbdist.protocol.wording import size
 
 NEARLY_FULL = 0.1  # of a GPU is free
@@ -15,7 +18,7 @@ FRAGMENTED = 0.1  # of the capacity lies unused in torch's cache
 
 
 def out_of_memory(case: Case) -> Explanation | None:
-    figures = next(filter(None, map(figures_of, chain(case.error))), None)
+    figures = _figures(case.error)
     if figures is None:
         return None
     if figures.refuser == "host":
@@ -24,66 +27,95 @@ def out_of_memory(case: Case) -> Explanation | None:
         return _driver(case)
     if figures.refuser == "allocator":
         return _allocator(case, figures)
-    limit = case.rank.memory.limit
-    name = f"the {size(limit)} limit on tensor bytes" if limit else None
-    return own_tensors(case, figures, limit, name)
+    limit, held = case.rank.memory.limit, None
+    if limit and figures.allocated:
+        held = f"{size(figures.allocated)} of the {size(limit)} limit on tensor bytes in use"
+    return own_tensors(case, figures, limit, held)
 
 
 def _allocator(case: Case, figures: Figures) -> Explanation:
-    total, free, wanted = figures.total, figures.free, figures.wanted or 0
-    if total is None or free is None or figures.allocated is None:
+    seen, wanted, limit = _occupancy(case), figures.wanted or 0, case.rank.memory.limit
+    shares = shares_of(figures, seen)
+    if shares is None:
         return replace(own_tensors(case, figures, None, None), confidence="likely")
-    reserved, limit = figures.allocated + (figures.unused or 0), case.rank.memory.limit
-    seen = _occupancy(case)
-    own = max(reserved, seen.own) if seen and seen.own else reserved + CONTEXT
-    others, capacity = max(0, total - free - own), total - (own - reserved)
-    if limit is not None and limit < capacity and reserved + wanted > 0.99 * limit:
-        capacity, name, others = limit, f"the {size(limit)} limit", 0
-    else:
-        name = f"the {size(total)} of " + (f"GPU {seen.gpu.index}" if seen else "its GPU")
-    if others >= BLAMED * total and figures.allocated + wanted <= capacity:
-        found = crowded_out(case, seen, others, total)
-        asked = f"It held {size(own)} of {name}, and asked for {size(wanted)} more"
+    needed = shares.tensors + shares.cache + wanted
+    if limit is not None and limit < shares.capacity and needed > 0.99 * limit:
+        return _own_memory(case, figures, limit, shares.of_the_limit(limit))
+    room = shares.capacity - shares.others
+    crowded = shares.others >= BLAMED * shares.total
+    if crowded and not _too_large_alone(case, figures, shares):
+        found = crowded_out(case, seen, shares.others, shares.total, plight_of(case, figures, room))
+        asked = f"It asked for {size(wanted)} more with {shares.of_the_gpu()}"
         return replace(found, evidence=[asked, *found.evidence])
-    if (figures.unused or 0) >= max(wanted, FRAGMENTED * capacity):
-        return fragmentation(case, figures, name)
-    found = own_tensors(case, figures, capacity, name)
-    rest = [f"Other processes hold {size(others)} of the GPU"] if others > 2 * CONTEXT else []
-    return replace(found, evidence=[*found.evidence, *rest])
+    found = _own_memory(case, figures, shares.capacity, shares.of_the_gpu())
+    if not crowded:
+        return found
+    alone = f"It would not fit if it had all of {shares.name}, either"
+    return replace(found, evidence=[*found.evidence, alone])
+
+
+def _own_memory(case: Case, figures: Figures, capacity: int, held: str) -> Explanation:
+    if (figures.unused or 0) >= max(figures.wanted or 0, FRAGMENTED * capacity):
+        return fragmentation(case, figures, held)
+    return own_tensors(case, figures, capacity, held)
+
+
+def _too_large_alone(case: Case, figures: Figures, shares: Shares) -> bool:
+    """By this rank's own figures, or by another rank that ran out of as much with no neighbour."""
+    plight = plight_of(case, figures, shares.capacity)
+    if max(shares.tensors + (figures.wanted or 0), plight.fixed if plight else 0) > shares.capacity:
+        return True
+    for rank in case.state.ranks:
+        theirs = _figures(rank.failure.error) if rank.failure else None
+        other = theirs and shares_of(theirs, occupancy(case.state, rank, rank.memory.gpu))
+        if (
+            theirs
+            and other
+            and other.tensors + other.cache + (theirs.wanted or 0) > shares.capacity
+        ):
+            return True
+    return False
 
 
 def _driver(case: Case) -> Explanation:
     """The driver gives no figures, so NVML's must do."""
     refused = "The CUDA driver refused the memory, and not torch's allocator"
     reserved = case.rank.memory.reserved or 0
-    seen = _occupancy(case) if reserved else _fullest(case)
+    seen, certain = _refusing_gpu(case)
     total, free = (seen.gpu.total, seen.gpu.free) if seen else (None, None)
     if seen is None or not total or free is None:
         cause = "device-oom" if "first_forward" in case.rank.completed else "gpu-occupied"
         evidence = [refused, "NVML does not show who holds the GPU"]
         return Explanation(cause, "ran out of GPU memory.", evidence, confidence="likely")
-    others = total - free - (seen.own or (reserved and reserved + CONTEXT))
-    reading = f"GPU {seen.gpu.index} has {size(free)} free of {size(total)}"
-    if free > NEARLY_FULL * total and case.passes("pin_memory"):
+    if seen.gpu.uuid != case.rank.memory.gpu:
+        reserved = 0
+    own = seen.own or (reserved and reserved + CONTEXT)
+    others, full = total - free - own, _is_full(seen.gpu)
+    evidence = [refused, f"GPU {seen.gpu.index} has {size(free)} free of {size(total)}"]
+    if not full and case.passes("pin_memory"):
         fixes = ["Set `pin_memory=False`, or use fewer DataLoader workers."]
         deed = "could not pin any more host memory."
-        return Explanation("host-oom", deed, [refused, reading], fixes, "likely")
+        return Explanation("host-oom", deed, evidence, fixes, "likely")
+    figures = Figures("driver", None)
     if others >= BLAMED * total:
-        found = crowded_out(case, seen, others, total)
-        sure = found.confidence if free <= NEARLY_FULL * total else "likely"
-        return replace(found, evidence=[refused, reading, *found.evidence], confidence=sure)
-    if free > NEARLY_FULL * total:
-        evidence = [refused, f"{reading} now, so whatever held it may have gone"]
+        plight = plight_of(case, figures, total - others - CONTEXT)
+        found = crowded_out(case, seen, others, total, plight)
+        if not certain:
+            evidence.append("The error does not say which GPU it is about, and several are full")
+        sure = found.confidence if full and certain else "likely"
+        return replace(found, evidence=[*evidence, *found.evidence], confidence=sure)
+    if not full:
+        evidence[-1] += " now, so whatever held it may have gone"
         return Explanation("gpu-occupied", "ran out of GPU memory.", evidence, confidence="likely")
-    allocated = case.rank.memory.allocated or 0
-    name = f"the {size(total)} of GPU {seen.gpu.index}"
-    found = own_tensors(case, Figures("driver", None, allocated=allocated), total - CONTEXT, name)
+    tensors = case.rank.memory.allocated or 0
+    shares = shares_of(Figures("driver", None, total, free, tensors, reserved - tensors), seen)
+    found = own_tensors(case, figures, total - CONTEXT, shares.of_the_gpu() if shares else None)
     cache = (
         f"cuBLAS and NCCL cannot use torch's cache: `torch.cuda.empty_cache()` before this line "
-        f"gives them up to {size(reserved - allocated)}."
+        f"gives them up to {size(reserved - tensors)}."
     )
-    fixes = [cache, *found.fixes] if reserved - allocated > CONTEXT else list(found.fixes)
-    return replace(found, evidence=[refused, reading, *found.evidence], fixes=fixes)
+    fixes = [cache, *found.fixes] if reserved - tensors > CONTEXT else list(found.fixes)
+    return replace(found, evidence=[refused, *found.evidence], fixes=fixes)
 
 
 def _host(case: Case, figures: Figures) -> Explanation:
@@ -108,11 +140,23 @@ def _occupancy(case: Case) -> Occupancy | None:
     return occupancy(case.state, case.rank, uuid)
 
 
-def _fullest(case: Case) -> Occupancy | None:
-    """A rank that could not even open a context cannot say on which GPU."""
-    node = case.state.nodes.get(case.rank.node)
-    gpus = [
-        gpu for gpu in (node.sample.gpus if node and node.sample else ()) if gpu.free is not None
-    ]
-    fullest = min(gpus, key=lambda gpu: gpu.free or 0, default=None)
-    return occupancy(case.state, case.rank, fullest.uuid) if fullest else None
+def _refusing_gpu(case: Case) -> tuple[Occupancy | None, bool]:
+    """The GPU that a driver's error is about, and whether no other could be."""
+    note, node = case.note(RanOut), case.state.nodes.get(case.rank.node)
+    readable = {g.uuid: g for g in (node.sample.gpus if node and node.sample else ()) if g.total}
+    uuids: Sequence[str | None] = note.candidates if note else ()
+    if not uuids:
+        uuids = [case.rank.memory.gpu] if case.rank.memory.reserved else list(readable)
+    candidates = [readable[uuid] for uuid in uuids if uuid in readable]
+    likeliest = [gpu for gpu in candidates if _is_full(gpu)] or candidates[:1]
+    if not likeliest:
+        return None, False
+    return occupancy(case.state, case.rank, likeliest[0].uuid), len(likeliest) == 1
+
+
+def _is_full(gpu: Gpu) -> bool:
+    return gpu.free is not None and gpu.free <= max(NEARLY_FULL * (gpu.total or 0), CONTEXT)
+
+
+def _figures(error: Error | None) -> Figures | None:
+    return next(filter(None, map(figures_of, chain(error))), None)

@@ -1,0 +1,76 @@
+"""Who held a GPU when torch's allocator refused a rank. The shares add up to the whole."""
+
+from dataclasses import dataclass
+
+from nbdist.diagnose.live.failures.oom.figures import Figures
+from nbdist.diagnose.memory import CONTEXT, Occupancy
+from nbdist.protocol.wording import size
+
+ROUNDING = 16 * 2**20  # torch's message gives four figures, each to a hundredth of a GiB
+
+
+@dataclass(frozen=True)
+class Shares:
+    name: str  # of the GPU
+    total: int
+    free: int
+    tensors: int
+    cache: int
+    context: int
+    measured: bool  # else `context` is assumed, and only its sum with `others` is known
+    others_name: str
+
+    @property
+    def own(self) -> int:
+        return self.tensors + self.cache + self.context
+
+    @property
+    def others(self) -> int:
+        return max(0, self.total - self.free - self.own)
+
+    @property
+    def capacity(self) -> int:
+        """For tensors, if the rank had the GPU to itself."""
+        return self.total - self.context
+
+    def of_the_gpu(self) -> str:
+        rest = {"context": self.context, self.others_name: self.others}
+        if not self.measured:
+            rest = {f"context and {self.others_name}": self.context + self.others}
+        parts = _listed({"tensors": self.tensors, "cache": self.cache, **rest})
+        return f"{size(self.free)} free. Of the {size(self.total)} of {self.name}, {parts}"
+
+    def of_the_limit(self, limit: int) -> str:
+        left = max(0, limit - self.tensors - self.cache)
+        parts = _listed({"tensors": self.tensors, "cache": self.cache})
+        return f"{size(left)} left. Of the {size(limit)} limit, {parts}"
+
+
+def shares_of(figures: Figures, seen: Occupancy | None) -> Shares | None:
+    """None if the error lacks its figures."""
+    total, free, tensors, cache = (
+        figures.total,
+        figures.free,
+        figures.allocated,
+        figures.unused or 0,
+    )
+    if total is None or free is None or tensors is None:
+        return None
+    outside = max(0, total - free - tensors - cache)
+    # The error's own figure is of that very moment. NVML's may be from before the last allocations.
+    process = figures.process or (seen.own if seen else None) or 0
+    measured = process > tensors + cache
+    context = process - tensors - cache if measured else CONTEXT
+    alone = seen is not None and seen.own is not None and not (seen.peers or seen.strangers)
+    if outside - context < ROUNDING or (alone and not measured):
+        context, measured = outside, measured or alone
+    name = f"GPU {seen.gpu.index}" if seen else "its GPU"
+    others_name = "other ranks" if seen and seen.peers and not seen.strangers else "other processes"
+    return Shares(name, total, free, tensors, cache, context, measured, others_name)
+
+
+def _listed(parts: dict[str, int]) -> str:
+    """Write `tensors took 1.3 GiB, cache 250 MiB and context 256 MiB`."""
+    (name, count), *rest = parts.items()
+    words = [f"{name} took {size(count)}", *(f"{n} {size(held)}" for n, held in rest if held)]
+    return " and ".join(filter(None, [", ".join(words[:-1]), words[-1]]))
