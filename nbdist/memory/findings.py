@@ -76,10 +76,12 @@ def _ran_out(trial: Trial) -> str:
 
 
 def _peak(trial: Trial) -> str:
-    known = [(rank.peak, rank.limit) for rank in trial.usage if rank.peak and rank.limit]
+    known = [(rank.peak, rank.limit, rank) for rank in trial.usage if rank.peak and rank.limit]
     if not known:
         return ""
-    peak, limit = max(known, key=lambda reading: reading[0] / reading[1])
+    peak, limit, usage = max(known, key=lambda reading: reading[0] / reading[1])
+    if usage.all_of_the_gpu:
+        return f" (peak {size(peak)} of the {size(limit)} that a GPU has left for tensors)"
     return f" (peak {size(peak)} of {size(limit)})"
 
 

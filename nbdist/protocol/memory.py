@@ -14,7 +14,7 @@ Part = Literal[
     "DDP and FSDP buffers",
     "activations",
     "temporaries",
-    "activations and temporaries",  # on CUDA without tracking: the rest that Python cannot see
+    "activations and temporaries",  # without tracking, which cannot tell them apart
     "other tensors",
     "workspaces and rounding",  # on CUDA: what the allocator has beyond the tensors
 ]

@@ -12,6 +12,7 @@ class Usage(Record, frozen=True):
     peak: int | None
     limit: int | None  # the rank's own, or less if its GPU has less room
     profile: tuple[int, ...] = ()  # live bytes at each point of the run, if they were recorded
+    all_of_the_gpu: bool = False  # the limit is all that the GPU has room for
 
 
 class CellTrial(Record, frozen=True):

@@ -1,5 +1,6 @@
 """How ranks, places, counts, sizes and times are written, everywhere."""
 
+import re
 import signal
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Mapping
@@ -38,6 +39,15 @@ def fold(values: Mapping[int, Value]) -> dict[Value, list[int]]:
     for rank in sorted(values):
         groups[values[rank]].append(rank)
     return dict(groups)
+
+
+def fold_messages(messages: Mapping[int, str]) -> dict[str, list[int]]:
+    """As `fold`, but messages that differ only in their rank's GPU are one, about `GPU N`."""
+    groups = fold({rank: re.sub(r"\bGPU \d+ has", "GPU N has", m) for rank, m in messages.items()})
+    return {
+        general if len({messages[rank] for rank in ranks}) > 1 else messages[ranks[0]]: ranks
+        for general, ranks in groups.items()
+    }
 
 
 def at(where: Frame | None) -> str:

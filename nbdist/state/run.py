@@ -12,11 +12,12 @@ from nbdist.protocol.verdict import Verdict
 from nbdist.state.gpu_owners import GpuOwners
 from nbdist.state.ledger import Ledger
 from nbdist.state.rank import RankState
-from nbdist.state.timeline import Mark, Point, Timeline
+from nbdist.state.timeline import Point, Timeline
 
 Status = Literal["starting", "running", "paused", "hung", "failed", "finished", "stopped"]
 
 TIMELINE_STEP = 0.2  # seconds; with many nodes, their samples share one point
+MOST_PLOTTED_AT_ONCE = 64  # ranks; with more, a point for each one's stage would cost too much
 
 
 @dataclass(frozen=True)
@@ -156,16 +157,11 @@ class RunState:
                 self.groups.setdefault(event.group.key, event.group)
             case ev.TimeoutChanged() if event.group in self.groups:
                 self.groups[event.group] = replace(self.groups[event.group], timeout=event.seconds)
-            case ev.StageEnded():
-                marked = sum(mark.stage == event.stage for mark in self.timeline.marks)
-                if marked < rank.completed.count(event.stage):
-                    self.timeline.marks.append(Mark(self.now, event.stage))
+            case ev.StageEnded() | ev.StageAmended():
+                stage = rank.stages[-1].stage
+                new = self.timeline.mark(stage, rank.completed.count(stage), self.now)
+                if new or len(self.ranks) <= MOST_PLOTTED_AT_ONCE:
                     self._plot()  # or a quick stage's memory would show after its mark
-            case ev.StageAmended():
-                marks = self.timeline.marks
-                if marks and marks[-1].stage == event.ended.stage:
-                    marks[-1] = Mark(self.now, event.ended.stage)
-                    self._plot()
             case ev.Failed() | ev.Exited():
                 if rank.phase in ("failed", "dead") and rank.rank not in self.broken:
                     self.broken.append(rank.rank)

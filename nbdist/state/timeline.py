@@ -29,6 +29,19 @@ class Timeline:
         self.of_tensors, self.points = True, []
         self.thinned += 1
 
+    def mark(self, stage: str, occurrence: int, now: float) -> bool:
+        """A mark is where the last rank has ended its stage, so all of the stage lies before it.
+
+        Returns whether this rank is the first. `occurrence` counts from 1.
+        """
+        same = [index for index, mark in enumerate(self.marks) if mark.stage == stage]
+        if len(same) < occurrence:
+            self.marks.append(Mark(now, stage))
+            return True
+        moved = same[occurrence - 1]
+        self.marks[moved:] = [Mark(now, mark.stage) for mark in self.marks[moved:]]
+        return False
+
     def add(self, point: Point) -> None:
         self.points.append(point)
         if len(self.points) > MAX_POINTS:

@@ -134,9 +134,9 @@ def _gpu_gauge(state: RunState, node: NodeState, gpu: Gpu) -> Gauge:
         if gpu.uuid and rank.memory.gpu == gpu.uuid
         if rank.memory.reserved or rank.rank in listed
     ]
-    ranks = listed | {rank.rank for rank in ours}
     # Whether a rank was there at the time of the reading, which may be older than its end.
     living = [r for r in ours if r.rank in listed or not (r.exit or node.cleared)]
+    ranks = listed | {rank.rank for rank in ours if not node.cleared}
     limits = [rank.memory.limit for rank in living if rank.memory.limit]
     stale = ["its node is lost, so this is an old reading"] if _is_lost(state, node) else []
     reasons: dict[str, list[str]] = {}

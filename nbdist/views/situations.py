@@ -3,7 +3,7 @@
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
-from nbdist.protocol.wording import at, clip, counted, duration, fold, sentence, size
+from nbdist.protocol.wording import at, clip, counted, duration, fold, fold_messages, sentence, size
 from nbdist.state import RankState, RunState
 from nbdist.views.phrases import (
     TONES,
@@ -39,6 +39,8 @@ def failures(state: RunState) -> list[Situation]:
     victims = set(state.broken) - culprits if culprits else set()
     order = {rank: (rank in victims, index) for index, rank in enumerate(state.broken)}
     told = {rank: _failure(state.ranks[rank], victim=rank in victims) for rank in state.broken}
+    traces = fold_messages({rank: trace for rank, (_, _, trace) in told.items()})
+    told = {rank: (*told[rank][:2], trace) for trace, ranks in traces.items() for rank in ranks}
     groups = sorted(fold(told).items(), key=lambda group: min(map(order.__getitem__, group[1])))
     return _capped(
         [

@@ -34,7 +34,7 @@ def test_a_fine_tune_is_stepped_runs_out_of_memory_and_is_bisected(lab, tiny_mod
     expect(bar).to_contain_text("this notebook's kernel")
     for stage in (*STAGES.split(), "optimizer_step"):
         lab.click("Step")
-        expect(lab.dashboard.locator(".status")).to_contain_text(f"after {stage}")
+        expect(lab.dashboard.locator(".status")).to_contain_text(f"PAUSED after {stage}")
         if stage == "model_load":
             expect(lab.dashboard).to_contain_text(re.compile(r"\+1\.\d MiB of tensors"))
     expect(bar).to_contain_text(re.compile("rank 0.*tensors.*cache.*context"))

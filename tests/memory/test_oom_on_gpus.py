@@ -187,6 +187,19 @@ def test_ranks_piling_on_gpu_0(hidden):
     assert "frees 24.0 GiB" in advice(verdict)
 
 
+def test_ranks_that_share_a_gpu_on_purpose_run_out_of_their_own_memory():
+    def sharing(state):
+        state.shares_gpus = True
+
+    now, peer = [gpu(0, ours(0, 23.5), ours(1, 24))], RankMemory(None, "GPU-0", GIB, gib(23.5))
+    message = allocator_error(1, 0.5, 23)
+    verdict = judge(message, now, held=(23, 23.1), weights=1, peer=peer, before_failing=sharing)
+    assert (verdict.cause, verdict.ranks) == ("device-oom", [0])
+    assert "the ranks that share it 24.0 GiB" in verdict.summary
+    assert adds_up(verdict.summary)
+    assert verdict.fixes[0].startswith("Halve the batch size")
+
+
 def test_the_driver_refuses_a_context_on_a_full_gpu():
     full = [gpu(0, GpuProcess(8812, gib(47.9), "python serve.py")), gpu(1)]
     verdict = judge(DRIVER, full, before=full, stage="startup")

@@ -10,6 +10,7 @@ import pytest
 import nbdist
 from nbdist import NbdistError, api
 from nbdist.views.gauges import gauges
+from nbdist.views.situations import failures
 from tests.memory.figures import adds_up
 from tests.support import launch, rerun
 
@@ -75,6 +76,9 @@ def test_the_headline_the_bars_and_the_breakdown_agree(ranks):
     rows = {"tensors": report.ranks[1].now.total, **report.beside[1]}
     assert bars(ranks)[1] == {name: rows[name] for name in ("tensors", "cache", "context")}
     assert "context 256 MiB" in verdict.summary
+    assert report.ranks[1].now.of("activations and temporaries") >= 2 * 24 * 16 * MIB
+    assert sum("raised OutOfMemoryError" in line for line in verdict.evidence) == 1
+    assert len(failures(ranks.state)) == 1
 
 
 def test_the_gpu_that_refused_is_blamed_and_the_advice_works(ranks, hold):

@@ -9,7 +9,7 @@ from nbdist.views.html import sections
 from nbdist.views.text import status_text
 from tests.standins.nvml import GIB, NO_PERMISSION, NOT_SUPPORTED, FakeGpu
 from tests.support import launch, write_script
-from tests.views.runs import MIB, gpu, hold, sample, send, started
+from tests.views.runs import MIB, complete, gpu, hold, sample, send, started
 
 
 def gpu_panel(cluster, ready):
@@ -127,3 +127,16 @@ def test_a_rank_under_the_hosts_pid_is_recognised_and_stays_so_while_it_grows():
     assert (shares(state), state.host_pids) == (OURS, {77})
     sample(state, GIB, listed(30 * GIB))  # the rank has yet to say so
     assert shares(state).keys() == OURS.keys()
+
+
+def test_a_slow_ranks_weights_are_plotted_before_the_mark_of_their_stage():
+    state = started(2, "cuda")
+    for rank in (0, 1):
+        state.now += 1
+        hold(state, rank, 5 * GIB)
+        complete(state, "model_load", to=[rank])
+        complete(state, "lora_wrap", to=[rank])
+    load, lora = state.timeline.marks
+    before = [point.used for point in state.timeline.points if point.time <= load.time]
+    assert before[-1] == {0: 5 * GIB, 1: 5 * GIB}
+    assert (load.stage, lora.stage, load.time <= lora.time) == ("model_load", "lora_wrap", True)

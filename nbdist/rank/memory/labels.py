@@ -26,10 +26,14 @@ def visible_tensors(device: str, buckets: Set[tuple[int, int]]) -> Ledger:
         if issubclass(type(item), torch.Tensor):
             for tensor in plain_tensors(item):
                 storage = storage_of(tensor, device)
-                if storage is not None and ledger.find(storage) is None:
-                    bucket = (storage.data_ptr(), storage.nbytes()) in buckets
-                    part: Part = "DDP and FSDP buffers" if bucket else "other tensors"
-                    ledger.enter(storage, Block.of(storage, tensor, part))
+                if storage is None:
+                    continue
+                if (block := ledger.find(storage)) is None:
+                    ledger.enter(storage, block := Block.of(storage, tensor, "other tensors"))
+                if (storage.data_ptr(), storage.nbytes()) in buckets:
+                    block.part = "DDP and FSDP buffers"
+                elif item.requires_grad and not isinstance(item, torch.nn.Parameter):
+                    block.part = "activations and temporaries"
     return ledger
 
 

@@ -45,11 +45,11 @@ class Trials(Observer):
 
     @question
     def trial_usage(self) -> Usage:
-        memory = self.rank.memory()
-        limits = [limit for limit in (memory.limit, self._room_on_gpu()) if limit is not None]
+        memory, room = self.rank.memory(), self._room_on_gpu()
+        limit = min((limit for limit in (memory.limit, room) if limit is not None), default=None)
         recorded, self._allocations = self._allocations, None
         profile = recorded.profile() if recorded else self.rank.memory_watch.profile
-        return Usage(memory.peak, min(limits, default=None), profile)
+        return Usage(memory.peak, limit, profile, room is not None and limit == room)
 
     def _room_on_gpu(self) -> int | None:
         cuda = started_cuda()
@@ -77,7 +77,7 @@ class Trials(Observer):
                 with self._leaving_room(leave_room) as limit, self._voting(key) as votes:
                     error = self._run(code, name, value, repeats)
                 usage = self.trial_usage()
-                usage = replace(usage, limit=limit or usage.limit)
+                usage = replace(usage, limit=limit, all_of_the_gpu=False) if limit else usage
             finally:
                 wrappers.reset(training)
                 gc.collect()

@@ -11,7 +11,7 @@ from nbdist.diagnose.live.failures.rules import explain
 from nbdist.diagnose.live.findings import finding
 from nbdist.diagnose.live.hangs import describe_wait
 from nbdist.protocol.verdict import Outcome, Verdict
-from nbdist.protocol.wording import fold, name_ranks, sentence
+from nbdist.protocol.wording import fold_messages, name_ranks, sentence
 from nbdist.state import RunState
 
 MAX_WORDINGS = 4
@@ -35,7 +35,7 @@ def _verdict(state: RunState, group: list[tuple[Case, Explanation]], outcome: Ou
         case, found = next((p for p in group if p[0].rank.rank == found.ranks[0]), (case, found))
     ranks = [case.rank.rank for case, _ in group] if found.ranks is None else list(found.ranks)
     evidence = list(found.evidence)
-    wordings = fold({case.rank.rank: case.headline for case, _ in group if case.error})
+    wordings = fold_messages({case.rank.rank: case.headline for case, _ in group if case.error})
     exits = case.error is not None and case.error.type == "SystemExit"
     if not exits and (len(wordings) > 1 or case.headline not in found.deed):
         raised = [

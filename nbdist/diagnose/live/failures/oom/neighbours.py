@@ -23,7 +23,7 @@ def crowded_out(
 ) -> Explanation:
     """`held` is what is neither free nor this rank's. `plight` is the rank's in what is left."""
     batch_matters = plight is not None and plight.batch_matters
-    if seen is not None and sum(seen.peers.values()) >= held / 2:
+    if seen is not None and not case.state.shares_gpus and sum(seen.peers.values()) >= held / 2:
         return _piling(case, seen, batch_matters=batch_matters)
     name = f"GPU {seen.gpu.index}" if seen else "its GPU"
     strangers = _strangers(case, seen)[:3] if seen else ()

@@ -35,13 +35,13 @@ def out_of_memory(case: Case) -> Explanation | None:
 
 def _allocator(case: Case, figures: Figures) -> Explanation:
     seen, wanted, limit = _occupancy(case), figures.wanted or 0, case.rank.memory.limit
-    shares = shares_of(figures, seen)
+    shares = _shares(case, figures, seen)
     if shares is None:
         return replace(own_tensors(case, figures, None, None), confidence="likely")
     needed = shares.tensors + shares.cache + wanted
     if limit is not None and limit < shares.capacity and needed > 0.99 * limit:
         return _own_memory(case, figures, limit, shares.of_the_limit(limit))
-    room = shares.capacity - shares.others
+    room = shares.capacity - shares.others // shares.sharers
     crowded = shares.others >= BLAMED * shares.total
     if crowded and not _too_large_alone(case, figures, shares):
         found = crowded_out(case, seen, shares.others, shares.total, plight_of(case, figures, room))
@@ -67,7 +67,7 @@ def _too_large_alone(case: Case, figures: Figures, shares: Shares) -> bool:
         return True
     for rank in case.state.ranks:
         theirs = _figures(rank.failure.error) if rank.failure else None
-        other = theirs and shares_of(theirs, occupancy(case.state, rank, rank.memory.gpu))
+        other = theirs and _shares(case, theirs, occupancy(case.state, rank, rank.memory.gpu))
         if (
             theirs
             and other
@@ -90,7 +90,8 @@ def _driver(case: Case) -> Explanation:
     if seen.gpu.uuid != case.rank.memory.gpu:
         reserved = 0
     own = seen.own or (reserved and reserved + CONTEXT)
-    others, full = total - free - own, _is_full(seen.gpu)
+    partners = sum(seen.peers.values()) if case.state.shares_gpus else 0
+    others, full = total - free - own - partners, _is_full(seen.gpu)
     evidence = [refused, f"GPU {seen.gpu.index} has {size(free)} free of {size(total)}"]
     if not full and case.passes("pin_memory"):
         fixes = ["Set `pin_memory=False`, or use fewer DataLoader workers."]
@@ -108,7 +109,7 @@ def _driver(case: Case) -> Explanation:
         evidence[-1] += " now, so whatever held it may have gone"
         return Explanation("gpu-occupied", "ran out of GPU memory.", evidence, confidence="likely")
     tensors = case.rank.memory.allocated or 0
-    shares = shares_of(Figures("driver", None, total, free, tensors, reserved - tensors), seen)
+    shares = _shares(case, Figures("driver", None, total, free, tensors, reserved - tensors), seen)
     found = own_tensors(case, figures, total - CONTEXT, shares.of_the_gpu() if shares else None)
     cache = (
         f"cuBLAS and NCCL cannot use torch's cache: `torch.cuda.empty_cache()` before this line "
@@ -156,6 +157,10 @@ def _refusing_gpu(case: Case) -> tuple[Occupancy | None, bool]:
 
 def _is_full(gpu: Gpu) -> bool:
     return gpu.free is not None and gpu.free <= max(NEARLY_FULL * (gpu.total or 0), CONTEXT)
+
+
+def _shares(case: Case, figures: Figures, seen: Occupancy | None) -> Shares | None:
+    return shares_of(figures, seen, sharing=case.state.shares_gpus)
 
 
 def _figures(error: Error | None) -> Figures | None:

@@ -1,6 +1,6 @@
 """Who held a GPU when torch's allocator refused a rank. The shares add up to the whole."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from nbdist.diagnose.live.failures.oom.figures import Figures
 from nbdist.diagnose.memory import CONTEXT, Occupancy
@@ -19,6 +19,8 @@ class Shares:
     context: int
     measured: bool  # else `context` is assumed, and only its sum with `others` is known
     others_name: str
+    sharers: int = 1  # ranks that are on this GPU on purpose
+    partners: int = 0  # what the others of those hold
 
     @property
     def own(self) -> int:
@@ -26,18 +28,19 @@ class Shares:
 
     @property
     def others(self) -> int:
-        return max(0, self.total - self.free - self.own)
+        return max(0, self.total - self.free - self.own - self.partners)
 
     @property
     def capacity(self) -> int:
-        """For tensors, if the rank had the GPU to itself."""
-        return self.total - self.context
+        """For tensors, if the rank had the GPU to itself, or an equal share of it."""
+        return self.total // self.sharers - self.context
 
     def of_the_gpu(self) -> str:
         rest = {"context": self.context, self.others_name: self.others}
         if not self.measured:
             rest = {f"context and {self.others_name}": self.context + self.others}
-        parts = _listed({"tensors": self.tensors, "cache": self.cache, **rest})
+        ours = {"tensors": self.tensors, "cache": self.cache}
+        parts = _listed({**ours, **rest, "the ranks that share it": self.partners})
         return f"{size(self.free)} free. Of the {size(self.total)} of {self.name}, {parts}"
 
     def of_the_limit(self, limit: int) -> str:
@@ -46,8 +49,8 @@ class Shares:
         return f"{size(left)} left. Of the {size(limit)} limit, {parts}"
 
 
-def shares_of(figures: Figures, seen: Occupancy | None) -> Shares | None:
-    """None if the error lacks its figures."""
+def shares_of(figures: Figures, seen: Occupancy | None, *, sharing: bool) -> Shares | None:
+    """None if the error lacks its figures. `sharing` is for `--share-gpu`."""
     total, free, tensors, cache = (
         figures.total,
         figures.free,
@@ -66,7 +69,14 @@ def shares_of(figures: Figures, seen: Occupancy | None) -> Shares | None:
         context, measured = outside, measured or alone
     name = f"GPU {seen.gpu.index}" if seen else "its GPU"
     others_name = "other ranks" if seen and seen.peers and not seen.strangers else "other processes"
-    return Shares(name, total, free, tensors, cache, context, measured, others_name)
+    shares = Shares(name, total, free, tensors, cache, context, measured, others_name)
+    if not sharing:
+        return shares
+    # Ranks grow together, so NVML's figure for them is too old. That for other processes is not.
+    strangers = sum(process.used or 0 for process in seen.strangers) if seen else 0
+    sharers = 1 + len(seen.peers) if seen else 1
+    partners = max(0, shares.others - strangers)
+    return replace(shares, sharers=sharers, partners=partners, others_name="other processes")
 
 
 def _listed(parts: dict[str, int]) -> str:
