@@ -97,6 +97,8 @@ class Collectives(Observer):
             if member.replacement is not None:
                 given["process_group"] = member.replacement.boxed()
             if call is not None and call.enqueued and signature.gpu is not None:
+                if signature.tensors:  # a barrier may choose another GPU
+                    member.gpu = signature.gpu
                 with self.rank.device.queue.issuing(call, signature.gpu):
                     self.rank.device.refresh()
                     return operator.redispatch(keys & self._below, *given.values())

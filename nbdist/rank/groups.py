@@ -19,7 +19,7 @@ from msgspec.structs import replace
 from nbdist.protocol.events import GroupJoined, TimeoutChanged
 from nbdist.protocol.records import Group
 from nbdist.rank.nccl import C10D as C10D
-from nbdist.rank.nccl import harmless_watchdog, has_failed
+from nbdist.rank.nccl import harmless_watchdog, has_failed, nccl_backends
 from nbdist.rank.observer import Observer
 from nbdist.rank.patching import wrap
 
@@ -31,6 +31,7 @@ LONG_TIMEOUT = timedelta(days=24)
 class Membership:
     group: Group
     sockets: dict[int, int] = field(default_factory=dict)  # gloo's: descriptor to inode
+    gpu: int | None = None  # where its NCCL collectives have run
     replacement: Any = None  # the ProcessGroup that takes its calls since a recovery
 
 
@@ -140,7 +141,9 @@ class Groups(Observer):
         ranks = tuple(given["global_ranks_in_group"] or range(given["group_size"]))
         timeout = self._own_timeout or given.get("timeout")
         given["timeout"] = LONG_TIMEOUT
-        splits = backend not in ("gloo", "fake") and self._meet_in_split(None, "new_group")
+        lazy = getattr(given.get("backend_options"), "lazy_init", False) or "lazy" in backend
+        on_nccl = "nccl" in backend or backend == "undefined"
+        splits = on_nccl and not lazy and self._meet_in_split(None, "new_group")
         if self.rank.plan.rank not in ranks or backend == "fake" or not timeout:
             return call(*bound.args, **bound.kwargs)
         member = self.by_name[name] = Membership(self._announce(name, ranks, backend, timeout))
@@ -166,9 +169,12 @@ class Groups(Observer):
 
     def _meet_in_split(self, parent: Any, op: str) -> bool:
         """With a `device_id`, NCCL splits the parent, and all of the parent's ranks take part."""
-        c10d = sys.modules[C10D]
-        parent = parent or c10d.GroupMember.WORLD
-        if parent is None or not parent.bound_device_id or not c10d._get_split_source(parent):
+        parent = parent or sys.modules[C10D].GroupMember.WORLD
+        if (
+            not hasattr(parent, "bound_device_id")
+            or not parent.bound_device_id
+            or not nccl_backends(parent)
+        ):
             return False
         if (member := self.membership(parent)) is None:
             return False

@@ -14,7 +14,7 @@ from typing import Any
 
 from nbdist.errors import NbdistError
 from nbdist.protocol.events import CallAborted, Recovered, WeightsRestored
-from nbdist.rank.groups import C10D, LONG_TIMEOUT
+from nbdist.rank.groups import C10D, LONG_TIMEOUT, Membership
 from nbdist.rank.nccl import backends_of, harmless_watchdog, is_nccl, nccl_backends
 from nbdist.rank.observer import Observer, question
 from nbdist.rank.weights_backup import WeightsBackup
@@ -73,6 +73,7 @@ class Recovery(Observer):
                 prefixed = c10d.PrefixStore(f"nbdist/recovery{attempt}/{member.group.key}", store)
                 with self.rank.groups.noting_sockets(member):
                     member.replacement = _twin(group, prefixed)
+                _connect(member, prefixed)
         for wrapper in self.rank.wrappers:
             if hasattr(wrapper, "_update_process_group"):  # DDP, which may be mid-reduction
                 wrapper._update_process_group(wrapper.process_group)
@@ -115,11 +116,19 @@ def _twin(group: Any, store: Any) -> Any:
         kind = kinds.NCCL if is_nccl(name) else kinds.GLOO
         twin._set_default_backend(kind)
         twin._register_backend(device, kind, backends[name])
-    if group.bound_device_id is not None:
-        # Or the next call would connect, and no abort frees a rank that waits for that.
-        for backend in nccl_backends(twin):
-            backend.eager_connect_single_device(group.bound_device_id)
     return twin
+
+
+def _connect(member: Membership, store: Any) -> None:
+    """Or NCCL would connect in the next call, and no abort frees a rank that waits for that."""
+    twin, torch = member.replacement, sys.modules["torch"]
+    device = twin.bound_device_id
+    if device is None and member.gpu is not None:
+        device = torch.device("cuda", member.gpu)
+    for backend in nccl_backends(twin):
+        store.set(f"knows-gpu/{twin.rank()}", str(device is not None))
+        if all(store.get(f"knows-gpu/{rank}") == b"True" for rank in range(twin.size())):
+            backend.eager_connect_single_device(device)
 
 
 def _backend_like(original: Any, store: Any, rank: int, size: int) -> Any:

@@ -117,7 +117,7 @@ def test_a_rank_is_diagnosed_and_answers_whatever_it_waits_in(run, name):
 
 
 def test_the_node_answers_for_a_rank_that_waits_with_the_gil(run):
-    wait = "torch.UntypedStorage(4).copy_(total.untyped_storage())"
+    wait = "import ctypes; ctypes.PyDLL(None).cudaDeviceSynchronize()"
     cluster = run(ALONE.format(options="", wait=wait))
     verdict = cluster.why()
     assert (verdict.outcome, verdict.cause) == ("hung", "collective-mismatch")

@@ -8,11 +8,11 @@ from tests.support import marked_line
 START = """
 from datetime import timedelta
 fixed = "fixed" in sys.argv
-dist.init_process_group("gloo")
-t = torch.ones(4)
+dist.init_process_group(backend)
+t = torch.ones(4, device=device)
 """
 DDP_START = """
-model = DDP(nn.Linear(4, 2))
+model = DDP(nn.Linear(4, 2).to(device))
 optimizer = torch.optim.SGD(model.parameters())
 torch.manual_seed(rank)
 """
@@ -72,7 +72,7 @@ for wanted in (True, True, fixed or not rank):
         + """
 for steps in (4, 4 if fixed else 4 - rank):
     for step in range(steps):
-        model(torch.randn(3, 4)).sum().backward()
+        model(torch.randn(3, 4, device=device)).sum().backward()
         optimizer.step()
     dist.barrier()  # <- here
 """,
@@ -99,7 +99,7 @@ dist.all_reduce(t)
         + """
 with model.join(enable=fixed):
     for step in range(4 - rank):
-        model(torch.randn(3, 4)).sum().backward()
+        model(torch.randn(3, 4, device=device)).sum().backward()
         optimizer.step()
 dist.barrier()  # <- here
 """,
@@ -107,9 +107,9 @@ dist.barrier()  # <- here
     "only rank 0 evaluates the wrapped model": (
         *(2, "hung", [0], "first_forward", "model.module"),
         """
-model = DDP(nn.BatchNorm1d(4))
+model = DDP(nn.BatchNorm1d(4).to(device))
 if rank == 0:
-    (model.module if fixed else model)(torch.randn(3, 4))  # <- here
+    (model.module if fixed else model)(torch.randn(3, 4, device=device))  # <- here
 dist.barrier()
 """,
     ),
@@ -146,7 +146,7 @@ dist.barrier()
         + """
 def train_step(text):
     try:
-        model(torch.randn(3, 4) * float(text)).sum().backward()
+        model(torch.randn(3, 4, device=device) * float(text)).sum().backward()
     except Exception:
         print("skipped")
 for text in ("1", "n/a" if rank and not fixed else "2", "3"):
@@ -171,22 +171,27 @@ dist.all_reduce(t)
         *(2, "hung", [0], "after_init_process_group", "new_group"),
         """
 if fixed or rank == 0:
-    dist.new_group([0, 1])  # <- here
+    dist.new_group([0, 1], backend="gloo")  # <- here
 dist.barrier()
 """,
     ),
     "a ring of recvs": (
         *(3, "hung", [0, 1, 2], "after_init_process_group", "batch_isend_irecv"),
         """
-sending = dist.isend(t.clone(), (rank + 1) % 3) if fixed else None
-dist.recv(t, (rank - 1) % 3)  # <- here
-sending.wait() if fixed else dist.send(t, (rank + 1) % 3)
+if fixed:
+    send = dist.P2POp(dist.isend, t.clone(), (rank + 1) % 3)
+    for work in dist.batch_isend_irecv([send, dist.P2POp(dist.irecv, t, (rank - 1) % 3)]):
+        work.wait()
+else:
+    dist.recv(t, (rank - 1) % 3)  # <- here
+    dist.send(t, (rank + 1) % 3)
 """,
     ),
     "shapes, on which gloo aborts": (
         *(3, "failed", [2], "after_init_process_group", "[4096]"),
         """
-dist.all_reduce(torch.ones(4096 if rank == 2 and not fixed else 8))  # <- here
+size = 4096 if rank == 2 and not fixed else 8
+dist.all_reduce(torch.ones(size, device=device))  # <- here
 """,
     ),
     "dtypes of one width": (
@@ -217,8 +222,10 @@ def verdict_of(cluster):
 
 
 @pytest.mark.parametrize("name", CASES)
-def test_a_mismatch_is_named_and_its_fix_works(start, name):
+def test_a_mismatch_is_named_and_its_fix_works(start, device, name):
     nproc, outcome, culprits, stage, words, source = CASES[name]
+    if device == "cuda" and outcome == "failed":
+        outcome = "hung"  # NCCL does not check the sizes
     cluster = start(START + source, nproc=nproc)
     cluster.resume()
     cluster.wait_for(lambda state: state.verdict and state.verdict.ranks == culprits, timeout=10)
@@ -231,7 +238,7 @@ def test_a_mismatch_is_named_and_its_fix_works(start, name):
 
 
 def test_a_rank_that_never_reaches_init(start):
-    verdict = verdict_of(start("if rank == 0: dist.init_process_group('gloo')"))
+    verdict = verdict_of(start("if rank == 0: dist.init_process_group(backend); dist.barrier()"))
     assert (verdict.outcome, verdict.cause, verdict.ranks) == ("hung", "rendezvous-failed", [1])
 
 
@@ -266,7 +273,10 @@ def test_a_wait_that_outlasts_a_timeout_blames_the_slow_rank(start, tmp_path, ow
 
 HEALTHY = {
     "asynchronous calls in opposite orders": """
-groups = [dist.new_group(), dist.new_group()][:: 1 - 2 * rank]
+groups = [dist.new_group(), dist.new_group()]
+for group in groups:
+    dist.barrier(group)  # NCCL connects in a group's first call, which blocks
+groups = groups[:: 1 - 2 * rank]
 first = dist.all_reduce(t, group=groups[0], async_op=True)
 time.sleep(1.5)
 dist.all_reduce(t.clone(), group=groups[1])
@@ -274,18 +284,20 @@ first.wait()
 """,
     "one collective from two lines, in shapes that pair": """
 if rank == 0:
-    dist.all_reduce(torch.ones(2, 2))
+    dist.all_reduce(torch.ones(2, 2, device=device))
 else:
-    dist.all_reduce(torch.ones(4))
+    dist.all_reduce(torch.ones(4, device=device))
 dist.all_gather_object([None, None], "x" * 100 * rank)
-dist.all_to_all_single(torch.ones(2 + 2 * rank), torch.ones(3), [1 + rank] * 2, [1, 2])
+received, sent = torch.ones(2 + 2 * rank, device=device), torch.ones(3, device=device)
+dist.all_to_all_single(received, sent, [1 + rank] * 2, [1, 2])
 """,
     "a recv from any rank": """
+on_cpu = dist.new_group(backend="gloo")  # NCCL cannot
 if rank == 0:
-    dist.recv(t)
+    dist.recv(t.cpu(), group=on_cpu)
 else:
     time.sleep(1.5)
-    dist.send(t, 0)
+    dist.send(t.cpu(), 0, group=on_cpu)
 """,
     "a thread that waits while the main one works": """
 import threading
@@ -306,7 +318,7 @@ def test_a_look_alike_is_not_accused(start, name):
     assert (verdict_of(cluster).outcome, cluster.state.status) == ("ok", "finished")
 
 
-SUM = "total = torch.tensor(rank + 1); dist.all_reduce(total); total"
+SUM = "total = torch.tensor(rank + 1, device=device); dist.all_reduce(total); total"
 
 
 def test_an_interrupt_frees_a_hung_script_for_inspection_only(start):
@@ -317,7 +329,7 @@ def test_an_interrupt_frees_a_hung_script_for_inspection_only(start):
     assert cluster.eval(SUM) == [3, 3]
     first, second = cluster.eval("""
 optimizer.zero_grad()
-model(torch.full((1, 4), rank * 2.0)).sum().backward()
+model(torch.full((1, 4), rank * 2.0, device=device)).sum().backward()
 model.module.weight.grad.tolist()
 """)
     assert first == second == [[1.0] * 4] * 2
@@ -328,14 +340,15 @@ model.module.weight.grad.tolist()
 def test_a_stuck_cell_is_freed_twice_and_the_script_goes_on(start):
     source = """
 from torch.distributed.fsdp import fully_shard
-model = fully_shard(nn.Linear(4, 2))
+model = fully_shard(nn.Linear(4, 2).to(device))
 pair = dist.new_group([0, 1])
+dist.all_reduce(t, group=pair)
 model(t + rank).square().sum().backward()
 dist.barrier(pair)
 """
     cluster = start(START + source)
     cluster.step("first_forward")
-    for stuck in ("dist.all_reduce(t * 100)", "dist.barrier(pair)"):
+    for stuck in ("dist.all_reduce(t * 100); t.tolist()", "dist.barrier(pair)"):
         assert cluster.execute(stuck, [0]).pending == {0}
         assert cluster.why().cause == "collective-mismatch"
         with pytest.raises(nbdist.NbdistError, match="still in an earlier cell"):
@@ -346,10 +359,11 @@ dist.barrier(pair)
 
 
 def test_a_call_left_behind_by_a_cell_never_pairs_with_a_later_one(start):
-    cluster = start(START)
+    cluster = start(START + "dist.barrier()")
     cluster.resume()
-    cluster.execute("stale = dist.all_reduce(torch.tensor(100), async_op=True)", [0])
-    assert cluster.eval(SUM) == [3, 3]
+    for rank in (0, 1):
+        assert not cluster.execute("stale = dist.all_reduce(t, async_op=True)", [rank]).pending
+        assert cluster.eval(SUM) == [3, 3]
 
 
 def test_recovery_with_a_dead_rank_says_so_and_offers_a_restart(start):

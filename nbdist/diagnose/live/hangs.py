@@ -54,12 +54,18 @@ def _has_left(rank: RankState, wait: Wait) -> bool:
     return not rank.busy or wait.call.group in rank.destroyed
 
 
+def _never_joined(state: RunState, waiter: int, absent: list[int]) -> bool:
+    """On NCCL, init_process_group may return at once, and the first collective waits instead."""
+    joined = "init_process_group" in state.ranks[waiter].completed
+    return joined and not any(state.ranks[r].issued for r in absent)
+
+
 def absence_verdict(state: RunState, wait: Wait, absent: list[int], outcome: Outcome) -> Verdict:
     """Some ranks went their way without a call that the others made."""
     call, waiting = wait.call, list(wait.ranks)
     in_cell = state.ranks[waiting[0]].cell is not None
     evidence = [describe_wait(state, wait), *whereabouts(state, absent)]
-    if call.op == "init_process_group":
+    if call.op == "init_process_group" or _never_joined(state, waiting[0], absent):
         summary = f"{name_ranks(absent)} ended without calling init_process_group."
         fixes = ["Call init_process_group on every rank, before any branch on the rank."]
         return finding(
