@@ -180,6 +180,8 @@ class RemoteSession(NetworkedSession):
         way_out = "say how much the search may take with --memory-limit."
         if spec.device == "cpu":
             return ev.LaunchFailed("user-error", f"CPU ranks would exhaust {host}'s RAM: {way_out}")
+        if spec.shared_gpus:
+            return ev.LaunchFailed("user-error", f"The ranks share {host}'s GPUs: {way_out}")
         return None
 
     def _start_ranks(self, store: tuple[str, int] | None) -> None:

@@ -13,7 +13,7 @@ from nbdist.errors import NbdistError, RankError
 from nbdist.memory.findings import Subject
 from nbdist.memory.knob import Range
 from nbdist.memory.remedies import with_build
-from nbdist.memory.room import neighbours, unlimited_ranks
+from nbdist.memory.room import EQUAL_SHARES, equal_shares, neighbours, unlimited_ranks
 from nbdist.memory.search import Trial
 from nbdist.protocol.records import innermost_user_frame
 from nbdist.protocol.trials import CellTrial
@@ -42,8 +42,12 @@ class Reruns:
         self._check_ranks()
         with cluster.lock:
             ours = {rank.pid for rank in cluster.state.ranks if rank.pid} | cluster.state.host_pids
-        self._neighbours = neighbours(spec, ours=ours)
-        self.subject = Subject(span, "cell", steps, notes=self._neighbours, opens=False)
+            held = {rank.rank: rank.memory for rank in cluster.state.ranks}
+        self._neighbours = notes = neighbours(spec, ours=ours)
+        self._shares = equal_shares(spec, held)
+        if self._shares:
+            notes = (*notes, EQUAL_SHARES)
+        self.subject = Subject(span, "cell", steps, notes=notes, opens=False)
 
     def make_room(self) -> None:
         """The trials run on the ranks that hold the memory."""
@@ -62,6 +66,7 @@ class Reruns:
             "repeats": subject.steps,
             "key": uuid.uuid4().hex,
             "leave_room": bool(self._neighbours),
+            "shares": [self._shares.get(rank) for rank in range(cluster.spec.nproc)],
         }
         try:
             request = cluster.request("try_cell", arguments, None, interrupt_if_cancelled)

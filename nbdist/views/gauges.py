@@ -171,7 +171,7 @@ def _gpu_shares(gpu: Gpu, ours: Sequence[RankState]) -> list[Share]:
     unmatched = {rank.rank for rank in ours} - {process.rank for process in processes}
     others = [p for p in processes if p.rank is None and (p.command or not unmatched)]
     shares = [
-        Share("tensors", "tensors", tensors),
+        *_tensor_shares(ours),
         Share("cache", "cache", reserved - tensors),
         Share("context", "context", held - reserved),
         *_other_shares(others),
@@ -181,6 +181,14 @@ def _gpu_shares(gpu: Gpu, ours: Sequence[RankState]) -> list[Share]:
     known = gpu.processes is not None and not unmatched and all(p.used for p in processes)
     label = "driver" if known else "context, driver or other processes"
     return [*shares, Share("unknown", label, rest)] if rest > 0 else shares
+
+
+def _tensor_shares(ours: Sequence[RankState]) -> list[Share]:
+    if not 1 < len(ours) <= UNFOLDED_RANKS:
+        return [Share("tensors", "tensors", sum(rank.memory.allocated or 0 for rank in ours))]
+    return [
+        Share("tensors", f"rank {rank.rank}'s tensors", rank.memory.allocated or 0) for rank in ours
+    ]
 
 
 def _other_shares(processes: Sequence[GpuProcess]) -> Iterator[Share]:

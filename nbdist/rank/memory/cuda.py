@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from nbdist.protocol.events import Notice
 from nbdist.protocol.memory import Allocator
+from nbdist.protocol.trials import LEFT_TO_OTHERS
 from nbdist.protocol.wording import size
 from nbdist.rank.device import started_cuda
 from nbdist.rank.frames import raised_in
@@ -18,7 +19,6 @@ if TYPE_CHECKING:
 
 FEATURE = "Limiting and tracking GPU memory"
 HISTORY = 100_000  # allocations that a snapshot remembers
-LEFT_TO_OTHERS = 0.1  # of what lies outside torch's allocator
 
 _SETTINGS = ("PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF")
 

@@ -59,7 +59,14 @@ class Trials(Observer):
 
     @question
     def try_cell(
-        self, code: str, name: str, value: int, repeats: int, key: str, leave_room: bool
+        self,
+        code: str,
+        name: str,
+        value: int,
+        repeats: int,
+        key: str,
+        leave_room: bool,
+        shares: list[int | None],
     ) -> CellTrial:
         """Every rank runs this at once. Afterwards it is as if none had."""
         from nbdist.rank.trials import wrappers
@@ -74,7 +81,8 @@ class Trials(Observer):
         with preserved(training, self.rank.plan.world_size):
             try:
                 self._start_measuring()
-                with self._leaving_room(leave_room) as limit, self._voting(key) as votes:
+                share = shares[self.rank.plan.rank]
+                with self._leaving_room(leave_room, share) as limit, self._voting(key) as votes:
                     error = self._run(code, name, value, repeats)
                 usage = self.trial_usage()
                 usage = replace(usage, limit=limit, all_of_the_gpu=False) if limit else usage
@@ -106,14 +114,18 @@ class Trials(Observer):
         self._record_allocations()
 
     @contextmanager
-    def _leaving_room(self, wanted: bool) -> Iterator[int | None]:
-        """Yields the limit for one trial, if others use the GPU and the rank's own is too high."""
-        own = self.rank.memory_watch.limit
-        gpu = next(iter(gpus_in_use()), None) if wanted else None
-        if gpu is None or (own is not None and own <= share_of(gpu)):
+    def _leaving_room(self, for_others: bool, share: int | None) -> Iterator[int | None]:
+        """Yields the limit for one trial, if others use the GPU and the rank's own is too high.
+
+        `share` is the rank's part of a GPU that it shares with other ranks.
+        """
+        own, limit = self.rank.memory_watch.limit, share
+        gpu = next(iter(gpus_in_use()), None)
+        if gpu is not None and limit is None and for_others:
+            limit = share_of(gpu)
+        if gpu is None or limit is None or (own is not None and own <= limit):
             yield None
             return
-        limit = share_of(gpu)
         hold_to(limit, gpu)
         try:
             yield limit
