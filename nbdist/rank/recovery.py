@@ -128,7 +128,8 @@ def _connect(member: Membership, store: Any) -> None:
     for backend in nccl_backends(twin):
         store.set(f"knows-gpu/{twin.rank()}", str(device is not None))
         if all(store.get(f"knows-gpu/{rank}") == b"True" for rank in range(twin.size())):
-            backend.eager_connect_single_device(device)
+            backend.allreduce([torch.zeros(1, device=device)]).wait()
+            torch.cuda.current_stream(device).synchronize()
 
 
 def _backend_like(original: Any, store: Any, rank: int, size: int) -> Any:

@@ -321,6 +321,7 @@ def test_a_look_alike_is_not_accused(start, name):
 SUM = "total = torch.tensor(rank + 1, device=device); dist.all_reduce(total); total"
 
 
+@pytest.mark.nccl
 def test_an_interrupt_frees_a_hung_script_for_inspection_only(start):
     cluster = start(START + CASES["uneven batches under DDP"][-1])
     assert verdict_of(cluster).outcome == "hung"
@@ -337,6 +338,7 @@ model.module.weight.grad.tolist()
         cluster.step()
 
 
+@pytest.mark.nccl
 def test_a_stuck_cell_is_freed_twice_and_the_script_goes_on(start):
     source = """
 from torch.distributed.fsdp import fully_shard
