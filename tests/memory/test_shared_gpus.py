@@ -69,7 +69,7 @@ def bars(cluster):
 
 def test_the_headline_the_bars_and_the_breakdown_agree(ranks):
     verdict = run(ranks, 24)
-    assert (verdict.cause, verdict.ranks) == ("device-oom", [0, 1])
+    assert (verdict.cause, sorted(verdict.ranks)) == ("device-oom", [0, 1])
     assert adds_up(verdict.summary), verdict.summary
     assert ranks.wait_for(lambda _: bars(ranks)[1].get("context") == CONTEXT, timeout=60)
     report = ranks.memory()
@@ -99,7 +99,7 @@ def test_the_gpu_that_refused_is_blamed_and_the_advice_works(ranks, hold):
 def test_a_neighbour_is_blamed_only_for_a_batch_that_fits_an_empty_gpu(ranks, hold):
     hold(0, 556)
     verdict = run(ranks, 24)
-    assert (verdict.cause, verdict.ranks, verdict.also) == ("device-oom", [0, 1], [])
+    assert (verdict.cause, sorted(verdict.ranks), verdict.also) == ("device-oom", [0, 1], [])
     assert verdict.fixes[0].startswith("Halve the batch size")
 
     verdict = run(ranks, 24, nproc=1)
