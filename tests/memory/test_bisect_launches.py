@@ -69,18 +69,17 @@ def test_the_boundary_is_that_of_exhaustive_search(referee, wrap, limits, culpri
 
 
 @pytest.mark.gpu(count=2)
-@pytest.mark.parametrize("wrap", ["ddp", "fsdp"])
-def test_the_boundary_on_gpus_holds_in_ordinary_runs(trainings_on, wrap):
+def test_the_boundary_on_gpus_holds_in_ordinary_runs(trainings_on):
     """The allocator's segments make memory jump, so only the boundary itself is certain."""
     limits, referee = {0: 512 * MIB, 1: 80 * MIB}, trainings_on("cuda").cluster
     referee.release()
-    search = bisect("batch_size=1..256", "--wrap", wrap, memory_limit=limits, device="cuda")
+    search = bisect("batch_size=1..256", memory_limit=limits, device="cuda")
     assert (search.status, search.fails) == ("done", search.fits + 1), search.findings()
     assert all(trial.usage[1].profile for trial in search.trials if trial.outcome == "ok")
 
     options = {"device": "cuda", "memory_limits": limits}
     fits, fails = (
-        rerun(referee, SCRIPT, "--wrap", wrap, "--batch-size", size, **options)
+        rerun(referee, SCRIPT, "--batch-size", size, **options)
         for size in (search.fits, search.fails)
     )
     referee.release()

@@ -90,6 +90,19 @@ def test_batches_that_get_longer_are_no_leak(either):
 
 
 @pytest.mark.gpu(count=2)
+def test_without_tracking_cublas_workspaces_are_not_activations(trainings_on):
+    trainings, found = trainings_on("cuda"), []
+    for tracked in (True, False):
+        trainings.run(batch=4096, track_memory=tracked)
+        trainings.cluster.restart("first_forward")
+        found.append(trainings.cluster.memory().ranks[0].now)
+    trainings.cluster.release()
+    counted, worked_out = found
+    assert worked_out.of(WORKSPACES) == pytest.approx(counted.of(WORKSPACES), abs=2**21)
+    assert worked_out.of("DDP and FSDP buffers") == WEIGHTS
+
+
+@pytest.mark.gpu(count=2)
 def test_a_gpu_adds_up_and_gives_a_snapshot(trainings_on, tmp_path):
     trainings = trainings_on("cuda")
     report = trainings.report()

@@ -26,8 +26,13 @@ def test_a_rank_steps_on_its_gpu_and_restarts_warm(tmp_path):
         cluster.step()
         (rank,) = cluster.state.ranks
         assert rank.stages[-1].facts == {"backend": "nccl", "world size": "1", "device": "cuda:0"}
+        cluster.step("first_forward")
+        (before,) = cluster.eval("torch.cuda.memory_allocated()")
         cluster.step("first_backward")
-        assert rank.stages[-1].memory_change >= 2048 * 2048 * 4
+        (after,) = cluster.eval("torch.cuda.memory_allocated()")
+        assert rank.stages[-1].memory_change == after - before
+        gradients, activations = 2049 * 2048 * 4, 2 * 8 * 2048 * 4  # backward frees the latter
+        assert after - before > gradients - activations - 1024
         assert float(rank.stages[-1].facts["gradient norm"]) > 0
         assert rank.collectives[-1].enqueued
         assert rank.memory.gpu in {gpu.uuid for gpu in cluster.state.nodes[0].sample.gpus}

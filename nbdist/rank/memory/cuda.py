@@ -20,6 +20,7 @@ if TYPE_CHECKING:
 FEATURE = "Limiting and tracking GPU memory"
 HISTORY = 100_000  # allocations that a snapshot remembers
 
+_KEEP_WORKSPACES = "TORCH_CUBLAS_WORKSPACE_CACHE"
 _SETTINGS = ("PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF")
 
 
@@ -65,6 +66,10 @@ def refusing_gpus(error: BaseException, local_rank: int) -> tuple[str, ...]:
 def cublas_workspace() -> int:
     """What torch keeps in its allocator for each thread and stream that multiplies matrices."""
     torch = sys.modules["torch"]
+    # Newer versions free it after each operator by default. Only their documentation shows that.
+    documented = getattr(torch.backends.cuda, "blas_workspace_size", None).__doc__ or ""
+    if _KEEP_WORKSPACES in documented and os.getenv(_KEEP_WORKSPACES) != "1":
+        return 0
     if hasattr(torch._C, "_cuda_getCublasWorkspaceSize"):
         return int(torch._C._cuda_getCublasWorkspaceSize())
     hopper = torch.cuda.get_device_capability(gpus_in_use()[0]) == (9, 0)
