@@ -39,7 +39,7 @@ def ranks(device):
 def start(cluster, wrap, limits, stage):
     """A GPU gets more: its allocator takes 20 MiB at a time, and holds cuBLAS's workspaces."""
     device = cluster.spec.device
-    more = 64 * MIB if device == "cuda" else 0
+    more = 24 * MIB if device == "cuda" else 0
     limits = {rank: limit + more for rank, limit in limits.items()}
     options = LaunchOptions(nproc=2, device=device, warm=True, memory_limits=limits)
     cluster.restart(stage, spec=resolve([str(SCRIPT), "--wrap", wrap], options))

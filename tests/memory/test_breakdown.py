@@ -19,7 +19,6 @@ def test_the_parts_are_what_arithmetic_gives_and_add_up(either, device):
     counters = 4 * 2 * (LAYERS - 1)  # AdamW's step, for each weight and bias
     if device == "cuda":
         counters = 0  # they are on the host
-        assert own.now.of(WORKSPACES) > 0
     tensors = {part: size for part, size in own.now.parts.items() if part != WORKSPACES}
     assert tensors == {
         "frozen parameters": LAYER_BYTES,

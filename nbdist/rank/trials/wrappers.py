@@ -27,11 +27,18 @@ def reset(training: Training) -> None:
     for wrapper in training.of(DistributedDataParallel):
         wrapper._update_process_group(wrapper.process_group)
         wrapper.require_forward_param_sync = True  # a forward sets it, and not all may have ended
+    # Newer versions of `reset_iter_state` also drop gradients that have been reduced already.
+    shards = [
+        w.sharded_param for wrapper in training.of(FSDPModule) for w in _fsdp_weights(wrapper)
+    ]
+    gradients = [shard.grad for shard in shards]
     for wrapper in training.of(FSDPModule):
         if wrapper._get_fsdp_state()._is_root:
             wrapper.reset_iter_state()
         for weight in filter(_has_gradient, _fsdp_weights(wrapper)):
             weight.unsharded_accumulated_grad = weight._unsharded_param.grad = None
+    for shard, gradient in zip(shards, gradients, strict=True):
+        shard.grad = gradient
 
 
 def _fsdp_weights(module: Any) -> list[Any]:
