@@ -1,5 +1,6 @@
 """What many tests share: running real ranks, and reading what came of it."""
 
+import contextlib
 import functools
 import json
 import subprocess
@@ -14,6 +15,7 @@ from nbdist.handles import core_of
 from nbdist.launching import LaunchOptions, resolve
 
 BIN = Path(sys.executable).parent
+TORCHRUN = [BIN / "torchrun", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2"]
 
 BACKENDS = {"cpu": "gloo", "cuda": "nccl"}
 
@@ -51,6 +53,31 @@ def launch(script, *args, nproc=2, **options):
     """The core of the new cluster, which shows more of the run than its handle does."""
     options.setdefault("device", "cpu")
     return core_of(nbdist.launch([str(script), *map(str, args)], nproc=nproc, **options))
+
+
+@contextlib.contextmanager
+def shared_clusters(script, *args, **options):
+    """Gives one cluster for each device, which runs the script when a test first asks for it."""
+    with contextlib.ExitStack() as clusters:
+
+        @functools.cache
+        def cluster_on(device):
+            cluster = clusters.enter_context(launch(script, *args, device=device, **options))
+            cluster.resume()
+            return cluster
+
+        yield cluster_on
+
+
+def cases_on_devices(names, core=(), only_on=None):
+    """Parameters for `device, name`. On GPUs, CI runs only the names in `core`."""
+    assert set(core) <= set(names)
+    cases = [pytest.param("cpu", name) for name in names]
+    for name in names:
+        extra = [] if name in core else [pytest.mark.exhaustive]
+        cases.append(pytest.param("cuda", name, marks=[pytest.mark.gpu(count=2), *extra]))
+    only_on = only_on or {}
+    return [case for case in cases if only_on.get(case.values[1]) in (None, case.values[0])]
 
 
 def run_command(*words, **options):

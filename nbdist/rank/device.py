@@ -2,6 +2,7 @@
 
 import contextlib
 import mmap
+import re
 import sys
 import threading
 import time
@@ -14,12 +15,21 @@ from nbdist.rank.gpu_queue import GpuQueue
 
 REFRESH_INTERVAL = 0.2
 
+_STICKY = re.compile(
+    r"CUDA error: (device-side assert|an illegal|misaligned address|unspecified launch failure)"
+)
+
 
 def started_cuda() -> ModuleType | None:
     """`torch.cuda`, if the script has already initialised it."""
     cuda = sys.modules.get("torch.cuda")
     is_initialized = getattr(cuda, "is_initialized", None)  # absent while torch is being imported
     return cuda if is_initialized is not None and is_initialized() else None
+
+
+def is_sticky(error: Exception) -> bool:
+    """Whether an earlier kernel failed, so that every later call of CUDA raises this error."""
+    return isinstance(error, RuntimeError) and _STICKY.search(str(error)) is not None
 
 
 def resident_bytes() -> int | None:

@@ -10,6 +10,7 @@ from types import ModuleType
 from typing import Any
 
 from nbdist.protocol.events import GroupsDestroyed
+from nbdist.rank.device import started_cuda
 from nbdist.rank.frames import describe, failure_in_hand, user_frame
 from nbdist.rank.gpu_queue import POLL
 from nbdist.rank.observer import Observer
@@ -86,7 +87,7 @@ class NcclWaits(Observer):
     def _destroy(self, call: Callable[..., Any], /, group: Any = None) -> Any:
         """A rank that is in here will join nothing more, however long the call takes."""
         rank, c10d = self.rank, sys.modules[C10D]
-        if rank.attached and rank.device.queue.gpus:
+        if rank.attached and started_cuda():  # its peers may be in the group's very first call
             if failure_in_hand() is None:
                 self._wait(lambda: not rank.device.queue.busy())
             everything = group is None or group is c10d.GroupMember.WORLD

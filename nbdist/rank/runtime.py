@@ -23,7 +23,7 @@ from nbdist.rank.cells import Cells
 from nbdist.rank.collectives import Collectives
 from nbdist.rank.compare import Comparing
 from nbdist.rank.debugger import Debugger
-from nbdist.rank.device import Device
+from nbdist.rank.device import Device, is_sticky
 from nbdist.rank.dynamo import skip_our_files, uncompiled
 from nbdist.rank.frames import describe_error, raised_in
 from nbdist.rank.gate import Gate
@@ -40,7 +40,7 @@ from nbdist.rank.recovery import Recovery
 from nbdist.rank.rehearsal import Rehearsal
 from nbdist.rank.setup_hooks import SetupHooks
 from nbdist.rank.silent import FirstStepsWatch, NonFiniteTracing, NonFiniteWatch
-from nbdist.rank.stages import Stages
+from nbdist.rank.stages import SETTLE_WHEN_PASSING, Stages
 from nbdist.rank.training_hooks import TrainingHooks
 from nbdist.rank.trials import Trials
 from nbdist.rank.warmth import Warmth
@@ -125,6 +125,8 @@ class Runtime:
                 self.switch_off(f"{type(observer).__name__}.{hook}", error)
 
     def switch_off(self, feature: str, error: Exception) -> None:
+        if is_sticky(error):  # the script's own error, which it is about to meet as well
+            return
         notice = f"{feature} is switched off on this run: {type(error).__name__}: {error}"
         if self.attached:
             self.emit(ev.Notice(notice))
@@ -173,6 +175,8 @@ class Runtime:
             self.gate.hold_at_start()
         try:
             script.run(self.plan.program, self.plan.device)
+            if self.attached:
+                self.device.settle(SETTLE_WHEN_PASSING)  # its last kernels may yet fail
         except BaseException as error:
             if not self.attached:
                 raise

@@ -1,14 +1,61 @@
 """Real ranks run each broken script, and then the script with the suggested fix."""
 
+import shutil
+from dataclasses import replace
+
 import pytest
 
-from tests.faults.catalogue import FAULTS
-from tests.support import marked_line, rerun, write_script
+from tests.faults.catalogue import FAULTS, SCRIPTS
+from tests.support import (
+    cases_on_devices,
+    marked_line,
+    relaunch,
+    rerun,
+    shared_clusters,
+    write_script,
+)
+
+BY_NAME = {fault.name: fault for fault in FAULTS}
+ONLY_ON = {fault.name: fault.only_on for fault in FAULTS}
+BLOCKING = {"CUDA_LAUNCH_BLOCKING": "1"}
+CORE = [
+    *(fault.name for fault in FAULTS if fault.only_on == "cuda"),
+    *("list_index", "barrier_in_finally", "logged_error", "thread_then_hang", "segfault", "killed"),
+    *("unused_on_one_rank", "marked_twice", "different_frozen_layer", "fsdp_bypassed"),
+    *("double_input", "token_id", "label", "nan_crash", "nan_spreads", "fixed_world_size"),
+    "last_kernel",
+]
 
 
-@pytest.mark.parametrize("fault", FAULTS, ids=lambda fault: fault.name)
-def test_a_fault_is_named_and_its_fix_mends_it(cluster, fault, tmp_path):
-    verdict = rerun(cluster, fault.script, nproc=fault.nproc)
+@pytest.fixture(scope="module")
+def blocking_cluster_on():
+    """A cluster of its own, since a change of variables makes a start cold."""
+    with shared_clusters(SCRIPTS / "list_index.py", warm=True, env=BLOCKING) as cluster_on:
+        yield cluster_on
+
+
+def check_device_assert(cluster, fault):
+    """The first verdict has the cause and the ranks, and its first fix leads to the rest."""
+    relaunch(cluster, fault.script, wait=False)
+    cluster.resume()
+    cluster.wait_for(lambda state: set(fault.ranks) <= set(state.broken))
+    verdict = cluster.why()
+    assert (verdict.cause, sorted(verdict.ranks)) == (fault.cause, fault.ranks), verdict
+    assert "--env CUDA_LAUNCH_BLOCKING=1" in verdict.fixes[0], verdict
+    assert not [notice for notice in cluster.state.notices if "switched off" in notice]
+
+
+@pytest.mark.parametrize(("device", "name"), cases_on_devices(BY_NAME, CORE, ONLY_ON))
+def test_a_fault_is_named_and_its_fix_mends_it(
+    cluster, blocking_cluster_on, device, name, tmp_path
+):
+    fault, env = BY_NAME[name], {}
+    if device == "cuda":
+        fault = replace(fault, **fault.on_cuda)
+    if device == "cuda" and fault.device_assert:
+        check_device_assert(cluster, fault)
+        cluster, env = blocking_cluster_on(device), BLOCKING
+    verdict = rerun(cluster, fault.script, nproc=fault.nproc, env=env)
 
     assert (verdict.cause, sorted(verdict.ranks)) == (fault.cause, fault.ranks), verdict
     assert (verdict.outcome, verdict.stage) == (fault.outcome, fault.stage), verdict
@@ -20,6 +67,7 @@ def test_a_fault_is_named_and_its_fix_mends_it(cluster, fault, tmp_path):
     if fault.edit is not None:
         source = fault.script.read_text()
         assert fault.edit[0] in source
+        shutil.copy(SCRIPTS / "placement.py", tmp_path)
         mended = write_script(tmp_path, source.replace(*fault.edit))
-        after = rerun(cluster, mended, nproc=fault.nproc)
+        after = rerun(cluster, mended, nproc=fault.nproc, env=env)
         assert (after.outcome, cluster.state.status) == ("ok", "finished"), after

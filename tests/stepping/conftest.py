@@ -1,10 +1,8 @@
-import contextlib
-import functools
 import textwrap
 
 import pytest
 
-from tests.support import CHOOSE_DEVICE, launch, relaunch, write_script
+from tests.support import CHOOSE_DEVICE, relaunch, shared_clusters, write_script
 
 PRELUDE = f"""\
 import os, sys, time
@@ -39,16 +37,8 @@ main()
 
 @pytest.fixture(scope="package")
 def cluster_on(tmp_path_factory):
-    """One cluster for each device, launched when a test first needs it."""
     script = write_script(tmp_path_factory.mktemp("first"), PRELUDE + TRAINING)
-    with contextlib.ExitStack() as clusters:
-
-        @functools.cache
-        def cluster_on(device):
-            cluster = clusters.enter_context(launch(script, 1, device=device))
-            cluster.resume()
-            return cluster
-
+    with shared_clusters(script, 1) as cluster_on:
         yield cluster_on
 
 

@@ -2,9 +2,10 @@
 
 from nbdist.rank.probes.cuda import CudaProbe
 from nbdist.rank.probes.ddp import DdpProbe
+from nbdist.rank.probes.device_asserts import DeviceAsserts
 from nbdist.rank.probes.inquest import Inquest
 from nbdist.rank.probes.meeting import MeetingProbe
 from nbdist.rank.probes.settings import SettingsProbe
 from nbdist.rank.probes.workers import WorkerProbe
 
-PROBES = (Inquest, CudaProbe, DdpProbe, MeetingProbe, SettingsProbe, WorkerProbe)
+PROBES = (Inquest, CudaProbe, DdpProbe, DeviceAsserts, MeetingProbe, SettingsProbe, WorkerProbe)

@@ -10,6 +10,7 @@ from nbdist.protocol.evidence import ErrorNote, Framework, TensorFacts
 from nbdist.protocol.sources import is_users
 from nbdist.rank.frames import describe_error, raised_in
 from nbdist.rank.observer import Observer
+from nbdist.rank.probes.device_asserts import DeviceAsserts
 from nbdist.rank.probes.source import is_module, is_tensor, named_on_line, variables
 from nbdist.rank.tensors import local, short_dtype
 
@@ -104,7 +105,10 @@ class Scene:
             return None
         if type(plain).__name__ != "Tensor" or not plain.untyped_storage().size():
             return None
-        return plain if plain.is_cpu or self.gpu_answers else None
+        if plain.is_cpu or self.gpu_answers:
+            return plain
+        keepers = (probe for probe in self.rank.observers if isinstance(probe, DeviceAsserts))
+        return next((keeper.copy_of(plain) for keeper in keepers), None)
 
 
 def tensor_facts(name: str, tensor: Any, *, parameter: bool, **more: Any) -> TensorFacts:

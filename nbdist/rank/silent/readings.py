@@ -1,5 +1,6 @@
 """Brings numbers from a device to Python without waiting for it."""
 
+import ctypes
 import sys
 import time
 from collections import defaultdict, deque
@@ -12,6 +13,8 @@ from nbdist.rank.device import started_cuda
 DEADLINE = 2.0  # seconds; the GPU may stand behind a collective for good
 
 Then = Callable[[list[Any]], object]
+
+_spare_buffers: dict[tuple[Any, int], list[Any]] = defaultdict(list)  # by dtype and length
 
 
 @dataclass
@@ -53,6 +56,8 @@ class Readings:
             for copy in copies:
                 for place, value in zip(copy.places, copy.values.tolist(), strict=True):
                     values[place] = value
+                if copy.arrival is not None:
+                    _spare_buffers[copy.values.dtype, len(copy.values)].append(copy.values)
             then(values)
 
     def drain(self) -> None:
@@ -69,8 +74,19 @@ def send_home(scalars: list[Any]) -> tuple[Any, Any]:
     stacked = torch.stack([scalar.reshape(()) for scalar in scalars])
     if not stacked.is_cuda:
         return stacked.cpu(), None
-    values = stacked.to("cpu", non_blocking=True)  # into pinned memory
+    values = _pinned_buffer(stacked.dtype, len(stacked)).copy_(stacked, non_blocking=True)
     return values, torch.cuda.current_stream(stacked.device).record_event()
+
+
+def _pinned_buffer(dtype: Any, length: int) -> Any:
+    """Used again and never freed: freeing one after a device-side assert aborts the process."""
+    if spare := _spare_buffers[dtype, length]:
+        return spare.pop()
+    torch = sys.modules["torch"]
+    with torch.inference_mode(False):
+        buffer = torch.empty(length, dtype=dtype, device="cpu", pin_memory=True)
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(buffer))
+    return buffer
 
 
 def _arrived(copy: _Copy) -> bool:

@@ -3,8 +3,9 @@
 import argparse
 
 import torch.distributed as dist
+from placement import backend
 
 parser = argparse.ArgumentParser()
 parser.add_argument("--epochs", type=int, required=True)
 args = parser.parse_args()  # <- here
-dist.init_process_group("gloo")
+dist.init_process_group(backend)

@@ -2,11 +2,12 @@
 
 import torch
 import torch.distributed as dist
+from placement import backend, device
 
-dist.init_process_group("gloo")
+dist.init_process_group(backend)
 rank = dist.get_rank()
 try:
     share = 1 / (1 - rank)  # <- here
-    dist.all_reduce(torch.tensor(share))
+    dist.all_reduce(torch.tensor(share, device=device))
 finally:
     dist.barrier()

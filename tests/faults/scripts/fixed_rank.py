@@ -1,5 +1,7 @@
 """Every rank calls itself rank 0."""
 
 import torch.distributed as dist
+from placement import backend
 
-dist.init_process_group("gloo", rank=0, world_size=2)  # <- here
+dist.init_process_group(backend, rank=0, world_size=2)  # <- here
+dist.barrier()

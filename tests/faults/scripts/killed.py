@@ -4,8 +4,9 @@ import os
 import signal
 
 import torch.distributed as dist
+from placement import backend
 
-dist.init_process_group("gloo")
+dist.init_process_group(backend)
 rank = dist.get_rank()
 if rank == 1:
     os.kill(os.getpid(), signal.SIGKILL)  # <- here

@@ -2,11 +2,12 @@
 
 import torch
 import torch.distributed as dist
+from placement import backend, device
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.checkpoint import checkpoint
 
-dist.init_process_group("gloo")
+dist.init_process_group(backend)
 rank = dist.get_rank()
 
 
@@ -23,9 +24,9 @@ class Net(nn.Module):
 
 
 torch.manual_seed(rank)
-model = DistributedDataParallel(Net())
+model = DistributedDataParallel(Net().to(device))
 optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
 for _ in range(3):
     optimizer.zero_grad()
-    model(torch.randn(2, 4)).sum().backward()  # <- here
+    model(torch.randn(2, 4, device=device)).sum().backward()  # <- here
     optimizer.step()

@@ -3,8 +3,9 @@
 import os
 
 import torch.distributed as dist
+from placement import backend
 
 if os.environ["RANK"] == "0":
     dist.set_debug_level(dist.DebugLevel.DETAIL)
-dist.init_process_group("gloo")  # <- here
+dist.init_process_group(backend)  # <- here
 dist.barrier()

@@ -3,8 +3,9 @@
 import socket
 
 import torch.distributed as dist
+from placement import backend
 
-dist.init_process_group("gloo")
+dist.init_process_group(backend)
 rank = dist.get_rank()
 if rank == 0:
     holder = socket.create_server(("127.0.0.1", 0))

@@ -4,14 +4,15 @@ import traceback
 
 import torch
 import torch.distributed as dist
+from placement import backend, device
 
-dist.init_process_group("gloo")
+dist.init_process_group(backend)
 rank = dist.get_rank()
 
 
 def main():
     rate = {0: 0.1}[rank]  # <- here
-    dist.all_reduce(torch.tensor(rate))
+    dist.all_reduce(torch.tensor(rate, device=device))
 
 
 try:

@@ -3,8 +3,9 @@
 import threading
 
 import torch.distributed as dist
+from placement import backend
 
-dist.init_process_group("gloo")
+dist.init_process_group(backend)
 rank = dist.get_rank()
 results = {}
 

@@ -5,8 +5,9 @@ import threading
 
 import torch
 import torch.distributed as dist
+from placement import backend, device
 
-dist.init_process_group("gloo")
+dist.init_process_group(backend)
 rank = dist.get_rank()
 batches = queue.Queue()
 
@@ -16,4 +17,4 @@ def feed():
 
 
 threading.Thread(target=feed, daemon=True).start()
-dist.all_reduce(batches.get())
+dist.all_reduce(batches.get().to(device))

@@ -2,7 +2,8 @@
 
 import torch
 import torch.distributed as dist
+from placement import backend, device
 
-dist.init_process_group("gloo")
-total = torch.zeroes(2)  # <- here
+dist.init_process_group(backend)
+total = torch.zeroes(2, device=device)  # <- here
 dist.all_reduce(total)

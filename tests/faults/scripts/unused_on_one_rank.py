@@ -2,10 +2,11 @@
 
 import torch
 import torch.distributed as dist
+from placement import backend, device
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
-dist.init_process_group("gloo")
+dist.init_process_group(backend)
 rank = dist.get_rank()
 
 
@@ -19,10 +20,10 @@ class Net(nn.Module):
 
 
 torch.manual_seed(rank)
-model = DistributedDataParallel(Net())
+model = DistributedDataParallel(Net().to(device))
 optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
 for _ in range(3):
     optimizer.zero_grad()
-    model(torch.randn(2, 4)).sum().backward()
+    model(torch.randn(2, 4, device=device)).sum().backward()
     optimizer.step()
     dist.barrier()  # <- here

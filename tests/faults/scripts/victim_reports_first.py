@@ -4,8 +4,9 @@ import threading
 
 import torch
 import torch.distributed as dist
+from placement import backend, device
 
-dist.init_process_group("gloo")
+dist.init_process_group(backend)
 rank = dist.get_rank()
 
 
@@ -15,7 +16,7 @@ def load():
 
 try:
     load()
-    dist.all_reduce(torch.ones(1))
+    dist.all_reduce(torch.ones(1, device=device))
 except ValueError:
     dist.destroy_process_group()
     threading.Event().wait()

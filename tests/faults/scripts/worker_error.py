@@ -2,9 +2,10 @@
 
 import torch
 import torch.distributed as dist
+from placement import backend, device
 from torch.utils.data import DataLoader
 
-dist.init_process_group("gloo")
+dist.init_process_group(backend)
 rank = dist.get_rank()
 
 
@@ -19,4 +20,4 @@ class Rows:
 
 
 for batch in DataLoader(Rows(), num_workers=1):
-    dist.all_reduce(batch)
+    dist.all_reduce(batch.to(device))

@@ -2,10 +2,11 @@
 
 import torch
 import torch.distributed as dist
+from placement import backend, device
 from torch import nn
 
-dist.init_process_group("gloo")
-model = nn.Sequential(nn.Embedding(10, 4))
+dist.init_process_group(backend)
+model = nn.Sequential(nn.Embedding(10, 4)).to(device)
 weight = model[0].weight
-weight.ds_shape, weight.data = weight.shape, torch.empty(0)
-model[0](torch.tensor([1]))  # <- here
+weight.ds_shape, weight.data = weight.shape, torch.empty(0, device=device)
+model[0](torch.tensor([1], device=device))  # <- here

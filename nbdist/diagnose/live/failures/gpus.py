@@ -9,6 +9,7 @@ from nbdist.protocol.stages import STAGES
 from nbdist.protocol.wording import at, counted
 
 _BIND = '`torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))`'
+_RUNS_AHEAD = "Kernels run ahead, so the fault may lie before this line"
 
 
 def _visible(cuda: CudaFacts) -> str:
@@ -165,12 +166,18 @@ def architecture(case: Case) -> Explanation | None:
 def sticky_advice(case: Case) -> tuple[list[str], list[str]]:
     """The evidence and the first fix, if the error has ruined the rank's CUDA context."""
     cuda = case.note(CudaFacts)
+    if case.error is None and "consider passing CUDA_LAUNCH_BLOCKING=1" in case.output:
+        # torch aborts when it frees pinned memory after such an error.
+        return [_RUNS_AHEAD], [_blocking_restart(case)]
     if cuda is None or not cuda.sticky:
         return [], []
     ruined = f"The error is sticky: rank {case.rank.rank} cannot use CUDA until it is restarted"
     if cuda.blocking:
         return [f"{ruined}. CUDA_LAUNCH_BLOCKING is on, so the line is exact"], []
+    return [f"{ruined}. {_RUNS_AHEAD}"], [_blocking_restart(case)]
+
+
+def _blocking_restart(case: Case) -> str:
     stage = f" {case.stage}" if case.stage in STAGES else ""
     then = "" if stage else ", then `%dist_continue`"
-    fix = f"`%dist_restart{stage} --env CUDA_LAUNCH_BLOCKING=1`{then} finds the exact line."
-    return [f"{ruined}. Kernels run ahead, so the fault may lie before this line"], [fix]
+    return f"`%dist_restart{stage} --env CUDA_LAUNCH_BLOCKING=1`{then} finds the exact line."

@@ -3,6 +3,7 @@
 import difflib
 import re
 
+from nbdist.diagnose.causes import Recognition
 from nbdist.diagnose.live.failures.case import (
     Case,
     Explanation,
@@ -40,6 +41,11 @@ _DTYPES = {  # as torch's kernels name them
     "int": "int32",
     "long": "int64",
 }
+_WRONG_DEVICE = re.compile(
+    r"to be on the same device|No backend type associated with device type cpu|must be CUDA"
+    r"|\(torch\.(\w+)\) and weight type \(torch\.cuda\.\1\)"
+    r"|\(torch\.cuda\.(\w+)\) and weight type \(torch\.\2\)"
+)
 _ATTENTION = re.compile(r"attn|query|value|qkv|^[qv](_|$)|^w[qv]$")
 
 
@@ -142,9 +148,23 @@ def follows_from_nan(case: Case) -> bool:
     note = case.note(Operands) or Operands(None, ())
     checks = case.error is not None and case.error.type in ("AssertionError", "SystemExit")
     words = f"{case.text} {note.condition} {case.where.code if case.where and checks else ''}"
-    if not (case.reads_as("non-finite") or _ABOUT_NAN.search(words)):
+    printed = _printed_by_gpu(case)
+    asserted = printed is not None and printed.cause == "non-finite"
+    if not (case.reads_as("non-finite") or asserted or _ABOUT_NAN.search(words)):
         return False
     return any(tensor.non_finite for tensor in note.tensors) or bool(_first_nans(case.state))
+
+
+def _is_device_assert(case: Case) -> bool:
+    return "device-side assert" in case.text or "CUBLAS_STATUS" in case.text
+
+
+def _printed_by_gpu(case: Case) -> Recognition | None:
+    """A device-side assert gives its reason only in the rank's output."""
+    if not _is_device_assert(case):
+        return None
+    lines = case.output.splitlines()
+    return recognised("\n".join(line for line in lines if "device-side assert" not in line))
 
 
 def non_finite(case: Case) -> Explanation | None:
@@ -197,13 +217,14 @@ def bad_index(case: Case) -> Explanation | None:
 
 def _unread_index(case: Case, model: ModelFacts | None) -> Explanation | None:
     """The index itself was not found, as after a device-side assert, when no tensor can be read."""
-    if "device-side assert" in case.text or "CUBLAS_STATUS" in case.text:
-        printed = recognised(case.output)
-        if printed is None or printed.cause not in ("index-out-of-range", "non-finite"):
+    if _is_device_assert(case):
+        printed = _printed_by_gpu(case)
+        found = printed or case.known
+        if found is None or found.cause not in ("index-out-of-range", "non-finite"):
             return None
-        evidence = [f"The GPU printed: {printed.words}"]
-        if printed.cause == "non-finite":
-            return Explanation(printed.cause, "met NaN or inf on the GPU.", evidence)
+        evidence = [f"The GPU printed: {printed.words}"] if printed else []
+        if found.cause == "non-finite":
+            return Explanation(found.cause, "met NaN or inf on the GPU.", evidence)
     else:
         operands = case.note(Operands)
         in_model = operands is not None and operands.module is not None
@@ -221,7 +242,27 @@ def _unread_index(case: Case, model: ModelFacts | None) -> Explanation | None:
     if model and model.tokens and tables and model.tokens > max(tables.values()):
         evidence.append(f"The tokenizer has {model.tokens} tokens")
     deed = "indexed past the end of a table."
+    if _is_device_assert(case) and _printed_by_gpu(case) is None:
+        deed = "failed a device-side assert, which mostly means an index past the end of a table."
     return Explanation("index-out-of-range", deed, evidence, confidence="likely")
+
+
+def left_on_cpu(case: Case) -> Explanation | None:
+    operands = case.note(Operands)
+    if operands is None or not _WRONG_DEVICE.search(case.text):
+        return None
+    if case.reads_as("device-not-bound"):  # the two devices are both GPUs
+        return None
+    # A tensor with no dimensions may stay on the CPU, except in a collective.
+    on_cpu = [tensor for tensor in operands.tensors if tensor.device == "cpu"]
+    stray = next((t for t in on_cpu if t.shape or "same device" not in case.text), None)
+    if stray is None:
+        return None
+    evidence = list(map(describe_tensor, operands.tensors[:4]))
+    deed = f"left `{stray.name}` on the CPU, where the call{at(case.where)} needs it on the GPU."
+    moved = "the module that holds it" if stray.parameter else "it"
+    fix = f"Move {moved} to the rank's GPU with `.to(device)`."
+    return Explanation("user-error", deed, evidence, [fix], kind=case.where)
 
 
 def dtypes(case: Case) -> Explanation | None:

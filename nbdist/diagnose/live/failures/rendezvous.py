@@ -17,13 +17,21 @@ Meetings = dict[int, Meeting]  # by rank
 def rendezvous_verdict(state: RunState) -> Verdict | None:
     """Only once every rank has come is it certain that none will serve a store or join late."""
     attached = state.muster is not None and state.muster.engine == "attached"  # some may be unseen
-    if attached or not any(rank.position == STAGE for rank in state.ranks):
+    if attached or not any(map(_is_connecting, state.ranks)):
         return None
     notes = {rank.rank: rank.noted(Meeting) for rank in state.ranks}
     if len({len(own) for own in notes.values()}) > 1 or not notes[0]:
         return None
+    if any(r.busy and STAGE not in (r.position, *r.completed) for r in state.ranks):
+        return None  # a rank's note comes just before its stage begins
     meetings = {rank: own[-1] for rank, own in notes.items()}
     return _wrong_address(state, meetings) or _wrong_numbers(state, meetings)
+
+
+def _is_connecting(rank: RankState) -> bool:
+    """NCCL lets init_process_group return at once, and connects at the first collective."""
+    on_nccl = bool(rank.collectives) and rank.collectives[-1].enqueued
+    return rank.position == STAGE or (on_nccl and not rank.step)
 
 
 def _wrong_address(state: RunState, meetings: Meetings) -> Verdict | None:
@@ -83,7 +91,8 @@ def _wrong_numbers(state: RunState, meetings: Meetings) -> Verdict | None:
     if complete or not one_place or not (closed or len(claims) < size):
         return None
     certain = closed and meetings[0].host is not None  # a file or a store may be one of several
-    if not certain and not all(_waited(state, rank) for rank in state.ranks):
+    inside = any(rank.position == STAGE for rank in state.ranks)
+    if not certain and not (inside and all(_waited(state, rank) for rank in state.ranks)):
         return None
     wrong = {r: m for r, m in meetings.items() if (m.rank, m.world_size) != (r, size)}
     said = fold({r: f"rank={m.rank}, world_size={m.world_size}" for r, m in wrong.items()})

@@ -23,6 +23,7 @@ RULES: tuple[Rule, ...] = (
     gpus.too_many_ranks,
     gpus.device_map,
     gpus.unbound_device,
+    model.left_on_cpu,
     gpus.forked,
     gpus.architecture,
     host.port_in_use,
