@@ -1,3 +1,5 @@
+import textwrap
+
 import msgspec
 import pytest
 from IPython.core.interactiveshell import InteractiveShell
@@ -5,18 +7,16 @@ from IPython.core.interactiveshell import InteractiveShell
 from nbdist.errors import NbdistError, RankError
 from nbdist.magics import register
 from nbdist.views.compare import comparison_html, comparison_text
-from tests.support import launch, write_script
+from tests.support import CHOOSE_DEVICE, launch, need_gpus, write_script
 
+IMPORTS = "import argparse, os\nimport torch, torch.distributed as dist\n"
 SCRIPT = """
-    import argparse, os
-    import torch, torch.distributed as dist
-
-    dist.init_process_group("gloo")
+    dist.init_process_group(backend)
     rank = dist.get_rank()
     torch.manual_seed(0)
-    model = torch.nn.Sequential(torch.nn.Linear(4, 8), torch.nn.BatchNorm1d(8))
+    model = torch.nn.Sequential(torch.nn.Linear(4, 8), torch.nn.BatchNorm1d(8)).to(device)
     model[0].bias.data.zero_()
-    big = torch.zeros(5_000_000)
+    big = torch.zeros(5_000_000, device=device)
     if rank == 1:
         model[0].bias.data[3] = 0.25
         big[17], big[4_999_999] = 0.5, -2.0
@@ -30,12 +30,14 @@ SCRIPT = """
 
 @pytest.fixture(scope="module")
 def script(tmp_path_factory):
-    return write_script(tmp_path_factory.mktemp("compare"), SCRIPT)
+    source = IMPORTS + CHOOSE_DEVICE + textwrap.dedent(SCRIPT)
+    return write_script(tmp_path_factory.mktemp("compare"), source)
 
 
 @pytest.fixture(scope="module")
-def cluster(script):
-    with launch(script, nproc=3) as cluster:
+def cluster(script, device):
+    need_gpus(device, 3)
+    with launch(script, nproc=3, device=device) as cluster:
         cluster.resume()
         cluster.wait_for(lambda state: all(rank.phase == "paused" for rank in state.ranks))
         yield cluster
@@ -54,10 +56,10 @@ def ranks_of(comparison):
         ("set('abcdefgh')", [[0, 1, 2]]),
         ("dict(a=1, b=2) if rank else dict(b=2, a=1)", [[0, 1, 2]]),
         ("[0] * 1000 + [rank // 2]", [[0, 1], [2]]),
-        ("torch.full([3], float('nan'))", [[0, 1, 2]]),
-        ("torch.eye(3).t() if rank else torch.eye(3)", [[0, 1, 2]]),
+        ("torch.full([3], float('nan'), device=device)", [[0, 1, 2]]),
+        ("torch.eye(3, device=device).t() if rank else torch.eye(3)", [[0, 1, 2]]),
         ("torch.zeros(2, 3) if rank else torch.zeros(3, 2)", [[1, 2], [0]]),
-        ("torch.ones(9, dtype=torch.bfloat16 if rank else torch.float16)", [[1, 2], [0]]),
+        ("big[:9].to(torch.bfloat16 if rank else torch.float16)", [[1, 2], [0]]),
         ("(torch.arange(9999) == 5000 * (rank == 1)).numpy()", [[0, 2], [1]]),
         ("(torch.eye(3) * (rank == 1)).to_sparse()", [[0, 2], [1]]),
         ("torch.empty(4, device='meta'), torch.empty(0), {}", [[0, 1, 2]]),
@@ -68,9 +70,10 @@ def test_groups_ranks_by_value(cluster, expression, expected):
     assert ranks_of(cluster.compare(expression)) == expected
 
 
-def test_names_the_tensor_of_a_module_that_differs(cluster):
+def test_names_the_tensor_of_a_module_that_differs(cluster, device):
     majority, stray = cluster.compare("model").groups
-    assert (majority.ranks, majority.devices, majority.differences) == ([0, 2], ["cpu"], [])
+    devices = {"cpu": ["cpu"], "cuda": ["cuda:0", "cuda:2"]}[device]
+    assert (majority.ranks, majority.devices, majority.differences) == ([0, 2], devices, [])
     assert [(d.path, d.largest) for d in stray.differences] == [("0.bias", 0.25)]
 
 
@@ -84,7 +87,7 @@ def test_the_difference_is_exact_and_the_tensor_stays_on_its_rank(cluster):
 def test_nested_values_nans_and_missing_keys(cluster):
     expression = (
         "{'args': argparse.Namespace(lr=1.0 + (rank == 2), **({'extra': 1} if rank == 2 else {})),"
-        " 'batch': [torch.tensor([1.0, float('nan') if rank == 2 else 0.0])]}"
+        " 'batch': [torch.tensor([1.0, float('nan') if rank == 2 else 0.0], device=device)]}"
     )
     stray = cluster.compare(expression).groups[1]
     assert (stray.ranks, stray.nans) == ([2], 1)
@@ -98,7 +101,7 @@ def test_dtensors_are_read_without_a_collective(cluster):
     cluster.execute(
         "from torch.distributed.device_mesh import init_device_mesh\n"
         "from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor\n"
-        "mesh = init_device_mesh('cpu', (3,))\n"
+        "mesh = init_device_mesh(device.type, (3,))\n"
         "split = distribute_tensor(torch.arange(30.0), mesh, [Shard(0)])\n"
         "whole = DTensor.from_local(torch.full([9], rank // 2 * 1.5), mesh, [Replicate()])"
     )

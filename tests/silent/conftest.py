@@ -1,12 +1,17 @@
 import pytest
 
 from tests.silent.scripts import script
-from tests.support import launch, write_script
+from tests.support import shared_clusters, write_script
 
 
 @pytest.fixture(scope="package")
-def cluster(tmp_path_factory):
+def cluster_on(tmp_path_factory):
     """Ranks that have run the skeleton once, so that every script made from it starts warm."""
-    with launch(write_script(tmp_path_factory.mktemp("silent"), script()), nproc=1) as cluster:
-        cluster.resume()
-        yield cluster
+    first = write_script(tmp_path_factory.mktemp("silent"), script())
+    with shared_clusters(first, nproc=1) as cluster_on:
+        yield cluster_on
+
+
+@pytest.fixture
+def cluster(cluster_on, device):
+    return cluster_on(device)

@@ -2,7 +2,7 @@
 
 import textwrap
 
-from tests.support import rerun, write_script
+from tests.support import CHOOSE_DEVICE, rerun, write_script
 
 SKELETON = """\
 import contextlib, copy, os
@@ -14,15 +14,17 @@ from torch.nn.parallel import DistributedDataParallel as DDP
 from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 
 rank, world = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
-{init}
+{choose_device}{init}
 torch.manual_seed(0)
 {model}
+net.to(device)
 {wrap}
 {optimizer}
 generator = torch.Generator().manual_seed(rank)
 {data}
 {before}
 for step, (x, y) in enumerate(batches):
+    x, y = x.to(device), y.to(device)
     {prepare}
     {forward}
     {backward}
@@ -32,7 +34,7 @@ for step, (x, y) in enumerate(batches):
 """
 
 PARTS = {
-    "init": 'dist.init_process_group("gloo")',
+    "init": "dist.init_process_group(backend)",
     "model": "net = nn.Sequential(nn.Linear(8, 16), nn.Tanh(), nn.Linear(16, 4))",
     "wrap": "model = DDP(net)",
     "optimizer": "optimizer = torch.optim.SGD(model.parameters(), lr=0.05)",
@@ -58,7 +60,7 @@ BY_HAND = """
         p.data -= 0.05 * p.grad
         p.grad = None
 """
-FSDP1 = 'model = dist.fsdp.FullyShardedDataParallel(net, device_id=torch.device("cpu"))'
+FSDP1 = "model = dist.fsdp.FullyShardedDataParallel(net, device_id=device)"
 FSDP2 = "dist.fsdp.fully_shard(net[0]); model = dist.fsdp.fully_shard(net)"
 
 
@@ -71,7 +73,7 @@ def script(steps=4, **parts):
     for name, text in {**PARTS, **parts}.items():
         text = lines(text).replace("{steps}", str(steps))
         filled[name] = text.replace("\n", "\n    ") if name in IN_LOOP else text
-    return SKELETON.format(**filled)
+    return SKELETON.format(choose_device=CHOOSE_DEVICE, **filled)
 
 
 def verdict_on(cluster, folder, source, nproc=2):

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import pytest
 
 from tests.silent.scripts import AVERAGE, BARE, BY_HAND, FSDP1, FSDP2, lines, script, verdict_on
-from tests.support import marked_line
+from tests.support import cases_on_devices, marked_line
 
 HERE = "  # <- here"
 STEP = "optimizer.step()" + HERE
@@ -135,8 +135,8 @@ FAULTS = {
     "a layer added after wrapping": diverged(
         [0, 1],
         "before the model is wrapped",
-        {"wrap": "model = DDP(net)\nnet.extra = nn.Linear(4, 4)" + HERE},
-        {"wrap": "net.extra = nn.Linear(4, 4)\nmodel = DDP(net)"},
+        {"wrap": "model = DDP(net)\nnet.extra = nn.Linear(4, 4).to(device)" + HERE},
+        {"wrap": "net.extra = nn.Linear(4, 4).to(device)\nmodel = DDP(net)"},
     ),
     "a layer unfrozen after wrapping": diverged(
         [0, 1],
@@ -206,7 +206,7 @@ FAULTS = {
         {
             "model": "net = nn.Linear(8, 4); net.bias.data.normal_(os.getpid() % 100 / 100 + rank)",
             "wrap": BARE,
-            "init": "dist.init_process_group('gloo'); torch.manual_seed(1)",
+            "init": "dist.init_process_group(backend); torch.manual_seed(1)",
             "update": lines(AVERAGE, STEP),
         },
         {"before": "for p in model.parameters(): dist.broadcast(p.data, 0)"},
@@ -247,15 +247,17 @@ FAULTS = {
         "add the rank to the seed",
         {
             "steps": 1,
-            "forward": "x, y = torch.randn(6, 12).split(8, 1)\nloss = F.mse_loss(model(x), y)"
-            + HERE,
+            "forward": """
+                x, y = torch.randn(6, 12, device=device).split(8, 1)
+                loss = F.mse_loss(model(x), y)  # <- here
+            """,
         },
         {"before": "torch.manual_seed(rank)"},
     ),
     "a replaced head": detached(
         "after the model is wrapped",
         {
-            "wrap": lines(SGD + HERE, "net[2] = nn.Linear(16, 4)", "model = DDP(net)"),
+            "wrap": lines(SGD + HERE, "net[2] = nn.Linear(16, 4).to(device)", "model = DDP(net)"),
             "optimizer": "",
         },
         {"optimizer": SGD},
@@ -283,7 +285,7 @@ FAULTS = {
     "no group": alone(
         "Call torch.distributed.init_process_group()",
         {"init": "", "wrap": BARE, "update": STEP},
-        {"init": "dist.init_process_group('gloo')", "wrap": "model = DDP(net)"},
+        {"init": "dist.init_process_group(backend)", "wrap": "model = DDP(net)"},
     ),
     "only the loss is averaged": alone(
         "wrap the model",
@@ -299,13 +301,13 @@ FAULTS = {
         {
             "wrap": BARE,
             "update": STEP,
-            "after": "dist.all_gather(list(torch.empty(world, 16, 8)), net[0].weight.data)",
+            "after": "dist.all_gather(list(x.new_empty(world, 16, 8)), net[0].weight.data)",
         },
     ),
     "bare tensors, updated by hand": alone(
         "wrap the model",
         {
-            "wrap": "w = torch.zeros(8, 4, requires_grad=True)",
+            "wrap": "w = torch.zeros(8, 4, device=device, requires_grad=True)",
             "optimizer": "",
             "prepare": "w.grad = None",
             "forward": "loss = F.mse_loss(x @ w, y)",
@@ -358,7 +360,7 @@ FAULTS = {
         "-100",
         {
             "forward": """
-                labels = torch.full([6], -100 if (rank, step) == (0, 2) else 1)
+                labels = torch.full([6], -100 if (rank, step) == (0, 2) else 1, device=device)
                 loss = F.cross_entropy(model(x), labels)
             """
         },
@@ -391,8 +393,15 @@ for name, parts in {
         [1], "add an epsilon", {"forward": ROOT.format(0), **parts}, {"forward": ROOT.format(1e-8)}
     )
 
+CORE = [
+    *("bypassed wrapper", "an edit in place", "averaging misses a parameter", "no sampler"),
+    *("one fixed batch, and dropout differs", "an optimizer from before FSDP2", "no group"),
+    *("a NaN in the last step", "a NaN in the first forward", "a NaN, updated by hand"),
+    "a NaN gradient under DDP",
+]
 
-@pytest.mark.parametrize("name", FAULTS)
+
+@pytest.mark.parametrize(("device", "name"), cases_on_devices(FAULTS, CORE))
 def test_fault_is_named_and_its_fix_works(cluster, tmp_path, name):
     fault = FAULTS[name]
     path, verdict = verdict_on(cluster, tmp_path, script(**fault.broken), fault.nproc)

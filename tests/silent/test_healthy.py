@@ -3,15 +3,16 @@
 import pytest
 
 from tests.silent.scripts import AVERAGE, BARE, BY_HAND, FSDP1, FSDP2, lines, script, verdict_on
+from tests.support import cases_on_devices
 
 DROPOUT = "net = nn.Sequential(nn.Dropout(), nn.Linear(8, 4))"
 OWN_SEED = "torch.manual_seed(rank)"
 SAME_DATA = "batches = [torch.randn(6, 12).split(8, 1) for _ in range({steps})]"
 POISON = "x[0, 0] = float('nan') if (rank, step) == (1, 1) else 0"
 SCALED = {
-    "before": "scaler = torch.amp.GradScaler('cpu', init_scale=2.0**21)",
+    "before": "scaler = torch.amp.GradScaler(device.type, init_scale=2.0**21)",
     "forward": """
-        with torch.autocast("cpu", torch.float16):
+        with torch.autocast(device.type, torch.float16):
             loss = F.mse_loss(model(x).float(), y)
     """,
     "backward": "scaler.scale(loss).backward()",
@@ -48,7 +49,7 @@ HEALTHY = {
         model="net = nn.Linear(8, 4) if rank else nn.Linear(8, 8)",
         wrap="""
             model = net
-            stage = dist.pipelining.PipelineStage(net, rank, 2, torch.device("cpu"))
+            stage = dist.pipelining.PipelineStage(net, rank, 2, device)
             schedule = dist.pipelining.ScheduleGPipe(stage, 2, loss_fn=F.mse_loss)
         """,
         data=SAME_DATA,
@@ -60,7 +61,7 @@ HEALTHY = {
         wrap=BARE,
         data=SAME_DATA,
         forward="""
-            passed = torch.empty(6, 8)
+            passed = torch.empty(6, 8, device=device)
             if rank == 0:
                 hidden = model(x)
                 dist.send(hidden.detach(), 1); dist.recv(passed, 1)
@@ -74,7 +75,8 @@ HEALTHY = {
     ),
     "tensor parallel": script(
         wrap="""
-            tp, mesh = dist.tensor.parallel, dist.device_mesh.init_device_mesh("cpu", (world,))
+            tp = dist.tensor.parallel
+            mesh = dist.device_mesh.init_device_mesh(device.type, (world,))
             plan = {"0": tp.ColwiseParallel(), "2": tp.RowwiseParallel()}
             model = tp.parallelize_module(net, mesh, plan)
         """,
@@ -122,7 +124,7 @@ HEALTHY = {
     "GAN": script(
         steps=13,
         before="""
-            critic = DDP(nn.Linear(4, 1))
+            critic = DDP(nn.Linear(4, 1).to(device))
             critic_optimizer = torch.optim.Adam(critic.parameters())
         """,
         forward="loss = critic(torch.cat([model(x), y])).mean()",
@@ -130,7 +132,8 @@ HEALTHY = {
     ),
     "frozen layers": script(wrap="net[0].requires_grad_(False); model = DDP(net)"),
     "a teacher that is not frozen": script(
-        before="teacher = nn.Linear(8, 4).eval()", forward="loss = F.mse_loss(model(x), teacher(x))"
+        before="teacher = nn.Linear(8, 4).to(device).eval()",
+        forward="loss = F.mse_loss(model(x), teacher(x))",
     ),
     "master weights": script(
         optimizer="""
@@ -190,18 +193,18 @@ HEALTHY = {
                     return super().forward(x * mask)
             net = Masked(8, 4)
         """,
-        forward="loss = F.mse_loss(model(torch.ones(6, 8), x=x), y)",
+        forward="loss = F.mse_loss(model(torch.ones_like(x), x=x), y)",
     ),
-    "only the targets differ": script(forward="loss = F.mse_loss(model(torch.randn(6, 8)), y)"),
+    "only the targets differ": script(forward="loss = F.mse_loss(model(torch.randn_like(x)), y)"),
     "a fixed input under dropout, and targets that differ": script(
-        model=DROPOUT, before=OWN_SEED, forward="loss = F.mse_loss(model(torch.ones(6, 8)), y)"
+        model=DROPOUT, before=OWN_SEED, forward="loss = F.mse_loss(model(torch.ones_like(x)), y)"
     ),
     "a fixed input under dropout, and targets that differ in a loss of the script's own": script(
         model=DROPOUT,
         before=OWN_SEED,
         forward="""
-            out = model(torch.ones(6, 8))
-            loss = F.mse_loss(out, torch.ones(6, 4)) + (out - y).square().mean()
+            out = model(torch.ones_like(x))
+            loss = F.mse_loss(out, torch.ones_like(y)) + (out - y).square().mean()
         """,
     ),
     "a toy model's gradients, averaged in one flat tensor": script(
@@ -218,7 +221,7 @@ HEALTHY = {
     "each rank optimises inputs of its own": script(
         wrap="model = net.eval(); torch.manual_seed(rank)",
         optimizer="""
-            found = torch.randn(6, 8, requires_grad=True)
+            found = torch.randn(6, 8, device=device, requires_grad=True)
             optimizer = torch.optim.Adam([found])
         """,
         forward="loss = F.mse_loss(model(found), y)",
@@ -234,21 +237,21 @@ HEALTHY = {
         """
     ),
     "a head of its own size on each rank": script(
-        wrap="model = nn.Sequential(DDP(net), nn.Linear(4, 3 + rank))",
+        wrap="model = nn.Sequential(DDP(net), nn.Linear(4, 3 + rank).to(device))",
         forward="loss = model(x).square().mean()",
     ),
     "a warm-up on a dummy batch": script(before="batches[0] = torch.ones(6, 12).split(8, 1)"),
     "a busy rank 0": script(
         after="""
             if rank == 0:
-                with torch.no_grad(): [net(torch.ones(64, 8)) for _ in range(300)]
+                with torch.no_grad(): [net(x.new_ones(64, 8)) for _ in range(300)]
             dist.barrier()
         """
     ),
     "caught exceptions": script(
         prepare="""
             optimizer.zero_grad()
-            with contextlib.suppress(RuntimeError): net(torch.ones(3))
+            with contextlib.suppress(RuntimeError): net(x.new_ones(3))
         """
     ),
     "compiled": script(
@@ -260,7 +263,7 @@ HEALTHY = {
         steps=12,
         wrap=BARE,
         before="""
-            model(batches[0][0]); torch._dynamo.config.error_on_recompile = True
+            model(batches[0][0].to(device)); torch._dynamo.config.error_on_recompile = True
             compute = torch.compile(lambda x: model(x).sum(), backend="eager", fullgraph=True)
         """,
         forward="loss = compute(x)",
@@ -283,22 +286,31 @@ HEALTHY = {
     ),
 }
 
+CORE = [
+    *("plain", "accumulation", "join", "FSDP1", "FSDP2", "pipeline", "tensor parallel"),
+    *("local SGD", "master weights", "fp16 steps that the scaler skips"),
+    *("skips its NaN batches after backward", "compiled"),
+]
 
-@pytest.mark.parametrize("name", HEALTHY)
+
+@pytest.mark.parametrize(("device", "name"), cases_on_devices(HEALTHY, CORE))
 def test_healthy_runs_are_ok(cluster, tmp_path, name):
     _, verdict = verdict_on(cluster, tmp_path, HEALTHY[name])
     assert (verdict.outcome, cluster.state.status) == ("ok", "finished"), verdict
 
 
+@pytest.mark.exhaustive
 def test_one_rank_trains_alone_by_right(cluster, tmp_path):
     _, verdict = verdict_on(cluster, tmp_path, script(init="", wrap=BARE), nproc=1)
     assert verdict.outcome == "ok"
 
 
+@pytest.mark.exhaustive
 def test_tensor_parallel_ranks_share_a_batch_under_fsdp(cluster, tmp_path):
     source = script(
         wrap="""
-            mesh = dist.device_mesh.init_device_mesh("cpu", (2, 2), mesh_dim_names=("dp", "tp"))
+            from torch.distributed.device_mesh import init_device_mesh
+            mesh = init_device_mesh(device.type, (2, 2), mesh_dim_names=("dp", "tp"))
             tp = dist.tensor.parallel
             plan = {"0": tp.ColwiseParallel(), "2": tp.RowwiseParallel()}
             tp.parallelize_module(net, mesh["tp"], plan)
@@ -309,7 +321,10 @@ def test_tensor_parallel_ranks_share_a_batch_under_fsdp(cluster, tmp_path):
     assert verdict_on(cluster, tmp_path, source, nproc=4)[1].outcome == "ok"
 
 
-@pytest.mark.parametrize("name", ["local SGD", "accumulation", "master weights", "GAN"])
+ON_THE_WAY = ["local SGD", "accumulation", "master weights", "GAN"]
+
+
+@pytest.mark.parametrize(("device", "name"), cases_on_devices(ON_THE_WAY, ["local SGD"]))
 def test_no_alarm_on_the_way_either(cluster, tmp_path, name):
     verdict_on(cluster, tmp_path, HEALTHY[name])
     cluster.restart("optimizer_step")

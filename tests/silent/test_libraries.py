@@ -5,9 +5,12 @@ import pytest
 from tests.silent.scripts import lines, verdict_on
 from tests.support import launch, marked_line, write_script
 
+pytestmark = pytest.mark.exhaustive
+
 HEAD = """
     import torch
     from accelerate import Accelerator
+    from accelerate.utils import send_to_device
     from peft import LoraConfig, get_peft_model
     from transformers import LlamaConfig, LlamaForCausalLM, Trainer, TrainingArguments
 
@@ -34,7 +37,7 @@ LOOP = """
     {0} = accelerator.prepare({0})
     for batch in loader:
         with accelerator.accumulate(model):
-            accelerator.backward(model(**batch).loss)
+            accelerator.backward(model(**send_to_device(batch, accelerator.device)).loss)
             optimizer.step()
             optimizer.zero_grad()
 """
@@ -43,9 +46,9 @@ HERE = "  # <- here"
 
 
 @pytest.fixture(scope="module")
-def cluster(tmp_path_factory):
+def cluster(tmp_path_factory, device):
     first = write_script(tmp_path_factory.mktemp("libraries"), lines(HEAD))
-    with launch(first, nproc=1) as cluster:
+    with launch(first, nproc=1, device=device) as cluster:
         cluster.resume()
         yield cluster
 

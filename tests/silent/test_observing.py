@@ -1,9 +1,11 @@
 """The checks change nothing in the run that they watch."""
 
 import json
+import os
 import subprocess
 import sys
 
+import pytest
 import torch
 
 from nbdist.rank.silent import readings
@@ -18,12 +20,16 @@ RECORDING = {
 }
 
 
-def test_losses_are_the_same_bit_for_bit(cluster, tmp_path):
+@pytest.mark.exhaustive
+def test_losses_are_the_same_bit_for_bit(cluster, device, tmp_path):
     source = script(init="", wrap=BARE, **RECORDING, end="import json; print(json.dumps(losses))")
     verdict_on(cluster, tmp_path, source)
+    env = {**os.environ, "RANK": "1", "LOCAL_RANK": "1", "WORLD_SIZE": "2", "OMP_NUM_THREADS": "1"}
+    if device == "cpu":
+        env["CUDA_VISIBLE_DEVICES"] = ""
     plain = subprocess.run(
         [sys.executable, write_script(tmp_path, source)],
-        env={"RANK": "1", "WORLD_SIZE": "2", "OMP_NUM_THREADS": "1"},
+        env=env,
         capture_output=True,
         check=True,
     )

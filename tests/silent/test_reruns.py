@@ -14,7 +14,7 @@ from nbdist.protocol.records import Gpu, RankMemory
 from nbdist.state import RankState, RunState
 from nbdist.state.run import NodeState
 from tests.silent.scripts import script, verdict_on
-from tests.support import marked_line
+from tests.support import cpu_only, marked_line
 
 GIB = 2**30
 
@@ -45,6 +45,7 @@ def test_baseline_shows_the_first_fact_that_differs(cluster, tmp_path, capsys, m
     assert cluster.eval("step") == [1, 1]
 
 
+@pytest.mark.exhaustive
 def test_baseline_says_when_one_rank_fails_too(cluster, tmp_path):
     verdict_on(cluster, tmp_path, script(forward="loss = model(y).sum()"))
     assert "fails in the same way" in with_baseline(cluster).evidence[-1]
@@ -69,7 +70,11 @@ def test_ranks_keep_their_gpus_only_where_a_rerun_fits_beside_them(free, expecte
 @pytest.mark.parametrize(
     ("operation", "story"),
     [
-        ("(x * 0 + scale).log() * 0", "the first inf was made by log in 1 (Risky), at train.py"),
+        pytest.param(
+            "(x * 0 + scale).log() * 0",
+            "the first inf was made by log in 1 (Risky), at train.py",
+            marks=pytest.mark.exhaustive,
+        ),
         ("(x * x * scale).sqrt()", "the backward of an operation (SqrtBackward0) in 1 (Risky)"),
     ],
 )
@@ -79,7 +84,8 @@ def test_trace_names_the_module_that_made_it(cluster, tmp_path, operation, story
         model=f"""
             class Risky(nn.Module):
                 def forward(self, x):
-                    x = x + torch.zeros(16).masked_fill(torch.arange(16) > 3, -torch.inf).softmax(0)
+                    masked = torch.arange(16, device=device) > 3
+                    x = x + x.new_zeros(16).masked_fill(masked, -torch.inf).softmax(0)
                     return x + {operation}  # <- here
             net = nn.Sequential(nn.Linear(8, 16), Risky(), nn.Linear(16, 4))
         """,
@@ -91,6 +97,7 @@ def test_trace_names_the_module_that_made_it(cluster, tmp_path, operation, story
     assert (verdict.ranks, verdict.location.line) == ([1], marked_line(path))
 
 
+@cpu_only
 def test_reruns_that_make_no_sense_are_refused(cluster, tmp_path):
     verdict_on(cluster, tmp_path, script(), nproc=1)
     with pytest.raises(NbdistError, match="its own baseline"):
