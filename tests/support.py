@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import json
+import os
 import subprocess
 import sys
 import textwrap
@@ -13,6 +14,7 @@ import pytest
 import nbdist
 from nbdist.handles import core_of
 from nbdist.launching import LaunchOptions, resolve
+from nbdist.launching.sharing import SHARE_VARIABLE
 
 BIN = Path(sys.executable).parent
 TORCHRUN = [BIN / "torchrun", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2"]
@@ -40,7 +42,7 @@ def gpu_count():
 def need_gpus(device, count):
     """For a test with more ranks than the two GPUs that the `device` fixture asks for."""
     if device == "cuda" and count > 2 and gpu_count() < count:
-        pytest.skip(f"needs {count} CUDA GPUs")
+        os.environ[SHARE_VARIABLE] = "1"  # conftest.py takes it away before the next test
 
 
 def write_script(folder, source, name="train.py"):

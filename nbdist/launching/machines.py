@@ -12,7 +12,7 @@ from nbdist.errors import NbdistError
 from nbdist.launching.environment import LOOPBACK
 from nbdist.launching.flags import whole_number
 from nbdist.launching.request import Request
-from nbdist.launching.sharing import may_share, sharing
+from nbdist.launching.sharing import default_ranks, may_share, sharing
 from nbdist.launching.spec import LaunchOptions, LaunchSpec, Remote
 from nbdist.launching.validation import check_count, check_options, check_text
 from nbdist.launching.words import split_line
@@ -79,7 +79,8 @@ def settled(spec: LaunchSpec, gpus: list[int]) -> LaunchSpec:
     remote = spec.remote
     assert remote is not None
     on_gpus = remote.device == "cuda" or (remote.device == "auto" and any(gpus))
-    each = remote.nproc or (max(1, min(gpus)) if on_gpus else 2)
+    for_gpus = default_ranks(max(1, min(gpus)), share=remote.share_gpu)
+    each = remote.nproc or (for_gpus if on_gpus else 2)
     wanted = 0 if on_gpus or remote.device == "cpu" else remote.nproc
     nproc = each * remote.machines
     spec = replace(spec, device="cuda" if on_gpus else "cpu", nproc=nproc, gpus_wanted=wanted)

@@ -16,7 +16,7 @@ from nbdist.launching.flags import port_number
 from nbdist.launching.launchers.accelerate_variables import workarounds
 from nbdist.launching.machines import remote_launch
 from nbdist.launching.request import Request
-from nbdist.launching.sharing import may_share, sharing
+from nbdist.launching.sharing import default_ranks, may_share, sharing
 from nbdist.launching.spec import LaunchOptions, LaunchRefused, LaunchSpec
 from nbdist.launching.validation import check_count, check_options, check_text
 from nbdist.launching.words import split_line
@@ -60,7 +60,7 @@ def draft(
     no_gpus_here = request.device == "cpu" or remote is not None
     hardware = survey(interpreter, request.environment, cpu_chosen=no_gpus_here)
     if remote is None:
-        device, nproc = _fit_machine(request, hardware)
+        device, nproc = _fit_machine(request, hardware, share=may_share(request, options))
         check_count(nproc, options)
     else:  # a guess, until the nodes have joined
         device = "cpu" if request.device == "cpu" else "cuda"
@@ -109,12 +109,14 @@ def merged_options(own: LaunchOptions, given: LaunchOptions) -> LaunchOptions:
     return replace(own, **changes)
 
 
-def _fit_machine(request: Request, hardware: Hardware) -> tuple[Literal["cuda", "cpu"], int]:
+def _fit_machine(
+    request: Request, hardware: Hardware, *, share: bool
+) -> tuple[Literal["cuda", "cpu"], int]:
     device = choose_device(request, hardware)
     if request.launcher == "accelerate":
         _fit_accelerate(request, device, hardware)
     gpus = hardware.visible.count if device == "cuda" else 0
-    return device, request.nproc or gpus or DEFAULT_CPU_RANKS
+    return device, request.nproc or default_ranks(gpus, share=share) or DEFAULT_CPU_RANKS
 
 
 def _words(command: str | Sequence[str] | None) -> list[str]:

@@ -31,6 +31,13 @@ def may_share(request: Request, options: LaunchOptions) -> bool:
     return options.share_gpu or request.environment.get(SHARE_VARIABLE) == "1"
 
 
+def default_ranks(gpus: int, *, share: bool) -> int:
+    """For one machine. Whoever asks to share a single GPU wants more than one rank."""
+    if share and gpus == 1:
+        return 2
+    return gpus
+
+
 def sharing(spec: LaunchSpec, gpus: int) -> LaunchSpec:
     """The launch on machines with this many GPUs each, which it may share."""
     ranks = spec.nproc // spec.machines

@@ -65,6 +65,11 @@ def test_the_refusals_advice_can_be_pasted():
     assert (spec.device, spec.nproc, spec.shared_gpus) == ("cuda", 4, 2)
 
 
+def test_one_gpu_gets_two_ranks_unless_a_count_is_given():
+    assert launch_of("--share-gpu CUDA_VISIBLE_DEVICES=1 train.py").nproc == 2
+    assert launch_of("--share-gpu -n 1 CUDA_VISIBLE_DEVICES=1 train.py").nproc == 1
+
+
 def test_the_variable_allows_it_too(monkeypatch):
     monkeypatch.setenv("NBDIST_SHARE_GPU", "1")
     assert launch_of("-n 3 train.py").shared_gpus == 2
@@ -82,7 +87,7 @@ def test_no_gpu_is_none_to_share():
 
 
 def test_several_machines_keep_their_network_and_have_no_host_in_common():
-    spec = settled(launch_of("--share-gpu --nnodes 2 -n 2 train.py"), [1, 1])
+    spec = settled(launch_of("--share-gpu --nnodes 2 train.py"), [1, 1])
     assert each_ranks(spec, "LOCAL_RANK") == "0 0 0 0"
     assert each_ranks(spec, "NCCL_HOSTID") == "nbdist-0 nbdist-1 nbdist-2 nbdist-3"
     assert "NCCL_NET" not in shared_environment(spec)

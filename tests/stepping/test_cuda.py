@@ -6,8 +6,8 @@ from tests.support import launch, write_script
 
 SCRIPT = """
     import os, torch, torch.distributed as dist
-    rank = int(os.environ["LOCAL_RANK"])
-    torch.cuda.set_device(rank)
+    rank = int(os.environ["RANK"])
+    torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
     dist.init_process_group("nccl")
     model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(2048, 2048).cuda())
     optimizer = torch.optim.AdamW(model.parameters())
