@@ -104,6 +104,7 @@ class Node(NodeLoop[RankProcess]):
                         self._sampler.pids.pop(process.rank, None)
                         for event in self._crew.last_words(process, ended[1]):
                             self._from_rank(process, event)
+                        self._sampler.memory.pop(process.rank, None)
 
     def _pass_on(self, sample: ev.Sampled) -> None:
         super()._pass_on(sample)
