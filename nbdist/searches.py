@@ -81,7 +81,7 @@ def prepare(
     trials = Relaunches(spec, values, steps, lambda trial: _open(trial, spec), _free_the_gpus)
     _make_room(replace=replace)
     stop()
-    if spec.remote is not None:
+    if not spec.on_this_machine:
         trials.borrow(_nodes_for(spec), spec)
     _latest = BisectionCore(trials)
     return _latest
@@ -101,7 +101,7 @@ def _last_launch() -> LaunchSpec:
 def _make_room(*, replace: bool) -> None:
     """Ranks that are kept alive keep their memory."""
     cluster = api.latest()
-    if cluster is None or cluster.spec.attached:
+    if cluster is None or not cluster.spec.abilities.can_restart:
         return
     if cluster.state.status == "running" and cluster.state.ranks[0].step and not replace:
         raise NbdistError(
@@ -113,7 +113,7 @@ def _make_room(*, replace: bool) -> None:
 def _free_the_gpus() -> None:
     """Since the search began, a trial may have been opened, or the user may have launched again."""
     cluster = api.latest()
-    if cluster is None or cluster.spec.device != "cuda" or cluster.spec.attached:
+    if cluster is None or cluster.spec.device != "cuda" or not cluster.spec.abilities.owns_ranks:
         return
     if _opened is not None and _opened[0] is cluster:
         cluster.release()

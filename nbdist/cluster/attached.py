@@ -11,18 +11,19 @@ from nbdist.launching.engines.attached import AttachedEngine
 from nbdist.launching.engines.base import Engine
 from nbdist.machine.addresses import Endpoint
 from nbdist.protocol import events as ev
+from nbdist.protocol import run_events as run
 from nbdist.protocol.nodes import Admit, Caller, Knocked, Seated, Vanished
 from nbdist.protocol.program import RankPlan
 from nbdist.protocol.verdict import Verdict
-from nbdist.state import Muster, RankState
+from nbdist.state import RankState
 
 MOST_RANKS = 16_384
 MOST_RENUMBERINGS = 4  # that are shown
 
 _TIMED_OUT = ("failed", "collective-timeout")
 _VANISHED = (
-    "A process ended without a word, as when its job kills it. Only its parent knows its exit "
-    "status, so it shows as finished."
+    "Rank {rank} exited without reporting and may have been killed. It shows as finished because "
+    "nbdist cannot read an attached process's exit status: check the launcher's log."
 )
 
 
@@ -40,15 +41,15 @@ class AttachedSession(NetworkedSession):
         self._kept: Verdict | None = None
         self._out_of_reach.clear()
         lines = [] if spec.command else self._engine.instructions(())
-        self.state.muster = self._muster = Muster("attached", str(self.address), lines=lines)
-        self.state.ranks.clear()
+        self.record(run.Listening(str(self.address)))
+        self.record(run.NodesAwaited([], lines))
         self._grow(spec.nproc)
         for node in self._present:
             self._enrol(node)
 
     def _grow(self, count: int) -> None:
-        ranks = self.state.ranks
-        ranks += [RankState(rank, node=-1, phase="absent") for rank in range(len(ranks), count)]
+        if count > len(self.state.ranks):
+            self.record(run.RanksExpected(count))
 
     def _check_node(self) -> None:
         """There is no node of our own."""
@@ -75,7 +76,7 @@ class AttachedSession(NetworkedSession):
         match event:
             case ev.Pulse() | ev.Silent() | ev.Exited():
                 if isinstance(event, ev.Pulse) and event.memory.gpu:
-                    state.device = "cuda"
+                    self._note_gpu()
                 if isinstance(event, ev.Pulse) and event.unfinished:
                     event = replace(event, unfinished=self._seating.translate(event.unfinished))
                 calls = tuple(map(self._seating.translate, event.collectives))
@@ -83,41 +84,32 @@ class AttachedSession(NetworkedSession):
             case Seated():
                 self._seat(rank, event)
             case Caller() if notice := thread_notice(event):
-                state.tell(notice)
+                self.tell(notice)
             case Vanished():
-                state.tell(_VANISHED)
-            case ev.Resumed() if rank.failure is not None:  # the job has dealt with the error
-                rank.failure = None
-                state.broken.remove(rank.rank)
+                self.tell(_VANISHED.format(rank=rank.rank))
         return event
 
     def _seat(self, rank: RankState, seated: Seated) -> None:
         group, unseen = self._seating.seat(rank.rank, seated)
-        self.state.groups[group.key] = group
-        self._muster.unseen[group.key] = unseen
-        if not unseen:
-            del self._muster.unseen[group.key]
-        if seated.earlier_calls:
-            rank.issued[group.key, "", None, 0] = seated.earlier_calls
+        mapped = run.GroupMapped(group, unseen, seated.earlier_calls)
+        self.record(mapped, node=rank.node, rank=rank.rank)
+
+    def _note_gpu(self) -> None:
+        if self.state.device != "cuda":
+            self.record(run.GpuSeen())
 
     def _admit(self, node: int, knock: Knocked) -> None:
         self._make_way()
         state, index = self.state, self._place(knock)
-        if all(rank.phase == "absent" for rank in state.ranks):
-            state.title = knock.title
-        rank = state.ranks[index]
-        rank.node, rank.pid = node, knock.pid
-        rank.enter("starting", self.now())
-        state.device = "cuda" if knock.on_gpu else state.device
+        self.record(run.RankAdmitted(knock.pid, knock.title), node=node, rank=index)
+        if knock.on_gpu:
+            self._note_gpu()
         if all(rank.phase != "absent" for rank in state.ranks):
-            self._muster.lines = []
+            self.record(run.NodesAwaited([], []))
         if knock.rank not in (None, index) and self._renumbered < MOST_RENUMBERINGS:
             self._renumbered += 1
             host = self._hellos[node].host
-            state.tell(
-                f"Rank {index} is pid {knock.pid} on {host}, whose own rank is {knock.rank}."
-            )
-        state.version += 1
+            self.tell(f"Rank {index} is pid {knock.pid} on {host}, whose own rank is {knock.rank}.")
         plan = RankPlan(index, len(state.ranks), state.device, self.spec.program, {})
         self._send(node, Admit(knock.pid, plan))
 
@@ -143,10 +135,7 @@ class AttachedSession(NetworkedSession):
         self._grow(index + 1)
         return index
 
-    def _review(self) -> None:
-        super()._review()
-        verdict = self.state.verdict
+    def _standing(self, verdict: Verdict | None) -> Verdict | None:
         if verdict is not None and (verdict.outcome, verdict.cause) == _TIMED_OUT:
             self._kept = self._kept or verdict  # the late rank will yet make its call, and fail
-        if self._kept is not None and not self.state.stopped:
-            self.state.verdict = self._kept
+        return self._kept or verdict

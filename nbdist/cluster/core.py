@@ -71,8 +71,12 @@ class ClusterCore:
         return self._session.blocks_kernel
 
     def listen(self, listener: Listener) -> None:
-        """Call `listener(rank, event)` for every event, on another thread and under the lock."""
+        """Call `listener` with every change of the run, on another thread and under the lock."""
         self._session.listeners.append(listener)
+
+    def unlisten(self, listener: Listener) -> None:
+        with self.lock:
+            self._session.listeners.remove(listener)
 
     # Moving
 
@@ -111,7 +115,7 @@ class ClusterCore:
                 return session.wait(settled, timeout) or self.state.stopped
             except KeyboardInterrupt:
                 self.pause_id += 1
-                if not self.spec.attached:  # somebody else's job is paused only when asked
+                if self.state.abilities.can_pause:
                     interrupts.pause(session)
                 raise
 
@@ -140,8 +144,7 @@ class ClusterCore:
         try:
             self.interrupt()
         except NbdistError as error:
-            with self.lock:
-                self.state.tell(str(error))
+            self._session.tell(str(error))
 
     def restart(
         self,
@@ -199,7 +202,11 @@ class ClusterCore:
             atexit.unregister(self.stop)
             self.pause_id += 1
             try:
-                if self.spec.device == "cuda" and not (self.spec.attached or self._session.lost):
+                if (
+                    self.spec.device == "cuda"
+                    and self.state.abilities.owns_ranks
+                    and not self._session.lost
+                ):
                     self._session.release(LAST_READING_DEADLINE)
             finally:
                 self._session.close()

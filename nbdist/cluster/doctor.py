@@ -20,7 +20,7 @@ def examine(
 ) -> Verdict:
     """Without a command it checks the `latest` launch, with these options in place of its own."""
     remarks, cell = [], None
-    if not command and latest is not None and not latest.spec.attached:
+    if not command and latest is not None and latest.spec.abilities.can_restart:
         own = latest.spec
         command, options = own.command, merged_options(own.options, options)
         cell = own.program.target if own.program.kind == "cell" else None

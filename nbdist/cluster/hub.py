@@ -13,6 +13,7 @@ from typing import NamedTuple
 import msgspec
 import zmq
 
+from nbdist.log import log_bug
 from nbdist.protocol import framing
 from nbdist.protocol.commands import NodeCommand
 from nbdist.protocol.events import Event
@@ -85,7 +86,8 @@ class Hub:
             try:
                 self._attend(ready)
             except Exception as error:  # this thread must live, or every wait would hang
-                self.bug = f"nbdist lost a message, which is a bug of its own: {error!r}"
+                problem = f"nbdist could not handle a message: {error!r}"
+                self.bug = f"{problem}. {log_bug(problem, error)}"
                 self._receive([])
 
     def _transmit(self, node: int, body: bytes) -> None:

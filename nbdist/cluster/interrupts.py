@@ -10,6 +10,7 @@ from nbdist.diagnose.live.aborts import abort_warnings
 from nbdist.diagnose.live.waits import out_of_step
 from nbdist.errors import NbdistError
 from nbdist.protocol import commands as cmd
+from nbdist.protocol.events import Notice
 from nbdist.protocol.wording import name_ranks, ranks_that
 
 ANSWER_DEADLINE = 3.0
@@ -47,7 +48,7 @@ def pause(session: Session) -> None:
     if not session.wait(settled, LINE_PATIENCE):
         with session.lock:
             busy = [rank.rank for rank in state.ranks if rank.busy]
-            state.tell(
+            session.tell(
                 f"Library code is keeping {name_ranks(busy)} busy; the pause comes at the next "
                 "stage, optimizer step or line of your own."
             )
@@ -71,7 +72,7 @@ def interrupt_cells(session: Session) -> None:
         free(session)
     elif session.wait(over, ANSWER_DEADLINE):
         clear_stale_calls(session)
-    elif state.status == "hung" and not session.spec.attached:  # it waits for the script's GPU work
+    elif state.status == "hung" and state.abilities.owns_ranks:  # it waits for the script's GPU
         free(session)
     else:
         stuck = [rank.rank for rank in state.ranks if rank.cell is not None]
@@ -86,7 +87,7 @@ def clear_stale_calls(session: Session) -> None:
     with session.lock:
         at_rest = all(rank.alive and not rank.busy for rank in session.state.ranks)
         stale = at_rest and not session.state.stopped and out_of_step(session.state)
-    if stale and not session.spec.attached:
+    if stale and session.state.abilities.owns_ranks:
         free(session)
 
 
@@ -124,9 +125,8 @@ def free(session: Session) -> None:
         raise give_up(f"{name_ranks(errors)} raised {next(iter(errors.values())).message}")
     if joined.pending:
         raise give_up(f"{name_ranks(joined.pending)} did not connect again")
-    with session.lock:
-        state.notices.append("The ranks were freed and their groups rebuilt; variables are kept.")
-        state.version += 1
+    freed = "The ranks were freed and their groups rebuilt; variables are kept."
+    session.record(Notice(freed, repeated=True))
 
 
 def _restore_weights(session: Session) -> None:
@@ -137,4 +137,4 @@ def _restore_weights(session: Session) -> None:
     session.wait(lambda: not restored.pending, RECOVERY_DEADLINE)
     with session.lock:
         for warning in abort_warnings(state):
-            state.tell(warning)
+            session.tell(warning)

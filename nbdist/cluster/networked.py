@@ -1,7 +1,5 @@
 """What sessions have in common whose nodes come over the network."""
 
-from dataclasses import dataclass
-
 from nbdist.cluster.hub import Arrival, Hub
 from nbdist.cluster.network import NetworkHub
 from nbdist.cluster.session import Session
@@ -12,22 +10,11 @@ from nbdist.machine.addresses import Endpoint
 from nbdist.protocol import commands as cmd
 from nbdist.protocol import events as ev
 from nbdist.protocol.nodes import Hello
+from nbdist.protocol.run_events import NodeEnded, NodeLost, NodeReturned
 from nbdist.protocol.version import __version__
-from nbdist.state import RankState
-from nbdist.state.rank import Phase
 
 FAREWELL_DEADLINE = 15.0
 MOST_REFUSALS = 5  # that are shown, so that a port scan cannot fill the dashboard
-
-
-@dataclass(frozen=True)
-class _Before:
-    """How a rank stood when its node was lost, in case that comes back."""
-
-    rank: RankState
-    phase: Phase
-    pause: ev.Paused | None
-    blocked_since: float | None
 
 
 class NetworkedSession(Session):
@@ -36,7 +23,7 @@ class NetworkedSession(Session):
         self._joined = True
         self._hellos: dict[int, Hello] = {}
         self._present: set[int] = set()
-        self._out_of_reach: dict[int, list[_Before]] = {}
+        self._out_of_reach: set[int] = set()  # lost nodes that may come back with their ranks
         self._refusals: set[str] = set()
         hub = NetworkHub(self._receive, self, None if spec.attached else spec.machines)
         try:
@@ -62,19 +49,13 @@ class NetworkedSession(Session):
             self.lock.wait_for(lambda: not self._present, FAREWELL_DEADLINE)
         super().close()
 
-    def mark_stopped(self) -> None:
-        with self.lock:
-            super().mark_stopped()
-            if (muster := self.state.muster) is not None:
-                muster.lines, muster.queue = [], None
-
     # Comings and goings, on the hub's thread
 
     def came(self, node: int, hello: Hello) -> None:
         with self.lock:
             self._hellos[node] = hello
             self._present.add(node)
-            self._out_of_reach.pop(node, None)
+            self._out_of_reach.discard(node)
             if not self.state.stopped and node not in self.state.lost_nodes:
                 self._enrol(node)
             if self.state.verdict is not None:  # it may name this node as missing
@@ -94,17 +75,10 @@ class NetworkedSession(Session):
             self._changed()
 
     def _lose(self, node: int, reason: str) -> None:
-        state = self.state
-        ranks = [rank for rank in state.ranks if rank.node == node and rank.alive]
-        self._out_of_reach[node] = [_Before(r, r.phase, r.pause, r.blocked_since) for r in ranks]
-        state.lost_nodes.setdefault(node, reason)
-        for rank in ranks:
-            if rank.phase in ("finished", "failed"):
-                rank.exit = ev.Exited(0)  # how it ended is known, and stays its last word
-            else:
-                rank.enter("dead", self.now())
+        self._out_of_reach.add(node)
+        self.record(NodeLost(NodeEnded("unreachable", reason)), node=node)
         for request in self._requests.values():
-            request.pending -= {rank.rank for rank in ranks}
+            request.pending -= {rank.rank for rank in self.state.ranks if rank.node == node}
         self._requests = {key: open_ for key, open_ in self._requests.items() if open_.pending}
 
     def returned(self, node: int) -> None:
@@ -116,24 +90,19 @@ class NetworkedSession(Session):
             self._changed()
 
     def _regain(self, node: int) -> None:
-        for before in self._out_of_reach.pop(node, ()):
-            before.rank.enter(before.phase, self.now())
-            before.rank.exit = None
-            before.rank.pause, before.rank.blocked_since = before.pause, before.blocked_since
-        if self.state.lost_nodes.pop(node, None):
-            self.state.tell(
-                f"Node {node} ({self._hellos[node].host}) was out of reach, and is back."
-            )
+        if node in self._out_of_reach:
+            self._out_of_reach.remove(node)
+            self.record(NodeReturned(), node=node)
+            self.tell(f"Node {node} ({self._hellos[node].host}) was out of reach, and is back.")
 
     def refused(self, notice: str) -> None:
         with self.lock:
             if len(self._refusals) < MOST_REFUSALS:
                 self._refusals.add(notice)
-                self._apply(0, None, ev.Notice(notice))
+                self.tell(notice)
                 self.lock.notify_all()
 
     def _changed(self) -> None:
-        self.state.version += 1
         self._review()
         self.lock.notify_all()
 

@@ -29,7 +29,7 @@ def check_ranks(ranks: Iterable[int] | None, state: RunState) -> list[int]:
 
 
 def check_ours(spec: LaunchSpec, verb: str) -> None:
-    if spec.attached:
+    if not spec.abilities.owns_ranks:
         raise NbdistError(
             f"nbdist only watches these processes, and does not {verb} them; "
             "use whatever started them, or run the script with %dist_launch."

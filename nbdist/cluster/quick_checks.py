@@ -2,21 +2,27 @@
 
 import contextlib
 import threading
+from collections.abc import Callable
 
 from nbdist.diagnose.doctor import quick_findings
 from nbdist.errors import NbdistError
 from nbdist.launching import LaunchSpec
+from nbdist.protocol.verdict import Verdict
 from nbdist.state import RunState
 
+Report = Callable[[list[Verdict]], None]
 
-def check_beside(spec: LaunchSpec, state: RunState, lock: threading.Condition) -> None:
-    """The findings arrive in `state.warnings`. `lock` guards the state."""
+
+def check_beside(
+    spec: LaunchSpec, state: RunState, lock: threading.Condition, report: Report
+) -> None:
+    """`report` gets the findings, under `lock`, which guards the state."""
     if not spec.rehearsal:
-        arguments = (spec, state, lock)
+        arguments = (spec, state, lock, report)
         threading.Thread(target=_check, args=arguments, name="nbdist-doctor", daemon=True).start()
 
 
-def _check(spec: LaunchSpec, state: RunState, lock: threading.Condition) -> None:
+def _check(spec: LaunchSpec, state: RunState, lock: threading.Condition, report: Report) -> None:
     def started() -> bool:
         """Only now are the last run's ranks gone, whose memory would pass for a stranger's."""
         return state.status != "starting" or any(rank.pid for rank in state.ranks)
@@ -27,6 +33,5 @@ def _check(spec: LaunchSpec, state: RunState, lock: threading.Condition) -> None
     with contextlib.suppress(NbdistError):  # the interpreter has gone, as the ranks will report
         warnings = quick_findings(spec)
         with lock:
-            state.warnings = warnings
-            state.version += 1
+            report(warnings)
             lock.notify_all()

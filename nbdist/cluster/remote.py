@@ -1,7 +1,6 @@
 """A launch on other machines: gather the nodes, ask what they have, then start the ranks."""
 
 import sys
-from collections import deque
 from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
@@ -22,13 +21,11 @@ from nbdist.launching.sharing import sharing_notices
 from nbdist.machine.addresses import Endpoint
 from nbdist.protocol import commands as cmd
 from nbdist.protocol import events as ev
-from nbdist.protocol.nodes import Queued, RemoteStart, Survey, Surveyed
-from nbdist.protocol.records import QUEUE_DEPTH
+from nbdist.protocol import run_events as run
+from nbdist.protocol.nodes import RemoteStart, Survey, Surveyed
 from nbdist.protocol.trials import SCRATCH_VARIABLE, WITHIN_WHAT_IS_FREE
-from nbdist.state import Muster, RankState
 
 ENGINE_INTERVAL = 0.25
-KEPT_BY_ALL_RANKS = 2**16  # collectives
 MOST_SCRATCH_BYTES = 2**20  # for each file: edited configs, not what a trial has saved
 
 
@@ -56,9 +53,8 @@ class RemoteSession(NetworkedSession):
         self._clearing: set[int] = set()
         self._out_of_reach.clear()
         self._deal_ranks(spec)
-        self.state.muster = self._muster = Muster(
-            remote.engine, str(self.address), remote.machines, remote.join_timeout
-        )
+        self.record(run.Listening(str(self.address), remote.machines, remote.join_timeout))
+        self._queue: str | None = None
         self._call_roll()
         for node in sorted(self._present):
             if len(self._present) < remote.machines:
@@ -66,14 +62,8 @@ class RemoteSession(NetworkedSession):
             self._enrol(node)
 
     def _deal_ranks(self, spec: LaunchSpec) -> None:
-        each = spec.nproc // spec.machines
-        self.spec, self.state.device = spec, spec.device
-        self.state.shares_gpus = bool(spec.shared_gpus)
-        kept = min(QUEUE_DEPTH, max(32, KEPT_BY_ALL_RANKS // spec.nproc))
-        self.state.ranks[:] = [
-            RankState(rank, node=rank // each, collectives=deque(maxlen=kept))
-            for rank in range(spec.nproc)
-        ]
+        self.spec = spec
+        self.record(run.RanksPlaced(spec.device, spec.nproc, spec.machines, bool(spec.shared_gpus)))
 
     # Gathering
 
@@ -86,14 +76,13 @@ class RemoteSession(NetworkedSession):
                 self._send(index, msgspec.structs.replace(survey, serves_store=index == 0))
 
     def _call_roll(self) -> None:
-        muster = self._muster
-        muster.awaited = [node for node in range(muster.machines) if node not in self._present]
-        muster.lines = self._engine.instructions(muster.awaited)
+        awaited = [node for node in range(self._remote.machines) if node not in self._present]
+        self.record(run.NodesAwaited(awaited, self._engine.instructions(awaited)))
 
     def _lose(self, node: int, reason: str) -> None:
         if self._surveys is None:
-            self.state.nodes.pop(node, None)
-            self.state.tell(f"Node {node} ({self._hellos[node].host}) left again: {reason}.")
+            self.record(run.NodeLeft(), node=node)
+            self.tell(f"Node {node} ({self._hellos[node].host}) left again: {reason}.")
             self._call_roll()
         else:
             super()._lose(node, reason)
@@ -149,11 +138,11 @@ class RemoteSession(NetworkedSession):
         gpus = [survey.gpus for survey in surveys.values()]
         self._deal_ranks(settled(self.spec, gpus))
         for notice in (*sharing_notices(self.spec), *harmless_differences(self.state)):
-            self.state.tell(notice)
+            self.tell(notice)
         if (self.spec.device, self._remote.device) == ("cpu", "auto") and surveys[0].obstacle:
             why = surveys[0].obstacle
             absent = "no node has a GPU for them." if why.cause == "no-gpu-visible" else why.summary
-            self.state.tell(f"The ranks run on the CPU: {absent}")
+            self.tell(f"The ranks run on the CPU: {absent}")
         self._leave_room(surveys)
         failures = {node: self._obstacle(node, survey) for node, survey in surveys.items()}
         for node, failure in failures.items():
@@ -167,7 +156,7 @@ class RemoteSession(NetworkedSession):
             for node, survey in surveys.items():
                 if survey.occupant:
                     host, self.spec = self._hellos[node].host, replace(self.spec, leave_room=True)
-                    self.state.tell(f"On {host}, {survey.occupant}, {WITHIN_WHAT_IS_FREE}")
+                    self.tell(f"On {host}, {survey.occupant}, {WITHIN_WHAT_IS_FREE}")
 
     def _obstacle(self, node: int, survey: Surveyed) -> ev.LaunchFailed | None:
         spec, host, limits = self.spec, self._hellos[node].host, self.spec.options.memory_limits
@@ -217,7 +206,7 @@ class RemoteSession(NetworkedSession):
     def _take(self, arrival: Arrival) -> None:
         if isinstance(arrival.event, ev.Cleared):
             if arrival.run == self._run:
-                self.state.apply(arrival.event, self.state.now, node=arrival.node)
+                self.record(arrival.event, node=arrival.node)
                 self._clearing.discard(arrival.node)
                 self.cleared = not self._clearing
             return
@@ -234,17 +223,17 @@ class RemoteSession(NetworkedSession):
             super()._receive(arrivals)
 
     def _check_node(self) -> None:
-        muster, self._engine_checked = self._muster, self.now()
+        self._engine_checked = self.now()
         if self.lost:
             return
         if ending := self._engine.failure():
-            self.lost = ending
+            self.lost = True
             if not self.state.stopped:
-                muster.ending = ending
+                self.record(run.AllNodesEnded(ending))
                 self.mark_stopped()
-        elif not self.state.stopped and (queue := self._engine.queue()) != muster.queue:
-            muster.queue, muster.since = queue, None if queue else self.now()
-            self._apply(0, None, Queued())
+        elif not self.state.stopped and (queue := self._engine.queue()) != self._queue:
+            self._queue = queue
+            self.record(run.QueueChanged(queue))
 
 
 def _files_in(folder: Path) -> dict[str, bytes | None]:

@@ -97,7 +97,7 @@ def _can_move(cluster: ClusterCore) -> bool:
 def _rerun(cluster: ClusterCore, spec: LaunchSpec, tell: Tell) -> Iterator[ClusterCore]:
     """A cluster of its own, so that the ranks of `cluster` can still be questioned."""
     global _warned
-    if spec.remote is not None or spec.program.kind == "idle":
+    if not spec.on_this_machine or spec.program.kind == "idle":
         raise NbdistError("Only a script that was launched on this machine can be rerun.")
     _make_room(cluster, spec.nproc, tell)
     if not _warned:

@@ -1,6 +1,7 @@
 """The live side of a cluster: its nodes, the run that they carry, and waiting for it."""
 
 import contextlib
+import functools
 import itertools
 import os
 import signal
@@ -14,18 +15,21 @@ import msgspec
 from nbdist.cluster.hub import Arrival, Hub
 from nbdist.cluster.quick_checks import check_beside
 from nbdist.cluster.requests import Request
-from nbdist.diagnose.doctor import with_warnings
 from nbdist.diagnose.live import Judge
 from nbdist.diagnose.live.waits import CERTAIN_AFTER
 from nbdist.launching import LaunchSpec, plan_ranks, shared_environment
 from nbdist.launching.engines.base import Engine
 from nbdist.launching.engines.local import LocalEngine
 from nbdist.launching.sharing import sharing_notices
+from nbdist.log import log_bug
 from nbdist.machine.processes import with_kernel_named
 from nbdist.protocol import commands as cmd
 from nbdist.protocol import events as ev
+from nbdist.protocol import run_events as run
 from nbdist.protocol.nodes import Unreachable
-from nbdist.state import RankState, RunState
+from nbdist.protocol.run_events import Entry, NodeEnded
+from nbdist.protocol.verdict import Verdict
+from nbdist.state import RunState, new_state
 
 NOTICEABLE = 0.1
 JUDGE_INTERVAL = 0.1
@@ -43,7 +47,7 @@ _DECISIVE = (
     Unreachable,
 )
 
-Listener = Callable[[int | None, ev.Event], None]
+Listener = Callable[[Entry], None]
 
 
 class Session:
@@ -56,7 +60,7 @@ class Session:
         self.lock = threading.Condition()
         self.listeners: list[Listener] = []
         self._blocked_since: list[float] = []  # of the main thread's calls, outermost first
-        self.lost: str | None = None  # why the node is gone
+        self.lost = False  # the nodes are gone for good
         self.cleared = False
         self._prewarm = prewarm
         self._run = 0
@@ -82,10 +86,10 @@ class Session:
         with self.lock:
             self._run += 1
             self.spec, self._began, self._goal, self.cleared = spec, time.monotonic(), None, False
-            ranks = [RankState(rank) for rank in range(spec.nproc)]
-            self.state = RunState(spec.title, spec.command, spec.device, ranks)
-            self.state.notices += [*spec.notices, *sharing_notices(spec), *notices]
-            self.state.shares_gpus = bool(spec.shared_gpus)
+            self.record(_run_started(spec))
+            for notice in (*spec.notices, *sharing_notices(spec), *notices):
+                self.tell(notice)
+            self._reported_rules: set[str] = set()
             self._judge, self._judge_again_at = Judge(spec.options.hang_timeout), 0.0
             self._drop_requests()
             self._launch(spec, warm)
@@ -95,7 +99,31 @@ class Session:
         interpreter = cmd.Interpreter(spec.python, spec.python_flags, spec.cwd, environment)
         plans, port = tuple(plan_ranks(spec)), spec.master_port
         self._send(0, cmd.Start(self._run, interpreter, plans, port, warm, self._prewarm))
-        check_beside(spec, self.state, self.lock)
+        check_beside(spec, self.state, self.lock, functools.partial(self._checked, self._run))
+
+    def _checked(self, number: int, warnings: list[Verdict]) -> None:
+        if number == self._run:
+            self.record(run.MachineChecked(warnings))
+
+    def record(
+        self, event: ev.Event | run.RunEvent, *, node: int = 0, rank: int | None = None
+    ) -> None:
+        """The only way in which the state changes."""
+        with self.lock:
+            now = self.now()
+            if isinstance(event, run.RunStarted):
+                self.state = new_state(event)
+            else:
+                if self.state.stopped:  # and so has its clock
+                    now = self.state.now
+                self.state.apply(event, now, rank=rank, node=node)
+            for listener in self.listeners:
+                listener(Entry(now, node, rank, event))
+
+    def tell(self, notice: str) -> None:
+        with self.lock:
+            if notice not in self.state.notices:
+                self.record(ev.Notice(notice))
 
     @property
     def gathering(self) -> bool:
@@ -111,14 +139,15 @@ class Session:
     def release(self, timeout: float) -> None:
         """End the ranks, and wait until their memory is free."""
         with self.lock:
-            state = self.state
-            state.releasing = True
+            number = self._run
+            self.record(run.Releasing(under_way=True))
             try:
                 self.mark_stopped()
                 self.clear()
                 self.lock.wait_for(lambda: self.cleared, timeout)
             finally:
-                state.releasing = False
+                if number == self._run:
+                    self.record(run.Releasing(under_way=False))
 
     def close(self) -> None:
         self.mark_stopped()
@@ -130,12 +159,7 @@ class Session:
         """Keep what is known now: the deaths that follow are our own doing."""
         with self.lock:
             self._review()
-            self.state.stopped = True
-            self.state.version += 1
-            for rank in self.state.ranks:
-                rank.cell = None
-                if rank.phase in ("starting", "running", "paused"):
-                    rank.enter("stopped", self.state.now)
+            self.record(run.Stopped())
             self._drop_requests()
 
     def now(self) -> float:
@@ -234,7 +258,8 @@ class Session:
                 self._take(arrival)
                 decisive = decisive or isinstance(arrival.event, _DECISIVE)
             if self._hub.bug and not self.lost:
-                self.lost = self.state.lost_nodes[0] = self._hub.bug
+                self.lost = True
+                self.record(run.NodeLost(NodeEnded("exited", self._hub.bug)))
                 self.mark_stopped()
             if not arrivals and not self.lost:
                 self._check_node()
@@ -243,16 +268,16 @@ class Session:
             self.lock.notify_all()
 
     def _take(self, arrival: Arrival) -> None:
-        node, run, rank, event = arrival
+        node, number, rank, event = arrival
         if not self._joined:
             self._joined = True
             for command in self._held:
                 self._hub.send(node, command)
-        if run != self._run:
+        if number != self._run:
             return
         event = _with_kernel_named(event)
         if isinstance(event, ev.Cleared):
-            self.state.apply(event, self.state.now, node=node)
+            self.record(event, node=node)
             self.cleared = True
         elif self.state.stopped:
             return
@@ -264,9 +289,7 @@ class Session:
     def _apply(self, node: int, rank: int | None, event: ev.Event) -> None:
         if rank is not None:
             self._route(rank, event)
-        self.state.apply(event, self.now(), rank=rank, node=node)
-        for listener in self.listeners:
-            listener(rank, event)
+        self.record(event, node=node, rank=rank)
 
     def _route(self, rank: int, event: ev.Event) -> None:
         if isinstance(event, ev.Exited):
@@ -282,15 +305,14 @@ class Session:
 
     def _start_again_cold(self, reason: str) -> None:
         goal, notices = self._goal, [*self.state.notices, f"Started cold, because {reason}."]
-        self.start(self.spec, warm=False)
-        self.state.notices = notices
+        self.start(self.spec, warm=False, notices=notices)
         if goal is not None:
             self.move(range(self.spec.nproc), goal)
 
     def _check_node(self) -> None:
         if not self.state.stopped and (failure := self._engine.failure()):
-            self.lost = failure
-            self.state.lost_nodes[0] = failure
+            self.lost = True
+            self.record(run.NodeLost(failure))
             self._end_orphans()
             self.mark_stopped()
 
@@ -301,28 +323,44 @@ class Session:
                 if rank.pid is not None and rank.exit is None:
                     with contextlib.suppress(ProcessLookupError, PermissionError):
                         os.killpg(rank.pid, signal.SIGKILL)
-                    rank.exit = ev.Exited(-signal.SIGKILL)
+                    self.record(run.OrphanKilled(), node=rank.node, rank=rank.rank)
 
     def _review(self) -> None:
         state = self.state
-        if not state.stopped:
-            state.now, cpu = self.now(), time.thread_time()
-            try:
-                waits, verdict = self._judge.review(state)
-                verdict = with_warnings(verdict, state)
-            except Exception as error:  # the hub's thread must live, or every wait would hang
-                state.tell(f"nbdist's diagnosis failed, which is a bug of its own: {error!r}")
-                return
-            finally:
-                rest = JUDGE_REST * (time.thread_time() - cpu)
-                self._judge_again_at = state.now + max(JUDGE_INTERVAL, rest)
-            for wait in waits:  # look again as soon as it could count as a deadlock
-                stood = (state.ranks[rank].blocked_since or 0 for rank in wait.ranks)
-                if (ripe := max(stood) + CERTAIN_AFTER) > state.now:
-                    self._judge_again_at = min(self._judge_again_at, ripe)
-            if (waits, verdict) != (state.waits, state.verdict):
-                state.waits, state.verdict = waits, verdict
-                state.version += 1
+        if state.stopped:
+            return
+        state.advance(self.now())
+        cpu = time.thread_time()
+        waits, verdict = self._judge.review(state)
+        rest = JUDGE_REST * (time.thread_time() - cpu)
+        self._judge_again_at = state.now + max(JUDGE_INTERVAL, rest)
+        for wait in waits:  # look again as soon as it could count as a deadlock
+            stood = (state.ranks[rank].blocked_since or 0 for rank in wait.ranks)
+            if (ripe := max(stood) + CERTAIN_AFTER) > state.now:
+                self._judge_again_at = min(self._judge_again_at, ripe)
+        verdict = self._standing(verdict)
+        if (waits, verdict) != (state.waits, state.verdict):
+            self.record(run.Judged(waits, verdict))
+        self._report_rule_errors()
+
+    def _standing(self, verdict: Verdict | None) -> Verdict | None:
+        """The verdict that counts, given the latest one."""
+        return verdict
+
+    def _report_rule_errors(self) -> None:
+        for rule, error in self._judge.errors.items():
+            if rule not in self._reported_rules:
+                self._reported_rules.add(rule)
+                problem = f"nbdist's rule {rule} raised {error!r}"
+                self.tell(f"{problem}, which is a bug in nbdist. {log_bug(problem, error)}")
+
+
+def _run_started(spec: LaunchSpec) -> run.RunStarted:
+    world_size = spec.nproc if spec.abilities.owns_ranks else 0  # others are admitted one by one
+    shares_gpus = bool(spec.shared_gpus)
+    return run.RunStarted(
+        spec.title, spec.command, spec.device, world_size, spec.abilities, shares_gpus
+    )
 
 
 def _with_kernel_named(event: ev.Event) -> ev.Event:

@@ -7,6 +7,7 @@ from typing import Literal
 from nbdist.errors import NbdistError
 from nbdist.machine.addresses import Endpoint
 from nbdist.protocol.program import Program
+from nbdist.protocol.run_events import Abilities
 from nbdist.protocol.verdict import Verdict
 
 Launcher = Literal["torchrun", "torch.distributed.launch", "accelerate", "deepspeed"]
@@ -97,6 +98,19 @@ class LaunchSpec:
     @property
     def attached(self) -> bool:
         return self.remote is not None and self.remote.engine == "attached"
+
+    @property
+    def on_this_machine(self) -> bool:
+        """Whether the kernel's own readings of GPUs and memory hold for the ranks."""
+        return self.remote is None
+
+    @property
+    def abilities(self) -> Abilities:
+        if self.attached:
+            return Abilities(
+                owns_ranks=False, can_pause=False, can_restart=False, sees_exit_status=False
+            )
+        return Abilities()
 
     @property
     def cpu_chosen(self) -> bool:

@@ -72,7 +72,7 @@ class SteppingMagics(DistMagics):
         earlier = api.latest()
         if earlier is not None and not earlier.state.stopped:
             title, status = earlier.state.title, earlier.state.status
-            if status == "running" and not replace and not earlier.spec.attached:
+            if status == "running" and not replace and earlier.state.abilities.owns_ranks:
                 raise NbdistError(f"{title} is still running; add --replace to end it.")
             print(f"Replaced the {status} run of {title}.")
         self._dashboard = show_dashboard(api.start_instead(spec, cold=not spec.options.warm))
@@ -122,7 +122,7 @@ class SteppingMagics(DistMagics):
         searches.stop()
         self.cluster.stop()
         self._refresh_saved()
-        stopped = "Stopped watching" if self.cluster.spec.attached else "Stopped"
+        stopped = "Stopped" if self.cluster.state.abilities.owns_ranks else "Stopped watching"
         print(f"{stopped} {self.cluster.state.title}.")
 
     @line_magic

@@ -7,6 +7,7 @@ from typing import Any, Literal, Protocol
 
 from nbdist.cluster import ClusterCore
 from nbdist.errors import NbdistError
+from nbdist.log import log_bug
 from nbdist.memory.findings import Subject, findings
 from nbdist.memory.search import Trial, bracket, next_value, with_headroom
 from nbdist.protocol.verdict import Verdict
@@ -172,6 +173,8 @@ class BisectionCore:
                 self._try(value)
         except Exception as error:  # for `wait` and the views: this thread has nobody to tell
             self.error = error
+            if not isinstance(error, NbdistError):
+                log_bug("The search failed", error)
         try:
             if self._mode != "paused" or self.error:  # a pause keeps its trials warm
                 self._runner.close()

@@ -101,7 +101,7 @@ def _divide(
 
 def _gpus_of(spec: LaunchSpec) -> tuple[Gpu, ...]:
     """Those of a launch on this machine, cuda:0 first."""
-    if spec.device != "cuda" or spec.remote is not None:
+    if spec.device != "cuda" or not spec.on_this_machine:
         return ()
     env = shared_environment(spec)
     visible = visible_gpus(env.get("CUDA_VISIBLE_DEVICES"), take_inventory(env).gpus)

@@ -12,6 +12,7 @@ from typing import Any, NoReturn
 
 import zmq
 
+from nbdist.log import log_bug
 from nbdist.node.loop import NodeLoop
 from nbdist.node.node import Node
 
@@ -44,7 +45,7 @@ def live(node: NodeLoop[Any], folder: Path, begin: Callable[[], None]) -> str | 
         ending = f"it was ended by {signalled.code}"
     except Exception as error:
         sys.excepthook(*sys.exc_info())
-        ending = f"it failed with {error!r}"
+        ending = f"it failed with {error!r}. {log_bug('The node failed', error)}".rstrip(".")
     for number in endings:
         signal.signal(number, signal.SIG_IGN)
     node.wind_up()

@@ -170,9 +170,10 @@ class WarmRefused(Event, frozen=True):
 
 
 class Notice(Event, frozen=True):
-    """Something to tell the user once, from a rank or a node."""
+    """Something to tell the user once, from a rank, a node or the kernel."""
 
     text: str
+    repeated: bool = False  # it is told each time
 
 
 # From a node, about a rank

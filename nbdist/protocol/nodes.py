@@ -28,10 +28,6 @@ class Farewell(Event, frozen=True):
 # Nodes that start ranks
 
 
-class Queued(Event, frozen=True):
-    """The scheduler's word on nodes that have yet to start has changed."""
-
-
 class Survey(NodeCommand, frozen=True):
     """End the ranks of any earlier run, and describe the machine as this launch would find it."""
 

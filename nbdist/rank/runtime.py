@@ -11,6 +11,7 @@ from collections import defaultdict
 from collections.abc import Callable
 from typing import Any, NoReturn
 
+from nbdist.log import log_bug
 from nbdist.protocol import blackbox
 from nbdist.protocol import events as ev
 from nbdist.protocol.commands import Assignment
@@ -127,7 +128,8 @@ class Runtime:
     def switch_off(self, feature: str, error: Exception) -> None:
         if is_sticky(error):  # the script's own error, which it is about to meet as well
             return
-        notice = f"{feature} is switched off on this run: {type(error).__name__}: {error}"
+        problem = f"{feature} is switched off on this run: {type(error).__name__}: {error}"
+        notice = f"{problem}. {log_bug(problem, error)}"
         if self.attached:
             self.emit(ev.Notice(notice))
         else:

@@ -1,6 +1,8 @@
 """What is known of a run. It needs no processes, so views and diagnosis test without them."""
 
+from nbdist.protocol.run_events import Wait
+from nbdist.state.nodes import Muster, NodeState
 from nbdist.state.rank import RankState
-from nbdist.state.run import Muster, NodeState, RunState, Wait
+from nbdist.state.run import RunState, new_state, replay
 
-__all__ = ["Muster", "NodeState", "RankState", "RunState", "Wait"]
+__all__ = ["Muster", "NodeState", "RankState", "RunState", "Wait", "new_state", "replay"]

@@ -16,6 +16,7 @@ Lane = tuple[str, str, int | None, int]
 SomeNote = TypeVar("SomeNote", bound=ev.Note)
 
 KEPT_NOTES = 500
+KEPT_RESTS = 64
 
 
 def lane(call: Collective) -> Lane:
@@ -49,6 +50,9 @@ class RankState:
     seen_suspended: bool = False  # when its node last looked
     collectives: deque[Collective] = field(default_factory=lambda: deque(maxlen=QUEUE_DEPTH))
     issued: dict[Lane, int] = field(default_factory=dict)  # by lane
+    last_call_at: float = 0.0
+    rests: deque[tuple[float, float]] = field(default_factory=lambda: deque(maxlen=KEPT_RESTS))
+    resting_since: float | None = None  # while it is not busy
     blocked_since: float | None = None
     unfinished: Collective | None = None  # while it is blocked: the call that its GPU has got to
     nccl_error: bool = False
@@ -92,10 +96,24 @@ class RankState:
         """A dead rank's last calls repeat some that its pulses carried."""
         return call.seq > self.issued.get(lane(call), 0)
 
+    def seconds_at_rest(self, since: float, now: float) -> float:
+        rests = list(self.rests)
+        if self.resting_since is not None:
+            rests.append((self.resting_since, now))
+        return sum(end - max(start, since) for start, end in rests if end > since)
+
+    def _time_rest(self, now: float) -> None:
+        if not self.busy and self.resting_since is None:
+            self.resting_since = now
+        elif self.busy and self.resting_since is not None:
+            self.rests.append((self.resting_since, now))
+            self.resting_since = None
+
     def enter(self, phase: Phase, now: float) -> None:
         self.phase, self.phase_since = phase, now
         self.pause = None
         self._unblock()
+        self._time_rest(now)
 
     def _unblock(self) -> None:
         self.blocked_since = self.unfinished = None
@@ -129,6 +147,7 @@ class RankState:
                 self.pause, self.where = event, event.where
             case ev.Resumed():
                 self.enter("running", now)
+                self.failure = None  # an attached job may deal with its error
             case ev.Finished():
                 self.enter("finished", now)
                 self.where = event.where
@@ -139,8 +158,10 @@ class RankState:
                 self._exited(event, now)
             case ev.Began():
                 self.cell = event.request
+                self._time_rest(now)
             case ev.Answered() if event.request == self.cell:
                 self.cell = None
+                self._time_rest(now)
                 if self.phase != "running":
                     self._unblock()
             case ev.Recovered():
@@ -154,7 +175,7 @@ class RankState:
         self.step, self.memory = pulse.step, pulse.memory
         if self.phase == "running":
             self.where = pulse.where
-        self._issue(pulse.collectives)
+        self._issue(pulse.collectives, now)
         moved = bool(pulse.collectives) or pulse.unfinished != self.unfinished
         self.unfinished, self.nccl_error, self.silent = pulse.unfinished, pulse.nccl_error, False
         if not pulse.blocked:
@@ -166,7 +187,7 @@ class RankState:
         """No call of gloo's waits with the GIL held, but a wait for the GPU may."""
         last = event.collectives[-1]
         moved_on = self.is_new(last)
-        self._issue(event.collectives)
+        self._issue(event.collectives, now)
         if moved_on:
             self._unblock()
             if self.phase == "running":
@@ -175,14 +196,15 @@ class RankState:
         if self.silent and last.enqueued and self.blocked_since is None:
             self.blocked_since, self.unfinished = now, last
 
-    def _issue(self, calls: Iterable[Collective]) -> None:
+    def _issue(self, calls: Iterable[Collective], now: float) -> None:
         for call in filter(self.is_new, calls):
             self.issued[lane(call)] = call.seq
             self.collectives.append(call)
+            self.last_call_at = now
 
     def _exited(self, event: ev.Exited, now: float) -> None:
         self.exit, self.cell = event, None
-        self._issue(event.collectives)
+        self._issue(event.collectives, now)
         if event.stacks:
             self.where = innermost_user_frame(event.stacks[0].frames) or self.where
         if self.phase not in ("failed", "stopped"):

@@ -1,63 +1,36 @@
 """All that is known of one run: a fold over its events."""
 
-from collections import Counter
+import signal
+from collections import Counter, deque
+from collections.abc import Iterable
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from msgspec.structs import replace
 
 from nbdist.protocol import events as ev
-from nbdist.protocol.records import Collective, Group
+from nbdist.protocol import run_events as run
+from nbdist.protocol.records import QUEUE_DEPTH, Group
+from nbdist.protocol.run_events import Abilities, Entry, NodeEnded, Wait
 from nbdist.protocol.verdict import Verdict
-from nbdist.state.gpu_owners import GpuOwners
 from nbdist.state.ledger import Ledger
-from nbdist.state.rank import RankState
+from nbdist.state.nodes import Muster, NodeState
+from nbdist.state.rank import Phase, RankState
 from nbdist.state.timeline import Point, Timeline
 
 Status = Literal["starting", "running", "paused", "hung", "failed", "finished", "stopped"]
 
 TIMELINE_STEP = 0.2  # seconds; with many nodes, their samples share one point
+KEPT_BY_ALL_RANKS = 2**16  # collectives
 MOST_PLOTTED_AT_ONCE = 64  # ranks; with more, a point for each one's stage would cost too much
 
 
-@dataclass(frozen=True)
-class Wait:
-    """Some ranks cannot get past a collective until others join it."""
+class RankBefore(NamedTuple):
+    """How a rank stood when its node was lost, in case that comes back."""
 
-    ranks: tuple[int, ...]
-    call: Collective
-    missing: tuple[int, ...]
-    seconds: float = 0.0  # leaves out the time for which the missing ranks were paused
-    hopeless: bool = False  # the missing ranks can never come
-
-
-@dataclass
-class NodeState:
-    host: str
-    pid: int
-    sample: ev.Sampled | None = None
-    first_sample: ev.Sampled | None = None  # from before the ranks started
-    sampled_at: float = 0.0
-    owners: GpuOwners = field(default_factory=GpuOwners)
-    cleared: bool = False  # its ranks were ended, and `sample` is from after that
-    failure: ev.LaunchFailed | None = None
-    notes: list[ev.Note] = field(default_factory=list)
-
-
-@dataclass
-class Muster:
-    """Nodes that come over the network: who is still awaited, and how they can come."""
-
-    engine: str
-    address: str
-    machines: int = 0  # 0 where processes attach, whose machines nobody has counted
-    timeout: float = 0.0
-    since: float | None = 0.0  # when the wait began; None while a scheduler has the nodes queued
-    awaited: list[int] = field(default_factory=list)
-    lines: list[str] = field(default_factory=list)  # for the user to run
-    queue: str | None = None
-    ending: str | None = None  # the scheduler's word on why the nodes are gone
-    unseen: dict[str, tuple[int, ...]] = field(default_factory=dict)  # members, by group
+    phase: Phase
+    pause: ev.Paused | None
+    blocked_since: float | None
 
 
 @dataclass
@@ -67,7 +40,9 @@ class RunState:
     device: Literal["cuda", "cpu"]
     ranks: list[RankState]
     nodes: dict[int, NodeState] = field(default_factory=dict)
-    lost_nodes: dict[int, str] = field(default_factory=dict)  # with what is known of why
+    lost_nodes: dict[int, NodeEnded] = field(default_factory=dict)
+    out_of_reach: dict[int, RankBefore] = field(default_factory=dict)  # by rank
+    abilities: Abilities = field(default_factory=Abilities)
     muster: Muster | None = None
     groups: dict[str, Group] = field(default_factory=dict)
     ledger: Ledger = field(default_factory=Ledger)
@@ -128,21 +103,104 @@ class RunState:
         in_order = dict.fromkeys(self.ranks[0].completed if self.ranks else ())
         return [stage for stage in in_order if reached[stage] == len(self.ranks)]
 
-    def tell(self, notice: str) -> None:
-        if notice not in self.notices:
-            self.notices.append(notice)
-            self.version += 1
+    def advance(self, now: float) -> None:
+        """Time passes without an event."""
+        self.now = now
 
-    def apply(self, event: ev.Event, now: float, *, rank: int | None = None, node: int = 0) -> None:
-        """Fold in an event about `rank`, or about `node` itself when there is no rank."""
+    def apply(
+        self, event: ev.Event | run.RunEvent, now: float, *, rank: int | None = None, node: int = 0
+    ) -> None:
+        """Fold in an event about `rank`, or else about `node` or the whole run."""
         self.now = now
         self.version += 1
-        if isinstance(event, ev.Notice):
-            self.tell(event.text)
+        if isinstance(event, run.RunEvent):
+            self._apply_to_run(event, node, rank)
+        elif isinstance(event, ev.Notice):
+            if event.repeated or event.text not in self.notices:
+                self.notices.append(event.text)
         elif rank is None:
             self._apply_to_node(event, node)
         else:
             self._apply_to_rank(event, self.ranks[rank], node)
+
+    def _apply_to_run(self, event: run.RunEvent, node: int, rank: int | None) -> None:
+        match event:
+            case run.Judged():
+                self.waits, self.verdict = event.waits, event.verdict
+            case run.MachineChecked():
+                self.warnings = event.warnings
+            case run.Releasing():
+                self.releasing = event.under_way
+            case run.Stopped():
+                self._stop()
+            case run.OrphanKilled() if rank is not None:
+                self.ranks[rank].exit = ev.Exited(-signal.SIGKILL)
+            case run.Listening():
+                self.muster = Muster(event.address, event.machines, event.timeout)
+            case run.RanksPlaced():
+                self._place_ranks(event)
+            case run.NodeLeft():
+                self.nodes.pop(node, None)
+            case run.NodeLost():
+                self._lose_node(node, event.ending)
+            case run.NodeReturned():
+                self._regain_node(node)
+            case run.RanksExpected():
+                numbers = range(len(self.ranks), event.world_size)
+                self.ranks += [RankState(number, node=-1, phase="absent") for number in numbers]
+            case run.RankAdmitted() if rank is not None:
+                self._admit(self.ranks[rank], node, event)
+            case run.GpuSeen():
+                self.device = "cuda"
+            case run.GroupMapped() if rank is not None:
+                self.groups[event.group.key] = event.group
+                if event.earlier_calls:
+                    self.ranks[rank].issued[event.group.key, "", None, 0] = event.earlier_calls
+        if self.muster is not None:
+            self.muster.apply(event, self.now)
+
+    def _stop(self) -> None:
+        self.stopped = True
+        for rank in self.ranks:
+            rank.cell = None
+            if rank.phase in ("starting", "running", "paused"):
+                rank.enter("stopped", self.now)
+
+    def _place_ranks(self, placed: run.RanksPlaced) -> None:
+        self.device, self.shares_gpus = placed.device, placed.shares_gpus
+        each = placed.world_size // placed.machines
+        kept = min(QUEUE_DEPTH, max(32, KEPT_BY_ALL_RANKS // placed.world_size))
+        self.ranks[:] = [
+            RankState(rank, node=rank // each, collectives=deque(maxlen=kept))
+            for rank in range(placed.world_size)
+        ]
+
+    def _lose_node(self, node: int, ending: NodeEnded) -> None:
+        self.lost_nodes.setdefault(node, ending)
+        if ending.kind != "unreachable":  # the run is stopped next
+            return
+        for rank in self.ranks:
+            if rank.node != node or not rank.alive:
+                continue
+            self.out_of_reach[rank.rank] = RankBefore(rank.phase, rank.pause, rank.blocked_since)
+            if rank.phase in ("finished", "failed"):
+                rank.exit = ev.Exited(0)  # how it ended is known, and stays as it is
+            else:
+                rank.enter("dead", self.now)
+
+    def _regain_node(self, node: int) -> None:
+        self.lost_nodes.pop(node, None)
+        for rank in self.ranks:
+            if rank.node == node and (before := self.out_of_reach.pop(rank.rank, None)):
+                rank.exit = None
+                rank.enter(before.phase, self.now)
+                rank.pause, rank.blocked_since = before.pause, before.blocked_since
+
+    def _admit(self, rank: RankState, node: int, admitted: run.RankAdmitted) -> None:
+        if all(other.phase == "absent" for other in self.ranks):
+            self.title = admitted.title
+        rank.node, rank.pid = node, admitted.pid
+        rank.enter("starting", self.now)
 
     def _apply_to_rank(self, event: ev.Event, rank: RankState, node: int) -> None:
         rank.node = node
@@ -162,6 +220,8 @@ class RunState:
                 new = self.timeline.mark(stage, rank.completed.count(stage), self.now)
                 if new or len(self.ranks) <= MOST_PLOTTED_AT_ONCE:
                     self._plot()  # or a quick stage's memory would show after its mark
+            case ev.Resumed() if rank.rank in self.broken:
+                self.broken.remove(rank.rank)
             case ev.Failed() | ev.Exited():
                 if rank.phase in ("failed", "dead") and rank.rank not in self.broken:
                     self.broken.append(rank.rank)
@@ -208,3 +268,26 @@ class RunState:
 
     def _counts_tensors(self) -> bool:
         return self.device == "cuda" or any(r.memory.allocated is not None for r in self.ranks)
+
+
+def new_state(started: run.RunStarted) -> RunState:
+    ranks = [RankState(rank) for rank in range(started.world_size)]
+    return RunState(
+        started.title,
+        started.command,
+        started.device,
+        ranks,
+        abilities=started.abilities,
+        shares_gpus=started.shares_gpus,
+    )
+
+
+def replay(entries: Iterable[Entry]) -> RunState:
+    """The state of the run that these entries are of."""
+    remaining = iter(entries)
+    started = next(remaining).event
+    assert isinstance(started, run.RunStarted)
+    state = new_state(started)
+    for time, node, rank, event in remaining:
+        state.apply(event, time, rank=rank, node=node)
+    return state

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from nbdist.errors import NbdistError
+from nbdist.log import log_bug
 from nbdist.views.markup import Html, joined
 
 if TYPE_CHECKING:
@@ -64,7 +65,7 @@ class Controls:
         moves = ["step", "continue"] if movable else []
         # A question would wait for the missing nodes, and keep every button grey until then.
         questions = () if state.muster and state.muster.awaited else _QUESTIONS
-        restart = [] if self._cluster.spec.attached else ["restart"]
+        restart = ["restart"] if state.abilities.can_restart else []
         return [*moves, *(["interrupt"] if running else []), *restart, "stop", *questions]
 
     def _run(self, action: str) -> None:
@@ -73,7 +74,8 @@ class Controls:
         except NbdistError as error:
             self.problem = str(error)
         except Exception as error:  # no cell is there to show it
-            self.problem = f"{action.title()} failed: {type(error).__name__}: {error}"
+            problem = f"{action.title()} failed: {type(error).__name__}: {error}"
+            self.problem = f"{problem}. {log_bug(problem, error)}"
         finally:
             self._acting.release()
             self._changed()

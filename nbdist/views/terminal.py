@@ -6,7 +6,7 @@ from typing import TextIO
 
 from nbdist.cluster import ClusterCore
 from nbdist.protocol import events as ev
-from nbdist.protocol.nodes import Queued
+from nbdist.protocol.run_events import Entry, QueueChanged
 from nbdist.protocol.wording import duration, size
 from nbdist.views.phrases import wait_text
 from nbdist.views.situations import gathering
@@ -29,7 +29,8 @@ class Progress:
         self._gathering = ""
         with cluster.lock:
             cluster.listen(self._hear)
-            self._hear(None, Queued())  # the lines to run cannot wait for a first event
+            self._tell_of_nodes()  # the lines to run cannot wait for a first event
+            self._tell_news()
 
     def say(self, text: str) -> None:
         self._write("stderr", f"nbdist: {text}\n")
@@ -38,8 +39,8 @@ class Progress:
         for (_, stream), text in self._unfinished.items():
             self._write(stream, text and text + "\n")
 
-    def _hear(self, rank: int | None, event: ev.Event) -> None:
-        state = self._cluster.state
+    def _hear(self, entry: Entry) -> None:
+        state, rank, event = self._cluster.state, entry.rank, entry.event
         if rank is not None and isinstance(event, ev.Output):
             self._pass_on(rank, event)
         elif rank is not None and isinstance(event, ev.StageEnded):
@@ -49,8 +50,12 @@ class Progress:
                 change = event.memory_change
                 memory = "" if change is None else f", {size(change, signed=True)}"
                 self.say(f"✓ {event.stage} ({duration(event.seconds)}{memory})")
-        elif isinstance(event, ev.Joined | Queued):
+        elif isinstance(event, ev.Joined | QueueChanged):
             self._tell_of_nodes()
+        self._tell_news()
+
+    def _tell_news(self) -> None:
+        state = self._cluster.state
         for notice in state.notices[self._told :]:
             self.say(notice)
         self._told = len(state.notices)

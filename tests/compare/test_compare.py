@@ -79,7 +79,7 @@ def test_names_the_tensor_of_a_module_that_differs(cluster, device):
 
 def test_the_difference_is_exact_and_the_tensor_stays_on_its_rank(cluster):
     sizes = []
-    cluster.listen(lambda _, event: sizes.append(len(msgspec.msgpack.encode(event))))
+    cluster.listen(lambda entry: sizes.append(len(msgspec.msgpack.encode(entry.event))))
     assert cluster.compare("big").groups[1].largest_difference == 2.0
     assert 0 < sum(sizes) < 50_000
 

@@ -138,4 +138,4 @@ def allocate_and_read_variables(slurm, *options):
 )
 def test_every_versions_wording_of_a_cancellation(reason, told):
     said = f"error: *** STEP 7.0 ON alpha CANCELLED AT 2026-01-01T10:00:00{reason} ***\n"
-    assert explain_ending(said, 143) == told
+    assert explain_ending(said, 143).detail == told

@@ -3,6 +3,7 @@
 import pytest
 
 import nbdist
+from tests.replay import replayed
 from tests.support import marked_line
 
 START = """
@@ -222,13 +223,14 @@ def verdict_of(cluster):
 
 
 @pytest.mark.parametrize("name", CASES)
-def test_a_mismatch_is_named_and_its_fix_works(start, device, name):
+def test_a_mismatch_is_named_and_its_fix_works(start, shared_cluster, device, name):
     nproc, outcome, culprits, stage, words, source = CASES[name]
     if device == "cuda" and outcome == "failed":
         outcome = "hung"  # NCCL does not check the sizes
-    cluster = start(START + source, nproc=nproc)
-    cluster.resume()
-    cluster.wait_for(lambda state: state.verdict and state.verdict.ranks == culprits, timeout=10)
+    with replayed(shared_cluster):
+        cluster = start(START + source, nproc=nproc)
+        cluster.resume()
+        cluster.wait_for(lambda state: state.verdict and state.verdict.ranks == culprits, 10)
     verdict = cluster.why()
     assert (verdict.outcome, verdict.cause) == (outcome, "collective-mismatch")
     assert (verdict.ranks, verdict.stage, verdict.confidence) == (culprits, stage, "proven")

@@ -4,6 +4,7 @@ import os
 
 from nbdist.protocol import events as ev
 from nbdist.protocol.records import KERNEL, Gpu, GpuProcess, RankMemory
+from nbdist.protocol.run_events import NodeEnded
 from nbdist.views.gauges import gauges
 from nbdist.views.html import sections
 from nbdist.views.text import status_text
@@ -99,7 +100,7 @@ def test_a_dead_ranks_tensors_are_not_called_context():
 
 def test_a_lost_nodes_reading_is_called_old():
     state = training()
-    state.lost_nodes[0] = "it is silent"
+    state.lost_nodes[0] = NodeEnded("unreachable", "it is silent")
     assert "old reading" in gauges(state).shown[0].problems[0]
 
 

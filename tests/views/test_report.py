@@ -33,7 +33,7 @@ def hostile_run():
     """Markup in every place where a run's own words can appear."""
     state = runs.started(command=MARKUP)
     state.title = MARKUP
-    state.tell(MARKUP)
+    state.apply(ev.Notice(MARKUP), state.now)
     runs.sample(state, runs.GIB, [runs.gpu(0, 1, runs.GpuProcess(7, 1, MARKUP))])
     runs.complete(state, MARKUP, **{MARKUP: MARKUP})
     frame = Frame(MARKUP, 1, MARKUP, MARKUP, user=True)

@@ -129,7 +129,7 @@ def test_a_verdict_is_told_whole():
 
 def test_the_status_has_every_part_of_the_dashboard_and_no_secret():
     state = runs.occupied_gpu()
-    state.tell("--tee is not honoured.")
+    state.apply(ev.Notice("--tee is not honoured."), state.now)
     state.warnings = [Verdict(outcome="suspect", cause="disk-full", summary="The disk is full.")]
     send(state, ev.Output("10%\r50%\r100%\n"))
     text = status_text(state)

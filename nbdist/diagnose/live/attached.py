@@ -21,7 +21,7 @@ _TIMED_OUT = re.compile(r"Timed out (waiting|after)|[Oo]peration timed out|wait 
 
 
 def attached_verdict(state: RunState, hang_timeout: float | None) -> Verdict | None:
-    if state.muster is None or state.muster.engine != "attached":
+    if state.abilities.sees_exit_status or state.muster is None:
         return None
     return _vanished(state) or _timed_out(state) or _unseen(state, state.muster, hang_timeout)
 

@@ -5,10 +5,12 @@ from dataclasses import replace
 
 import msgspec
 
+from nbdist.diagnose.doctor import with_warnings
 from nbdist.diagnose.live.aborts import abort_warnings, script_was_aborted
 from nbdist.diagnose.live.attached import attached_verdict, with_callers
 from nbdist.diagnose.live.failures import failure_verdict, refined, suspicions
 from nbdist.diagnose.live.findings import finding
+from nbdist.diagnose.live.guard import RuleErrors, attempt, collecting_errors
 from nbdist.diagnose.live.hangs import (
     absence_verdict,
     deadlock_verdict,
@@ -19,97 +21,132 @@ from nbdist.diagnose.live.mismatches import first_mismatch, mismatch_verdict
 from nbdist.diagnose.live.nodes import difference_verdict, node_verdict, raised_by_itself
 from nbdist.diagnose.live.silent import SilentFaults
 from nbdist.diagnose.live.standstills import standstill_verdict
-from nbdist.diagnose.live.waits import find_waits, left_unmatched
-from nbdist.protocol.verdict import Verdict
-from nbdist.protocol.wording import duration
+from nbdist.diagnose.live.waits import CERTAIN_AFTER, find_waits, left_unmatched
+from nbdist.protocol.verdict import Outcome, Verdict
+from nbdist.protocol.wording import duration, name_ranks
 from nbdist.state import RunState, Wait
+
+_REPORT_IT = "This is a bug in nbdist and not in your script; please report it."
 
 
 class Judge:
-    """Reviews one run as it goes. All that it remembers is how long things have lasted."""
+    """Reviews one run as it goes. All that it remembers is what it has found before."""
 
     def __init__(self, hang_timeout: float | None = None) -> None:
+        self.errors: RuleErrors = {}  # of the last review
         self._hang_timeout = hang_timeout
-        self._reviewed_at = 0.0
-        self._waited: dict[object, float] = {}
         self._timed_out: Verdict | None = None
         self._silent = SilentFaults()
         self._silent_findings: list[Verdict] = []
 
     def review(self, state: RunState) -> tuple[list[Wait], Verdict | None]:
-        waits = self._timed(state, find_waits(state))
-        state = replace(state, waits=waits)
+        with collecting_errors() as self.errors:
+            waits = attempt(find_waits, state) or []
+            state = replace(state, waits=waits)
+            verdict = self._verdict(state)
+        if self.errors:
+            verdict = _despite_errors(state, verdict, self.errors)
+        return waits, verdict
+
+    def _verdict(self, state: RunState) -> Verdict | None:
         found: dict[str | None, Verdict] = {}
-        for verdict in self._findings(state):
-            if verdict is not None:
-                verdict = refined(state, verdict)
-                found.setdefault(verdict.cause, verdict)
+        for verdict in filter(None, self._findings(state)):
+            verdict = attempt(refined, state, verdict) or verdict
+            found.setdefault(verdict.cause, verdict)
         if not found:
-            return waits, None
+            return None
         main, *also = found.values()
-        main = main if state.muster is None else with_callers(state, main)
-        return waits, msgspec.structs.replace(main, also=[*main.also, *also])
+        main = attempt(with_callers, state, main) or main
+        main = msgspec.structs.replace(main, also=[*main.also, *also])
+        return attempt(with_warnings, main, state) or main
 
     def _findings(self, state: RunState) -> Iterator[Verdict | None]:
         """The gravest first."""
-        yield from _launch_failures(state)
-        machines = node_verdict(state) or attached_verdict(state, self._hang_timeout)
-        if machines and (machines.cause == "collective-timeout" or not raised_by_itself(state)):
+        limit = self._hang_timeout
+        yield from attempt(_launch_failures, state) or ()
+        machines = attempt(node_verdict, state) or attempt(attached_verdict, state, limit)
+        if machines and (
+            machines.cause == "collective-timeout" or not attempt(raised_by_itself, state)
+        ):
             yield machines
-        elif failure := failure_verdict(state):
+        elif failure := attempt(failure_verdict, state):
             yield from (failure, machines)
-        elif deadlock := deadlock_verdict(state):
+        elif deadlock := attempt(deadlock_verdict, state):
             yield deadlock
         elif overdue := self._overdue(state):
             self._timed_out = overdue
             yield overdue
         if self._timed_out is not None:  # the slow rank came after all
             yield msgspec.structs.replace(self._timed_out, outcome="suspect")
-        yield _silent_mismatch(state)
+        yield attempt(_silent_mismatch, state)
         if not script_was_aborted(state):  # or the abort's damage would be blamed on the script
-            self._silent_findings = self._silent.review(state)
+            self._silent_findings = attempt(self._silent.review, state) or []
         yield from self._silent_findings
-        yield from suspicions(state)
-        yield difference_verdict(state)
+        yield from attempt(suspicions, state) or ()
+        yield attempt(difference_verdict, state)
 
     def _overdue(self, state: RunState) -> Verdict | None:
         """A rank whose own GPU is stuck is not to blame for keeping others waiting."""
         limit = self._hang_timeout
-        return standstill_verdict(state, limit) or overdue_verdict(state, limit)
-
-    def _timed(self, state: RunState, waits: list[Wait]) -> list[Wait]:
-        """The clock of a wait stands still while any rank is paused that it may depend on."""
-        elapsed, self._reviewed_at = state.now - self._reviewed_at, state.now
-        paused = {rank.rank for rank in state.ranks if not rank.busy}
-        waiting = {rank for wait in waits for rank in wait.ranks}
-        clocks: dict[object, float] = {}
-        for wait in waits:
-            key = (wait.call.group, wait.call.seq, wait.call.op, wait.call.peer)
-            held = paused.intersection(wait.missing) or (
-                paused and waiting.issuperset(wait.missing)
-            )
-            clocks[key] = self._waited[key] + (0 if held else elapsed) if key in self._waited else 0
-        self._waited = clocks
-        return [
-            replace(w, seconds=clocks[w.call.group, w.call.seq, w.call.op, w.call.peer])
-            for w in waits
-        ]
+        return attempt(standstill_verdict, state, limit) or attempt(overdue_verdict, state, limit)
 
 
-def _launch_failures(state: RunState) -> Iterator[Verdict]:
+def _despite_errors(state: RunState, verdict: Verdict | None, errors: RuleErrors) -> Verdict:
+    """A run that could not be checked is never `ok`, and a broken one is never only `suspect`."""
+    evidence = [f"nbdist's rule {name} raised {error!r}" for name, error in errors.items()]
+    outcome = _plain_outcome(state)
+    if verdict is not None and (verdict.outcome != "suspect" or outcome == "suspect"):
+        return msgspec.structs.replace(verdict, evidence=[*verdict.evidence, *evidence])
+    summaries = {
+        "failed": f"The run failed on {name_ranks(state.broken)}, and nbdist could not tell why.",
+        "hung": "The ranks do not get any further, and nbdist could not tell why.",
+        "suspect": "nbdist could not check this run.",
+    }
+    return Verdict(
+        outcome=outcome,
+        cause="insufficient-evidence",
+        confidence="unknown",
+        summary=summaries[outcome],
+        evidence=evidence,
+        fixes=[_REPORT_IT],
+        stages=state.common_stages,
+        also=[verdict] if verdict else [],
+    )
+
+
+def _plain_outcome(state: RunState) -> Outcome:
+    if state.broken:
+        return "failed"
+    since = [rank.blocked_since for rank in state.ranks if rank.busy]
+    all_blocked = all(time is not None and state.now - time >= CERTAIN_AFTER for time in since)
+    paused = any(rank.phase == "paused" for rank in state.ranks)
+    return "hung" if state.stuck or (since and all_blocked and not paused) else "suspect"
+
+
+def _launch_failures(state: RunState) -> list[Verdict]:
+    verdicts = []
     for node in state.nodes.values():
         if node.failure is not None:
             cause, message = node.failure.cause, node.failure.message
             stage = "init_process_group" if cause == "port-in-use" else "startup"
-            yield finding(state, "failed", cause, [], message, stage=stage)
-    for index, reason in state.lost_nodes.items() if state.muster is None else ():
-        ranks = [rank.rank for rank in state.ranks if rank.node == index]
-        if "signal" in reason.partition(":")[0]:
-            yield finding(state, "failed", "external-signal", ranks, reason)
-        else:
-            fixes = ["This is a bug in nbdist and not in your script; please report it."]
-            cause = "insufficient-evidence"
-            yield finding(state, "failed", cause, [], reason, fixes=fixes, confidence="unknown")
+            verdicts.append(finding(state, "failed", cause, [], message, stage=stage))
+    for index, ending in state.lost_nodes.items():
+        if ending.kind == "signal":
+            ranks = [rank.rank for rank in state.ranks if rank.node == index]
+            verdicts.append(finding(state, "failed", "external-signal", ranks, ending.detail))
+        elif ending.kind == "exited":
+            verdicts.append(
+                finding(
+                    state,
+                    "failed",
+                    "insufficient-evidence",
+                    [],
+                    ending.detail,
+                    fixes=[_REPORT_IT],
+                    confidence="unknown",
+                )
+            )
+    return verdicts
 
 
 def _silent_mismatch(state: RunState) -> Verdict | None:

@@ -4,9 +4,11 @@ import re
 from collections.abc import Iterable, Iterator
 
 from nbdist.diagnose.causes import is_echo
+from nbdist.diagnose.live.failures.environment import MUST_AGREE
 from nbdist.diagnose.live.findings import finding
 from nbdist.diagnose.live.hangs import describe_wait
 from nbdist.protocol.nodes import SCRIPT, Surveyed, Unreachable
+from nbdist.protocol.run_events import NodeEnded
 from nbdist.protocol.verdict import Verdict
 from nbdist.protocol.wording import duration, fold, name_ranks, rank_list, sentence
 from nbdist.state import Muster, RunState
@@ -56,17 +58,21 @@ def node_verdict(state: RunState) -> Verdict | None:
     return _lost(state) or _never_came(state, muster) or _cut_off(state)
 
 
-def _ended(state: RunState, muster: Muster, ending: str) -> Verdict:
-    if "time limit" in ending:
+def _ended(state: RunState, muster: Muster, ending: NodeEnded) -> Verdict:
+    summary = ending.detail
+    if ending.kind == "time limit":
         fixes = ['Ask for more time, as in --srun "--time 2:00:00", and launch again.']
-        return finding(state, "failed", "external-signal", [], ending, fixes=fixes)
-    if muster.awaited and not ending.startswith("Slurm cancelled"):
+        return finding(state, "failed", "external-signal", [], summary, fixes=fixes)
+    if muster.awaited and ending.kind != "cancelled":
         ranks, evidence = _ranks_on(state, muster.awaited), _roll(state, muster)
-        fixes = ["Mend what srun reports. Each machine needs this Python, and the key's file."]
+        fixes = [
+            "Fix the srun error above. Every machine needs the notebook's Python and its key file "
+            "at the same paths."
+        ]
         return finding(
-            state, "failed", "rendezvous-failed", ranks, ending, evidence=evidence, fixes=fixes
+            state, "failed", "rendezvous-failed", ranks, summary, evidence=evidence, fixes=fixes
         )
-    return finding(state, "failed", "external-signal", [], ending)
+    return finding(state, "failed", "external-signal", [], summary)
 
 
 def _lost(state: RunState) -> Verdict | None:
@@ -74,7 +80,9 @@ def _lost(state: RunState) -> Verdict | None:
     ranks = [r.rank for r in state.ranks if r.node in state.lost_nodes and r.phase == "dead"]
     if not ranks:
         return None
-    nodes = {node: state.lost_nodes[node] for node in {state.ranks[rank].node for rank in ranks}}
+    nodes = {
+        node: state.lost_nodes[node].detail for node in {state.ranks[rank].node for rank in ranks}
+    }
     reasons = fold(nodes)
     why = f": {next(iter(reasons))}" if len(reasons) == 1 else ""
     evidence = [f"{name_nodes(state, lost)}: {reason}" for reason, lost in reasons.items()]
@@ -173,7 +181,7 @@ def _differences(state: RunState) -> Iterator[tuple[str, dict[str, list[int]]]]:
         for name in sorted({name for own in facts.values() for name in own}):
             absent = "not set" if name.isupper() else "absent"
             values = fold({index: own.get(name, absent) for index, own in facts.items()})
-            if len(values) > 1:
+            if len(values) > 1 and values.keys() != {absent, MUST_AGREE.get(name)}:
                 yield name, values
 
 
@@ -196,7 +204,7 @@ def harmless_differences(state: RunState) -> list[str]:
 
 
 def difference_verdict(state: RunState) -> Verdict | None:
-    differences = dict(_differences(state)) if state.muster else {}
+    differences = dict(_differences(state))
     grave = [name for name in differences if _must_agree(name)]
     if not grave:
         return None

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterator
+from dataclasses import replace
 from math import prod
 
 from nbdist.diagnose.live.mismatches import cannot_complete
@@ -11,6 +12,7 @@ from nbdist.state.rank import Lane, lane
 
 CERTAIN_AFTER = 0.5  # seconds for which a rank must stand still to be part of a deadlock
 BUFFERED_SEND = 2**20  # elements; NCCL may complete a smaller send before it is received
+MOST_WAITS_FOLLOWED = 16
 
 Counts = dict[int, dict[Lane, int]]  # how many calls each rank has started
 
@@ -33,10 +35,22 @@ def find_waits(state: RunState) -> list[Wait]:
     together: dict[tuple[object, ...], list[int]] = defaultdict(list)
     for rank, ((call, missing), *_) in options.items():
         together[lane(call), call.seq, call.op, call.where, id(missing), rank in stuck].append(rank)
-    return [
+    waits = [
         Wait(tuple(ranks), *options[ranks[0]][0], hopeless=ranks[0] in stuck)
         for ranks in together.values()
     ]
+    return [replace(wait, seconds=_seconds_waited(state, wait, waits)) for wait in waits]
+
+
+def _seconds_waited(state: RunState, wait: Wait, waits: list[Wait]) -> float:
+    """Since the call was made, less the time for which a rank that it depends on was at rest."""
+    since = min(state.ranks[rank].last_call_at for rank in wait.ranks)
+    involved = {*wait.ranks, *wait.missing}
+    for other in waits[:MOST_WAITS_FOLLOWED]:
+        if not involved.isdisjoint(other.ranks):
+            involved.update(other.missing)
+    at_rest = max(state.ranks[rank].seconds_at_rest(since, state.now) for rank in involved)
+    return max(0.0, state.now - since - at_rest)
 
 
 def out_of_step(state: RunState) -> bool:

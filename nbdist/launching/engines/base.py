@@ -2,6 +2,8 @@
 
 from collections.abc import Sequence
 
+from nbdist.protocol.run_events import NodeEnded
+
 
 class Engine:
     """By itself it starts nothing and knows nothing."""
@@ -19,7 +21,7 @@ class Engine:
         """Why the nodes have not been started yet."""
         return None
 
-    def failure(self) -> str | None:
+    def failure(self) -> NodeEnded | None:
         """Why the nodes are gone for good, if they are."""
         return None
 

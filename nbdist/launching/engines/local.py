@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 
 from nbdist.launching.engines.base import Engine
+from nbdist.protocol.run_events import NodeEnded
 
 STOP_DEADLINE = 15.0
 
@@ -32,12 +33,14 @@ class LocalEngine(Engine):
     def killed(self) -> bool:
         return (self._node.poll() or 0) < 0
 
-    def failure(self) -> str | None:
+    def failure(self) -> NodeEnded | None:
         if (code := self._node.poll()) is None:
             return None
-        how = f"was ended by signal {-code}" if code < 0 else "has exited"
-        last_words = self._log_reader.read()[-2000:].strip()
-        return f"nbdist's node process {how}" + (f": {last_words}" if last_words else ".")
+        output = self._log_reader.read()[-2000:].strip()
+        said = f": {output}" if output else "."
+        if code < 0:
+            return NodeEnded("signal", f"nbdist's node process was ended by signal {-code}{said}")
+        return NodeEnded("exited", f"nbdist's node process has exited{said}")
 
     def stop(self) -> None:
         self._node.terminate()

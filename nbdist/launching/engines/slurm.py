@@ -14,6 +14,7 @@ from nbdist.launching.inherited import terminal_environment
 from nbdist.launching.spec import Remote
 from nbdist.machine.addresses import Endpoint
 from nbdist.machine.keys import KEY_VARIABLE, key_file
+from nbdist.protocol.run_events import NodeEnded
 
 STOP_DEADLINE = 15.0
 QUEUE_POLL = 10.0  # a cluster's controller is shared by everyone
@@ -73,7 +74,7 @@ class SlurmEngine(Engine):
             if self._stopped.wait(QUEUE_POLL):
                 return
 
-    def failure(self) -> str | None:
+    def failure(self) -> NodeEnded | None:
         code = self._srun.poll()
         return explain_ending(self._read(), code)
 
@@ -121,14 +122,16 @@ def _all_gpus_of(job: str) -> list[str]:
     return []
 
 
-def explain_ending(said: str, code: int | None) -> str | None:
+def explain_ending(said: str, code: int | None) -> NodeEnded | None:
     """From srun's output and its exit status, if it has one yet."""
     if cancelled := _CANCELLED.search(said):
         what, why = f"{cancelled[1].lower()} {cancelled[2]}", (cancelled[3] or "").lower()
         if why == "time limit":
-            return f"Slurm ended {what} at its time limit."
-        return f"Slurm cancelled {what}" + (f" due to {why.partition(',')[0]}." if why else ".")
+            return NodeEnded("time limit", f"Slurm ended {what} at its time limit.")
+        due = f" due to {why.partition(',')[0]}" if why else ""
+        return NodeEnded("cancelled", f"Slurm cancelled {what}{due}.")
     if code is None:
         return None
     last_words = " ".join(list(dict.fromkeys(said.strip().splitlines()))[-4:])[-1000:]
-    return f"srun has exited with status {code}" + (f": {last_words}" if last_words else ".")
+    reason = f": {last_words}" if last_words else "."
+    return NodeEnded("exited", f"srun has exited with status {code}{reason}")

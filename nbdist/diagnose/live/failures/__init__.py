@@ -5,7 +5,6 @@ and `verdicts` folds the explanations that are one.
 """
 
 import signal
-from collections.abc import Iterator
 
 import msgspec
 
@@ -14,6 +13,7 @@ from nbdist.diagnose.live.failures.case import Case, text_of
 from nbdist.diagnose.live.failures.rendezvous import rendezvous_verdict
 from nbdist.diagnose.live.failures.verdicts import verdict_on
 from nbdist.diagnose.live.findings import finding
+from nbdist.diagnose.live.guard import attempt
 from nbdist.diagnose.live.hangs import absence_verdict, whereabouts
 from nbdist.diagnose.live.mismatches import first_mismatch, mismatch_verdict
 from nbdist.diagnose.live.waits import left_unmatched
@@ -78,12 +78,18 @@ def _with_caught_error(state: RunState, verdict: Verdict) -> Verdict:
     return verdict
 
 
-def suspicions(state: RunState) -> Iterator[Verdict | None]:
+def suspicions(state: RunState) -> list[Verdict | None]:
     """What the probes have seen go wrong in a run that goes on."""
-    if cases := list(blame.dead_threads(state, [rank.rank for rank in state.ranks])):
-        yield verdict_on(state, cases, "suspect")
-    yield replicas.different_models(state, "suspect", symptom=False)
-    yield environment.harmful_difference(state)
+    return [
+        attempt(_thread_died, state),
+        attempt(replicas.different_models, state, "suspect", symptom=False),
+        attempt(environment.harmful_difference, state),
+    ]
+
+
+def _thread_died(state: RunState) -> Verdict | None:
+    cases = list(blame.dead_threads(state, [rank.rank for rank in state.ranks]))
+    return verdict_on(state, cases, "suspect") if cases else None
 
 
 def _failed_in_transport(case: Case) -> bool:

@@ -9,7 +9,7 @@ from nbdist.protocol.wording import fold, name_ranks
 from nbdist.state import RunState
 
 # Peers that differ in one of these cannot talk. Each has the value that leaving it unset means.
-_MUST_AGREE = {
+MUST_AGREE = {
     "nccl version": None,
     "NCCL_ALGO": None,
     "NCCL_BUFFSIZE": "4194304",
@@ -49,7 +49,7 @@ def _differences(state: RunState, *, latest: bool) -> dict[str, Sides]:
 def _is_harmful(name: str, sides: Sides) -> bool:
     if name == _DEBUG:
         return "DETAIL" in sides
-    return name in _MUST_AGREE and len({value or _MUST_AGREE[name] for value in sides}) > 1
+    return name in MUST_AGREE and len({value or MUST_AGREE[name] for value in sides}) > 1
 
 
 def _describe(name: str, sides: Sides) -> str:
@@ -72,8 +72,7 @@ def harmful_difference(state: RunState, outcome: Outcome = "suspect") -> Verdict
     if "nccl" in name.lower() and "nccl" not in state.backend:
         evidence.append(f"This run uses {state.backend}; the difference matters once it uses NCCL")
     fix = f"Give every rank the same {name}"
-    attached = state.muster is not None and state.muster.engine == "attached"
-    how = "with Ray, in `runtime_env`" if attached else "with `--env`"
+    how = "with `--env`" if state.abilities.owns_ranks else "with Ray, in `runtime_env`"
     fix += "." if " " in name else f": set it at launch ({how}), not in the script."
     return finding(
         state,

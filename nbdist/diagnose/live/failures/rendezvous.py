@@ -16,8 +16,9 @@ Meetings = dict[int, Meeting]  # by rank
 
 def rendezvous_verdict(state: RunState) -> Verdict | None:
     """Only once every rank has come is it certain that none will serve a store or join late."""
-    attached = state.muster is not None and state.muster.engine == "attached"  # some may be unseen
-    if attached or not any(map(_is_connecting, state.ranks)):
+    if not state.abilities.owns_ranks:  # some may be unseen
+        return None
+    if not any(map(_is_connecting, state.ranks)):
         return None
     notes = {rank.rank: rank.noted(Meeting) for rank in state.ranks}
     if len({len(own) for own in notes.values()}) > 1 or not notes[0]:

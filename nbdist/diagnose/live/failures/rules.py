@@ -2,6 +2,7 @@
 
 from nbdist.diagnose.live.failures import deaths, gpus, host, model, oom, replicas, script
 from nbdist.diagnose.live.failures.case import Case, Explanation, Rule
+from nbdist.diagnose.live.guard import attempt
 
 RULES: tuple[Rule, ...] = (
     deaths.hard_death,
@@ -33,4 +34,7 @@ RULES: tuple[Rule, ...] = (
 
 
 def explain(case: Case) -> Explanation:
-    return next(filter(None, (rule(case) for rule in RULES)), None) or script.ordinary(case)
+    for rule in RULES:
+        if explanation := attempt(rule, case):
+            return explanation
+    return script.ordinary(case)

@@ -1,0 +1,158 @@
+"""What the kernel itself finds out or decides about a run.
+
+With the events of ranks and nodes, these are all that changes a `RunState`. They are a family of
+their own, so that no node can send one.
+"""
+
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+import msgspec
+
+from nbdist.protocol.events import Event
+from nbdist.protocol.records import Collective, Group, Record
+from nbdist.protocol.verdict import Verdict
+
+
+class Abilities(Record, frozen=True):
+    """What nbdist can do with a run. Code asks this, and not how the run was started."""
+
+    owns_ranks: bool = True  # it started them all, so it may free and end them
+    can_pause: bool = True  # without being asked to, as when the kernel is interrupted
+    can_restart: bool = True
+    sees_exit_status: bool = True
+
+
+class NodeEnded(Record, frozen=True):
+    kind: Literal["signal", "exited", "unreachable", "time limit", "cancelled"]
+    detail: str  # for the user; rules never read it
+
+
+@dataclass(frozen=True)
+class Wait:
+    """Some ranks cannot get past a collective until others join it."""
+
+    ranks: tuple[int, ...]
+    call: Collective
+    missing: tuple[int, ...]
+    seconds: float = 0.0  # leaves out the time for which the missing ranks were paused
+    hopeless: bool = False  # the missing ranks can never come
+
+
+class RunEvent(msgspec.Struct, frozen=True, tag=True, tag_field="_"):
+    pass
+
+
+class Entry(NamedTuple):
+    """One change of a run."""
+
+    time: float  # seconds since the launch, on the kernel's clock
+    node: int
+    rank: int | None  # None if it is about the node, or about the whole run
+    event: Event | RunEvent
+
+
+# About the whole run
+
+
+class RunStarted(RunEvent, frozen=True):
+    """Always the first."""
+
+    title: str
+    command: str
+    device: Literal["cuda", "cpu"]
+    world_size: int
+    abilities: Abilities
+    shares_gpus: bool
+
+
+class MachineChecked(RunEvent, frozen=True):
+    warnings: list[Verdict]
+
+
+class Judged(RunEvent, frozen=True):
+    waits: list[Wait]
+    verdict: Verdict | None
+
+
+class Releasing(RunEvent, frozen=True):
+    """The wait for the ranks' memory to be free begins or ends."""
+
+    under_way: bool
+
+
+class Stopped(RunEvent, frozen=True):
+    pass
+
+
+class OrphanKilled(RunEvent, frozen=True):
+    """The kernel has ended a rank whose node could not."""
+
+
+# About nodes that come over the network
+
+
+class Listening(RunEvent, frozen=True):
+    address: str
+    machines: int = 0  # 0 where processes attach, whose machines nobody has counted
+    timeout: float = 0.0
+
+
+class NodesAwaited(RunEvent, frozen=True):
+    nodes: list[int]
+    lines: list[str]  # for the user to run
+
+
+class QueueChanged(RunEvent, frozen=True):
+    reason: str | None  # why a scheduler has yet to start the nodes
+
+
+class RanksPlaced(RunEvent, frozen=True):
+    """The ranks are divided evenly among the nodes, before any has started."""
+
+    device: Literal["cuda", "cpu"]
+    world_size: int
+    machines: int
+    shares_gpus: bool
+
+
+class NodeLeft(RunEvent, frozen=True):
+    """Before the ranks started, so another may take its place."""
+
+
+class NodeLost(RunEvent, frozen=True):
+    ending: NodeEnded
+
+
+class NodeReturned(RunEvent, frozen=True):
+    pass
+
+
+class AllNodesEnded(RunEvent, frozen=True):
+    """As their scheduler says."""
+
+    ending: NodeEnded
+
+
+# About processes that attach
+
+
+class RanksExpected(RunEvent, frozen=True):
+    world_size: int
+
+
+class RankAdmitted(RunEvent, frozen=True):
+    pid: int
+    title: str
+
+
+class GpuSeen(RunEvent, frozen=True):
+    """The job turns out to run on CUDA."""
+
+
+class GroupMapped(RunEvent, frozen=True):
+    """A rank has its place in a group, whose members are known as far as they have attached."""
+
+    group: Group
+    unseen: tuple[int, ...]  # the positions at which nobody has attached
+    earlier_calls: int
