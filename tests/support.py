@@ -39,10 +39,13 @@ def gpu_count():
     return int(subprocess.run(count, capture_output=True, text=True, check=True).stdout)
 
 
-def need_gpus(device, count):
+def need_gpus(device, count, shared=True):
     """For a test with more ranks than the two GPUs that the `device` fixture asks for."""
-    if device == "cuda" and count > 2 and gpu_count() < count:
-        os.environ[SHARE_VARIABLE] = "1"  # conftest.py takes it away before the next test
+    if device != "cuda" or gpu_count() >= count:
+        return
+    if not shared:
+        pytest.skip(f"needs {count} CUDA GPUs")
+    os.environ[SHARE_VARIABLE] = "1"  # conftest.py takes it away before the next test
 
 
 def write_script(folder, source, name="train.py"):
@@ -71,13 +74,17 @@ def shared_clusters(script, *args, **options):
         yield cluster_on
 
 
-def cases_on_devices(names, core=(), only_on=None):
-    """Parameters for `device, name`. On GPUs, CI runs only the names in `core`."""
+def cases_on_devices(names, core=(), only_on=None, separate_gpus=()):
+    """Parameters for `device, name`. On GPUs, CI runs only the names in `core`.
+
+    The ranks of those in `separate_gpus` cannot share a GPU.
+    """
     assert set(core) <= set(names)
     cases = [pytest.param("cpu", name) for name in names]
     for name in names:
         extra = [] if name in core else [pytest.mark.exhaustive]
-        cases.append(pytest.param("cuda", name, marks=[pytest.mark.gpu(count=2), *extra]))
+        gpus = pytest.mark.gpu(count=2, shared=name not in separate_gpus)
+        cases.append(pytest.param("cuda", name, marks=[gpus, *extra]))
     only_on = only_on or {}
     return [case for case in cases if only_on.get(case.values[1]) in (None, case.values[0])]
 

@@ -8,7 +8,7 @@ import pytest
 
 from tests.memory.figures import adds_up
 
-pytestmark = [pytest.mark.browser, pytest.mark.gpu(count=2)]
+pytestmark = [pytest.mark.browser, pytest.mark.gpu(count=2, shared=False)]
 expect = pytest.importorskip("playwright.sync_api").expect
 
 SCRIPT = Path(__file__).with_name("trainer_lora.py")

@@ -71,6 +71,7 @@ def test_groups_ranks_by_value(cluster, expression, expected):
 
 
 def test_names_the_tensor_of_a_module_that_differs(cluster, device):
+    need_gpus(device, 3, shared=False)
     majority, stray = cluster.compare("model").groups
     devices = {"cpu": ["cpu"], "cuda": ["cuda:0", "cuda:2"]}[device]
     assert (majority.ranks, majority.devices, majority.differences) == ([0, 2], devices, [])

@@ -17,6 +17,10 @@ from tests.support import (
 
 BY_NAME = {fault.name: fault for fault in FAULTS}
 ONLY_ON = {fault.name: fault.only_on for fault in FAULTS}
+SEPARATE_GPUS = [
+    *("no_set_device", "thread_without_device", "fixed_gpu", "model_on_two_gpus"),
+    *("gpu_beyond_the_last", "device_ids_on_cpu"),
+]
 BLOCKING = {"CUDA_LAUNCH_BLOCKING": "1"}
 CORE = [
     *(fault.name for fault in FAULTS if fault.only_on == "cuda"),
@@ -45,7 +49,9 @@ def check_device_assert(cluster, fault):
     assert not [notice for notice in cluster.state.notices if "switched off" in notice]
 
 
-@pytest.mark.parametrize(("device", "name"), cases_on_devices(BY_NAME, CORE, ONLY_ON))
+@pytest.mark.parametrize(
+    ("device", "name"), cases_on_devices(BY_NAME, CORE, ONLY_ON, SEPARATE_GPUS)
+)
 def test_a_fault_is_named_and_its_fix_mends_it(
     cluster, blocking_cluster_on, device, name, tmp_path
 ):
