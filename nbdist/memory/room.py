@@ -16,7 +16,7 @@ from nbdist.protocol.wording import name_ranks
 
 IDLE_GPU = 2**30  # a driver and a desktop take less than this
 EQUAL_SHARES = (
-    "The ranks share GPUs, so each without a --memory-limit gets an equal part of what is free. "
+    "The ranks share GPUs, so each that has no limit gets an equal part of what is free. "
     "With a GPU for each rank, more would fit."
 )
 

@@ -76,7 +76,10 @@ def test_the_headline_the_bars_and_the_breakdown_agree(ranks):
     rows = {"tensors": report.ranks[1].now.total, **report.beside[1]}
     assert bars(ranks)[1] == {name: rows[name] for name in ("tensors", "cache", "context")}
     assert "context 256 MiB" in verdict.summary
-    assert report.ranks[1].now.of("activations and temporaries") >= 2 * 24 * 16 * MIB
+    held = report.ranks[1].now
+    assert held.of("other tensors") // MIB == 24 * 16  # the batch
+    # Less a cuBLAS workspace, which is assumed from the start of forward.
+    assert held.of("activations and temporaries") == pytest.approx(2 * 24 * 16 * MIB, abs=9 * MIB)
     assert sum("raised OutOfMemoryError" in line for line in verdict.evidence) == 1
     assert len(failures(ranks.state)) == 1
 
