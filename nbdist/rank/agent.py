@@ -6,26 +6,34 @@ import select
 import threading
 import time
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import msgspec
 
 from nbdist.protocol import commands as cmd
 from nbdist.protocol.events import Answered
+from nbdist.rank.cells import Cells
+from nbdist.rank.context import Context
 from nbdist.rank.frames import describe_error
-
-if TYPE_CHECKING:
-    from nbdist.rank.runtime import Runtime
+from nbdist.rank.gate import Gate
+from nbdist.rank.pulses import Pulses
 
 
 class Agent:
-    def __init__(self, rank: "Runtime", on_disconnect: Callable[[], None]) -> None:
-        self._rank = rank
+    def __init__(
+        self,
+        context: Context,
+        gate: Gate,
+        cells: Cells,
+        pulses: Pulses,
+        on_disconnect: Callable[[], None],
+    ) -> None:
+        self._context, self._gate, self._cells, self._pulses = context, gate, cells, pulses
         self._on_disconnect = on_disconnect
         self._unanswered: set[int] = set()
         self._questions = {
             name: getattr(observer, name)
-            for observer in rank.observers
+            for observer in context.observers
             for name, method in vars(type(observer)).items()
             if hasattr(method, "answers")
         }
@@ -34,25 +42,25 @@ class Agent:
         threading.Thread(target=self._run, name="nbdist-agent", daemon=True).start()
 
     def _run(self) -> None:
-        rank, incoming = self._rank, select.poll()
-        incoming.register(rank.link, select.POLLIN)
+        context, incoming = self._context, select.poll()
+        incoming.register(context.link, select.POLLIN)
         next_beat = 0.0
         while True:
-            rank.collectives.heartbeat()
-            stopped = rank.gate.place is not None and not self._unanswered
+            self._pulses.heartbeat()
+            stopped = self._gate.place is not None and not self._unanswered
             wait = 1.0 if stopped else max(0.0, next_beat - time.monotonic())
             if incoming.poll(wait * 1000):
                 try:
-                    command = rank.link.receive()
+                    command = context.link.receive()
                 except (EOFError, OSError):
                     return self._on_disconnect()
                 self._obey(command)
             elif not stopped:
-                rank.pulses.beat()
-                next_beat = time.monotonic() + rank.pulses.interval
+                self._pulses.beat()
+                next_beat = time.monotonic() + self._pulses.interval
 
     def _obey(self, command: cmd.RankCommand) -> None:
-        gate = self._rank.gate
+        gate = self._gate
         match command:
             case cmd.Resume():
                 self._answer(command, lambda: gate.resume(command.goal, command.seen))
@@ -64,13 +72,14 @@ class Agent:
                 self._ask(command)
 
     def _break(self, sever: bool) -> None:
-        self._rank.gate.break_in(script_too=sever)
-        self._rank.cells.interrupt_aside()
+        self._gate.break_in(script_too=sever)
+        self._cells.interrupt_aside()
         if sever:
-            self._rank.recovery.sever()
+            for observer in self._context.listeners["sever"]:
+                observer.sever()
 
     def _ask(self, ask: cmd.Ask) -> None:
-        cells = self._rank.cells
+        cells = self._cells
         in_place = getattr(self._questions.get(ask.question), "answers", None) == "in place"
 
         def consult(aside: bool) -> Any:
@@ -80,15 +89,15 @@ class Agent:
 
         self._unanswered.add(ask.request)
         job = functools.partial(self._answer, ask, functools.partial(consult, False))
-        if not (in_place and self._rank.gate.submit(job)):
+        if not (in_place and self._gate.submit(job)):
             job = functools.partial(self._answer, ask, functools.partial(consult, True))
             threading.Thread(target=job, name="nbdist-aside", daemon=True).start()
 
     def _answer(self, command: cmd.RankCommand, work: Callable[[], Any]) -> None:
         try:
             value = msgspec.to_builtins(work(), builtin_types=[bytes])
-            self._rank.emit(Answered(command.request, value))
+            self._context.emit(Answered(command.request, value))
         except BaseException as error:  # a cell may raise anything, SystemExit included
-            self._rank.emit(Answered(command.request, error=describe_error(error)))
+            self._context.emit(Answered(command.request, error=describe_error(error)))
         finally:
             self._unanswered.discard(command.request)

@@ -18,10 +18,12 @@ from nbdist.protocol.records import Stack
 from nbdist.protocol.values import pack
 from nbdist.rank import frames
 from nbdist.rank.bundles import bundle_of, new_figures
-from nbdist.rank.observer import Observer, question, side_question
+from nbdist.rank.context import Context
+from nbdist.rank.hooks import Hooks, question, side_question
 from nbdist.rank.patching import wrap
 from nbdist.rank.place import Place
 from nbdist.rank.side_stream import never_stuck
+from nbdist.rank.stages import Stages
 
 _ASIDE = (
     "This rank is not paused, so the cell runs beside its script and may not issue a collective. "
@@ -29,13 +31,15 @@ _ASIDE = (
 )
 
 
-class Cells(Observer):
+class Cells(Hooks):
+    def __init__(self, context: Context, stages: Stages) -> None:
+        self._context, self._stages, self._gate = context, stages, stages.gate
+
     def install(self) -> None:
         self._asks: dict[int, tuple[Ask, bool]] = {}  # by thread, with whether it runs aside
-        self._running: set[int] = set()  # the threads that are in the user's code
         self._numbers = itertools.count(1)
         display = "IPython.core.display_functions"
-        self.rank.imports.when_imported(display, self._take_over_display, "display() in cells")
+        self._context.imports.when_imported(display, self._take_over_display, "display() in cells")
 
     def start(self) -> None:
         # Copies, because the script may close or redirect its own.
@@ -48,11 +52,11 @@ class Cells(Observer):
     def answering_here(self) -> bool:
         """Whether what runs now was started by the notebook rather than by the script."""
         asks = self._asks
-        return bool(asks) and (threading.get_ident() in asks or self.rank.gate.place is not None)
+        return bool(asks) and (threading.get_ident() in asks or self._gate.place is not None)
 
     @property
     def interruptible(self) -> bool:
-        return threading.get_ident() in self._running
+        return threading.get_ident() in self._gate.cell_threads
 
     def refusal(self) -> str | None:
         """Why this thread may not issue a collective."""
@@ -72,7 +76,7 @@ class Cells(Observer):
 
     def interrupt_aside(self) -> None:
         for thread, (_, aside) in list(self._asks.items()):
-            if aside and thread in self._running:
+            if aside and thread in self._gate.cell_threads:
                 interrupt = ctypes.py_object(KeyboardInterrupt)
                 ctypes.pythonapi.PyThreadState_SetAsyncExc(ctypes.c_ulong(thread), interrupt)
 
@@ -81,12 +85,12 @@ class Cells(Observer):
         """Around a question: tensors can be read, whatever the script's stream waits for."""
         ask, aside = self._asks[threading.get_ident()]
         if aside:
-            self.rank.device.bind_thread()
+            self._context.device.bind_thread()
 
         def warn(text: str) -> None:
-            self.rank.link.send(ev.Caveat(ask.request, text))
+            self._context.link.send(ev.Caveat(ask.request, text))
 
-        with never_stuck(self.rank.device, ask.stalled, warn):
+        with never_stuck(self._context.device, ask.stalled, warn):
             yield
 
     @contextlib.contextmanager
@@ -94,9 +98,9 @@ class Cells(Observer):
         """Inside a question: the script's variables, with output and interrupts as in a cell."""
         thread = threading.get_ident()
         ask, aside = self._asks[thread]
-        place = self.rank.gate.place or Place(frames.user_frame(frames.main_frame()))
-        extras = {"_stage": self.rank.stages.objects, "display": self._display}
-        self.rank.link.send(ev.Began(ask.request))  # nothing is judged on it, so no pulse first
+        place = self._gate.place or Place(frames.user_frame(frames.main_frame()))
+        extras = {"_stage": self._stages.objects, "display": self._display}
+        self._context.link.send(ev.Began(ask.request))  # nothing is judged on it, so no pulse first
         with contextlib.ExitStack() as stack:
             if not aside:
                 stack.callback(self._stdout.flush)
@@ -104,8 +108,8 @@ class Cells(Observer):
                 stack.enter_context(contextlib.redirect_stdout(self._stdout))
                 stack.enter_context(contextlib.redirect_stderr(self._stderr))
             namespace = stack.enter_context(place.namespace(extras))
-            stack.callback(self._running.discard, thread)
-            self._running.add(thread)
+            stack.callback(self._gate.cell_threads.discard, thread)
+            self._gate.cell_threads.add(thread)
             yield namespace
 
     def execute(self, code: str, namespace: dict[str, Any]) -> Any:
@@ -136,10 +140,10 @@ class Cells(Observer):
 
     @side_question
     def stacks(self) -> list[Stack]:
-        live, place = frames.other_threads_frames(), self.rank.gate.place
+        live, place = frames.other_threads_frames(), self._gate.place
         threads = [t for t in threading.enumerate() if not t.name.startswith("nbdist-")]
         stacks = [frames.describe_stack(t.name, live.get(t.ident or 0)) for t in threads]
-        if place is not None and place.error is not None and not self._running:
+        if place is not None and place.error is not None and not self._gate.cell_threads:
             stacks[0] = Stack(stacks[0].thread, frames.describe_error(place.error).frames)
         return stacks
 
@@ -148,7 +152,7 @@ class Cells(Observer):
         for value in values:
             bundle = value if raw else bundle_of(value)
             self._stdout.flush()
-            self.rank.emit(ev.Displayed(ask.request, bundle))
+            self._context.emit(ev.Displayed(ask.request, bundle))
 
     def _take_over_display(self, module: ModuleType) -> None:
         def display(original: Any, /, *values: Any, **options: Any) -> Any:

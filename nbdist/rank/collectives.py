@@ -1,9 +1,4 @@
-"""Records every collective, whoever issues it.
-
-All of them pass through torch's dispatcher as `c10d` operators, also those that DDP's reducer
-issues from C++. A kernel on the key just above the backends sees each with its real arguments,
-and leaves `torch.distributed` itself unpatched for torch.compile to recognise.
-"""
+"""The record of a rank's collectives, with the line of the script that led to each."""
 
 import contextlib
 import functools
@@ -11,16 +6,18 @@ import sys
 import threading
 from collections import Counter, deque
 from collections.abc import Callable
-from types import FrameType, ModuleType
+from types import FrameType
 from typing import Any
 
 from nbdist.protocol.blackbox import CollectiveLog
 from nbdist.protocol.events import Unwinding
 from nbdist.protocol.records import QUEUE_DEPTH, Collective, Frame, Group
 from nbdist.protocol.sources import frame_at, is_plumbing, is_users
+from nbdist.rank.context import Context
 from nbdist.rank.frames import describe_error, main_frame
-from nbdist.rank.observer import Observer
-from nbdist.rank.signatures import OPERATORS, Signature, signature_of
+from nbdist.rank.hooks import Hooks
+from nbdist.rank.signatures import Signature
+from nbdist.rank.stages import Stages
 from nbdist.rank.syntax import depends_on_rank
 
 UNSENT = 256  # between two pulses; of a faster stream on gloo, only the latest calls are compared
@@ -38,22 +35,17 @@ _ORIGINS = {
 _TRANSPARENT = ("/distributed_c10d.py", "/c10d_logger.py", "/torch/_ops.py", "/_contextlib.py")
 
 
-class CollectiveRefused(RuntimeError):
-    """A cell's collective would have paired with one of the script's own."""
-
-
-class Collectives(Observer):
-    def install(self) -> None:
+class Collectives(Hooks):
+    def __init__(self, context: Context, stages: Stages) -> None:
+        self._context, self._stages = context, stages
         self.unsent: deque[Collective] = deque(maxlen=QUEUE_DEPTH)
         self.last: Collective | None = None
         self.last_thread: int | None = None
         self.admit: Callable[[Group, str], None] | None = None  # may raise, to keep a call back
         self._counts: Counter[tuple[Any, ...]] = Counter()
-        self._blind = False
-        self.rank.imports.when_imported("torch", self._intercept, "Diagnosis of hangs")
 
     def start(self) -> None:
-        self._log = CollectiveLog(self.rank.assignment.folder, self.rank.plan.rank)
+        self._log = CollectiveLog(self._context.assignment.folder, self._context.plan.rank)
 
     def heartbeat(self) -> None:
         self._log.heartbeat()
@@ -66,61 +58,19 @@ class Collectives(Observer):
         self.unsent.clear()
         self._counts.clear()
         self.last = None
-        self.rank.device.queue.forget()
+        self._context.device.queue.forget()
 
     def count_from(self, group: Group, earlier_calls: int) -> None:
         self._counts[group.key,] = earlier_calls
 
-    def _intercept(self, torch: ModuleType) -> None:
-        self._unbox = torch.distributed.ProcessGroup.unbox
-        self._below = torch._C._dispatch_keyset_full_after(torch._C.DispatchKey.BackendSelect)
-        self._library = torch.library.Library("c10d", "IMPL")
-        for name in OPERATORS:
-            if hasattr(torch.ops.c10d, name):
-                operator = getattr(torch.ops.c10d, name).default
-                names = [argument.name for argument in operator._schema.arguments]
-                kernel = functools.partial(self._dispatch, name, operator, names)
-                self._library.impl(name, kernel, "BackendSelect", with_keyset=True)
-
-    def _dispatch(self, name: str, operator: Any, names: list[str], keys: Any, *args: Any) -> Any:
-        given = dict(zip(names, args, strict=False))  # trailing defaults are left out
-        group = self._unbox(given["process_group"])
-        member = self.rank.groups.membership(group) if self.rank.attached else None
-        if member is not None:
-            self.rank.gate.stop_if_broken_off()
-            if refusal := self.rank.cells.refusal():
-                raise CollectiveRefused(refusal)
-            if self.admit is not None:
-                self.admit(member.group, OPERATORS[name][0])
-            signature = self._signature(name, given)
-            call = self._record(member.group, signature)
-            if member.replacement is not None:
-                given["process_group"] = member.replacement.boxed()
-            if call is not None and call.enqueued and signature.gpu is not None:
-                if signature.tensors:  # a barrier may choose another GPU
-                    member.gpu = signature.gpu
-                with self.rank.device.queue.issuing(call, signature.gpu):
-                    self.rank.device.refresh()
-                    return operator.redispatch(keys & self._below, *given.values())
-        return operator.redispatch(keys & self._below, *given.values())
-
-    def _signature(self, name: str, given: dict[str, Any]) -> Signature:
-        try:
-            return signature_of(name, given)
-        except Exception as error:  # torch has changed; the call must still go out and be counted
-            if not self._blind:
-                self._blind = True
-                self.rank.switch_off("Comparing the arguments of collectives", error)
-            return Signature(OPERATORS[name][0])
-
     def record_meeting(self, group: Group, op: str) -> None:
         """Making a group waits for its members, just as a collective does."""
-        self._record(group, Signature(op, asynchronous=False))
+        self.record(group, Signature(op, asynchronous=False))
 
-    def _record(self, group: Group, signature: Signature) -> Collective | None:
+    def record(self, group: Group, signature: Signature) -> Collective | None:
         if signature.tensors and signature.tensors[0].is_meta:
             return None
-        op, stages = signature.op, self.rank.stages
+        op, stages = signature.op, self._stages
         peer = signature.peer
         if peer is not None:
             peer = group.ranks[peer] if 0 <= peer < len(group.ranks) else peer
@@ -148,14 +98,14 @@ class Collectives(Observer):
             origin=origin or ("backward" if stages.in_backward else ""),
             where=where,
             guarded=guarded,
-            position=stages.position() if self.rank.in_script else "",
+            position=stages.position() if self._context.in_script else "",
         )
         self._log.write(call)
         self.unsent.append(call)
         self.last, self.last_thread = call, None if stages.in_backward else threading.get_ident()
-        if self.rank.in_script:
+        if self._context.in_script:
             self._note_exception(call)
-            self.rank.notify("before_collective", call, signature.tensors)
+            self._context.notify("before_collective", call, signature.tensors)
         return call
 
     def _note_exception(self, call: Collective) -> None:
@@ -164,7 +114,7 @@ class Collectives(Observer):
         if isinstance(error, Exception) and not hasattr(error, _REPORTED):
             with contextlib.suppress(AttributeError, TypeError):  # a frozen exception
                 setattr(error, _REPORTED, True)  # a reference would keep its frames' tensors
-            self.rank.emit(Unwinding(describe_error(error), self.rank.stages.position(error), call))
+            self._context.emit(Unwinding(describe_error(error), self._stages.position(error), call))
 
 
 def _origin(caller: FrameType | None) -> tuple[str, FrameType | None]:

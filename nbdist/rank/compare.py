@@ -18,7 +18,8 @@ from types import SimpleNamespace
 from typing import Any
 
 from nbdist.protocol.compare import Leaf, Portrait
-from nbdist.rank.observer import Observer, question
+from nbdist.rank.hooks import question
+from nbdist.rank.observer import Observer
 from nbdist.rank.tensors import has_data, is_sharded, local, short_dtype, unobserved
 
 CHUNK = 1 << 20  # elements on the host at a time

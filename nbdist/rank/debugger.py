@@ -8,7 +8,8 @@ from typing import Any
 
 from nbdist.protocol.sources import is_plumbing
 from nbdist.rank import frames
-from nbdist.rank.observer import Observer, question
+from nbdist.rank.hooks import question
+from nbdist.rank.observer import Observer
 from nbdist.rank.patching import wrap
 
 _LEAVE = {"c", "cont", "continue", "q", "quit", "exit", "EOF"}

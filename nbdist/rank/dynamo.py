@@ -6,6 +6,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, ParamSpec, TypeVar
 
+import nbdist.rank
+
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
 
@@ -16,7 +18,7 @@ def compiling() -> bool:
 
 
 def skip_our_files(rules: Any) -> None:
-    rules.SKIP_DIRS.append(str(Path(__file__).parent))
+    rules.SKIP_DIRS.append(str(Path(nbdist.rank.__file__).parent))
     rules._recompile_re()
 
 

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from nbdist.rank.device import started_cuda
-from nbdist.rank.observer import StageObjects
+from nbdist.rank.hooks import StageObjects
 from nbdist.rank.tensors import local, short_dtype
 
 Facts = dict[str, str]

@@ -6,18 +6,16 @@ import sys
 import threading
 from collections.abc import Callable
 from types import FrameType
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import Any, NoReturn, Protocol
 
 from nbdist.protocol import events as ev
 from nbdist.protocol.commands import Goal, Pace
 from nbdist.protocol.sources import is_plumbing, is_users
+from nbdist.rank.context import Context
 from nbdist.rank.dynamo import uncompiled
 from nbdist.rank.frames import main_frame, user_frame, user_frames
 from nbdist.rank.place import Place, forget_later
 from nbdist.rank.syntax import statement_lines
-
-if TYPE_CHECKING:
-    from nbdist.rank.runtime import Runtime
 
 # Gets the main thread's attention, even in a sleep. It is ignored by default and nobody uses it.
 NUDGE = signal.SIGURG
@@ -25,9 +23,25 @@ NUDGE = signal.SIGURG
 Job = Callable[[], None]
 
 
+class Progress(Protocol):
+    """How far the script has come."""
+
+    completed: list[str]
+    step: int
+    step_seconds: float
+    in_backward: bool
+
+    def before_pause(self) -> None: ...
+
+
 class Gate:
-    def __init__(self, rank: "Runtime") -> None:
-        self._rank = rank
+    def __init__(self, context: Context, progress: Progress) -> None:
+        self._context, self._progress = context, progress
+        self.reset()
+
+    def reset(self) -> None:
+        """Also in a forked child, where a thread that it lacks may have held the lock."""
+        self.cell_threads: set[int] = set()  # those that are in a cell's code
         self._lock = threading.RLock()
         self._jobs: queue.SimpleQueue[Job | None] = queue.SimpleQueue()
         self._goal, self._seen = Goal(), 0
@@ -52,25 +66,25 @@ class Gate:
             self._ordered = True
             if self.place is not None and not self.final and not self.reason():
                 self.place = None
-                self._rank.emit(ev.Resumed())
+                self._context.emit(ev.Resumed())
                 self._jobs.put(None)
 
     def resume_freely(self) -> None:
-        self.resume(Goal(), len(self._rank.stages.completed))
+        self.resume(Goal(), len(self._progress.completed))
 
     def request_pause(self, at_once: bool) -> Pace:
-        stages = self._rank.stages
+        progress = self._progress
         with self._lock:
             if self.place is not None:
                 between_steps = self.reason() == "step"
-                return Pace(stages.step + (not between_steps), stages.step_seconds)
+                return Pace(progress.step + (not between_steps), progress.step_seconds)
             if at_once:
                 self._pause_at_once = True
                 self._nudge()
             else:
-                self._goal = Goal(any_stage=True, step=stages.step + 1)
-                self._seen = len(stages.completed)
-            return Pace(stages.step + 1, stages.step_seconds)
+                self._goal = Goal(any_stage=True, step=progress.step + 1)
+                self._seen = len(progress.completed)
+            return Pace(progress.step + 1, progress.step_seconds)
 
     def submit(self, job: Job) -> bool:
         """Run a job on the script's thread, if that is stopped."""
@@ -95,11 +109,11 @@ class Gate:
 
     def reason(self, ending: str | None = None) -> Any:
         """Why the script should pause now, or once the stage `ending` has; else None."""
-        goal, stages = self._goal, self._rank.stages
-        new = stages.completed[self._seen :] + ([ending] if ending else [])
+        goal, progress = self._goal, self._progress
+        new = progress.completed[self._seen :] + ([ending] if ending else [])
         if new and (goal.any_stage or goal.stage in new):
             return "stage"
-        if goal.step is not None and stages.step >= goal.step:
+        if goal.step is not None and progress.step >= goal.step:
             return "step"
         return "interrupt" if self._pause_at_once else None
 
@@ -107,7 +121,7 @@ class Gate:
         """The first order may come before the rank gets here, or after."""
         with self._lock:
             if self._ordered:
-                self._rank.emit(ev.Resumed())
+                self._context.emit(ev.Resumed())
                 return
             self._enter(Place(None), ev.Paused("start", None))
         self._run_jobs()
@@ -120,14 +134,14 @@ class Gate:
 
     def pause(self, reason: Any, frame: FrameType | None) -> None:
         self._untrace()
-        self._rank.stages.before_pause()
+        self._progress.before_pause()
         place = Place(frame)
         self._serve(place, ev.Paused(reason, place.where))
 
     def stop(self, place: Place, event: ev.Event) -> NoReturn:
         """Answer questions until the node ends this process."""
         self._untrace()
-        self.final, self._rank.stages.in_backward = True, False
+        self.final, self._progress.in_backward = True, False
         while True:
             self._serve(place, event)
 
@@ -139,10 +153,10 @@ class Gate:
     def _on_autograds_thread(self) -> bool:
         """On CUDA. It may hold DDP's lock, so the aborted call is left to raise and unwind it."""
         on_main = threading.get_ident() == threading.main_thread().ident
-        return self._rank.stages.in_backward and not on_main
+        return self._progress.in_backward and not on_main
 
     def _serve(self, place: Place, event: ev.Event) -> None:
-        self._rank.device.note()
+        self._context.device.note()
         with self._lock:
             if self.place is not None and not self.final:
                 return  # another of the script's threads is paused already
@@ -151,8 +165,8 @@ class Gate:
 
     def _enter(self, place: Place, event: ev.Event) -> None:
         self.place, self._pause_at_once = place, False
-        self._rank.warmth.report(idle=True)
-        self._rank.emit(event)
+        self._context.notify("stopping")
+        self._context.emit(event)
 
     @uncompiled
     def _run_jobs(self) -> None:
@@ -179,10 +193,10 @@ class Gate:
         self._trace([frame], trace)
 
     def _nudged(self, _: int, frame: FrameType | None) -> None:
-        if not self._rank.attached:
+        if not self._context.attached:
             return
         if self.place is not None:
-            if self._interrupt_cell and self._rank.cells.interruptible:
+            if self._interrupt_cell and threading.get_ident() in self.cell_threads:
                 self._interrupt_cell = False
                 raise KeyboardInterrupt
         elif frame is not None and is_plumbing(frame.f_code.co_filename):

@@ -18,9 +18,10 @@ from msgspec.structs import replace
 
 from nbdist.protocol.events import GroupJoined, TimeoutChanged
 from nbdist.protocol.records import Group
-from nbdist.rank.nccl import C10D as C10D
-from nbdist.rank.nccl import harmless_watchdog, has_failed, nccl_backends
-from nbdist.rank.observer import Observer
+from nbdist.rank.backends import C10D, harmless_watchdog, has_failed, nccl_backends
+from nbdist.rank.collectives import Collectives
+from nbdist.rank.context import Context
+from nbdist.rank.hooks import Hooks
 from nbdist.rank.patching import wrap
 
 # What torch is told, so that a pause cannot time a peer out. It fits in 32 bits of milliseconds.
@@ -35,19 +36,24 @@ class Membership:
     replacement: Any = None  # the ProcessGroup that takes its calls since a recovery
 
 
-class Groups(Observer):
+class Groups(Hooks):
+    def __init__(self, context: Context, collectives: Collectives) -> None:
+        self._context, self._collectives = context, collectives
+
     def install(self) -> None:
         self.by_name: dict[str, Membership] = {}
         self._made: Counter[tuple[str, tuple[int, ...]]] = Counter()
         self._own_timeout: timedelta | None = None
         self._stores = 0
-        rank, feature = self.rank, "Pausing for longer than the group's timeout"
-        rank.patch(C10D, "init_process_group", self._init, feature)
-        rank.patch(C10D, "_new_process_group_helper", self._create, feature)
-        rank.patch(C10D, "split_group", self._split, feature)
-        rank.imports.when_imported(C10D, self._hook_timeouts, feature)
+        context, feature = self._context, "Pausing for longer than the group's timeout"
+        context.patch(C10D, "init_process_group", self._init, feature)
+        context.patch(C10D, "_new_process_group_helper", self._create, feature)
+        context.patch(C10D, "split_group", self._split, feature)
+        context.imports.when_imported(C10D, self._hook_timeouts, feature)
         rendezvous = "torch.distributed.rendezvous"
-        rank.patch(rendezvous, "_create_c10d_store", self._connect, "A second init_process_group")
+        context.patch(
+            rendezvous, "_create_c10d_store", self._connect, "A second init_process_group"
+        )
 
     def _hook_timeouts(self, c10d: ModuleType) -> None:
         def set_on_group(call: Callable[..., Any], /, group: Any, timeout: timedelta) -> None:
@@ -65,25 +71,25 @@ class Groups(Observer):
     def _take_over_timeout(self, group: Any, timeout: timedelta) -> timedelta:
         """Returns what torch is to be told."""
         valid = isinstance(timeout, timedelta) and hasattr(group, "group_name")
-        member = self.membership(group) if self.rank.attached and valid else None
+        member = self.membership(group) if self._context.attached and valid else None
         if member is None or timeout == LONG_TIMEOUT:
             return timeout
-        self.rank.emit(TimeoutChanged(member.group.key, timeout.total_seconds()))
+        self._context.emit(TimeoutChanged(member.group.key, timeout.total_seconds()))
         return LONG_TIMEOUT
 
     def start(self) -> None:
-        if self.rank.assignment.store_fd is not None:
-            self.rank.imports.when_imported("torch", self._serve_store, "The store")
+        if self._context.assignment.store_fd is not None:
+            self._context.imports.when_imported("torch", self._serve_store, "The store")
 
     def _serve_store(self, torch: ModuleType) -> None:
         """Stand in for torchrun's agent. A process for it would have to import torch too."""
-        env = self.rank.plan.env
+        env = self._context.plan.env
         server = torch.distributed.TCPStore(
             env["MASTER_ADDR"],
             int(env["MASTER_PORT"]),
             is_master=True,
             wait_for_workers=False,
-            master_listen_fd=self.rank.assignment.store_fd,
+            master_listen_fd=self._context.assignment.store_fd,
             use_libuv=torch.__version__ >= "2.13",  # in 2.6, libuv's server takes no open socket
         )
         # Never freed: in a forked child, its destructor would stop the parent's server and hang.
@@ -93,7 +99,7 @@ class Groups(Observer):
         self, call: Callable[..., Any], host: str, port: int, /, *args: Any, **kwargs: Any
     ) -> Any:
         """The store outlives `destroy_process_group`, so a later init must not see old keys."""
-        if self.rank.attached and self.serves_own_store(port):
+        if self._context.attached and self.serves_own_store(port):
             os.environ.pop("TORCHELASTIC_USE_AGENT_STORE", None)
         store = call(self._store_host(host, port), port, *args, **kwargs)
         if not self._stores:
@@ -102,20 +108,20 @@ class Groups(Observer):
 
     def serves_own_store(self, port: int) -> bool:
         """deepspeed's launcher has no store, so a script that it starts may choose any port."""
-        env = self.rank.plan.env
+        env = self._context.plan.env
         return "CROSS_RANK" in env and env.get("MASTER_PORT") != str(port)
 
     def _store_host(self, host: str, port: int) -> str:
         """torchrun's store answers to every name of its machine, and ours only on loopback."""
-        env = self.rank.plan.env if self.rank.attached else {}
+        env = self._context.plan.env if self._context.attached else {}
         ours = env.get("MASTER_ADDR") == "127.0.0.1" and env.get("MASTER_PORT") == str(port)
         return "127.0.0.1" if ours and is_this_machine(host) else host
 
     def _init(self, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        if not self.rank.attached:
+        if not self._context.attached:
             return call(*args, **kwargs)
         bound = inspect.signature(call).bind(*args, **kwargs)
-        given, plan = bound.arguments, self.rank.plan
+        given, plan = bound.arguments, self._context.plan
         if not isinstance(given.get("timeout"), timedelta | None):
             return call(*args, **kwargs)  # for torch to refuse
         backend = str(given.get("backend") or "")
@@ -124,7 +130,7 @@ class Groups(Observer):
         if given.get("world_size", -1) in (-1, plan.world_size):
             everyone = tuple(range(plan.world_size))
             meeting = self._announce("init", everyone, "", self._own_timeout)
-            self.rank.collectives.record_meeting(meeting, "init_process_group")
+            self._collectives.record_meeting(meeting, "init_process_group")
         try:
             result = call(*bound.args, **bound.kwargs)
         finally:
@@ -133,7 +139,7 @@ class Groups(Observer):
         return result
 
     def _create(self, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        if not self.rank.attached:
+        if not self._context.attached:
             return call(*args, **kwargs)
         bound = inspect.signature(call).bind(*args, **kwargs)
         given = bound.arguments
@@ -144,11 +150,11 @@ class Groups(Observer):
         lazy = getattr(given.get("backend_options"), "lazy_init", False) or "lazy" in backend
         on_nccl = "nccl" in backend or backend == "undefined"
         splits = on_nccl and not lazy and self._meet_in_split(None, "new_group")
-        if self.rank.plan.rank not in ranks or backend == "fake" or not timeout:
+        if self._context.plan.rank not in ranks or backend == "fake" or not timeout:
             return call(*bound.args, **bound.kwargs)
         member = self.by_name[name] = Membership(self._announce(name, ranks, backend, timeout))
         if self._own_timeout is None and not splits:
-            self.rank.collectives.record_meeting(member.group, "new_group")
+            self._collectives.record_meeting(member.group, "new_group")
         if (options := given.get("backend_options")) is not None:
             options._timeout = LONG_TIMEOUT  # or torch warns that the two differ
         with self.noting_sockets(member), harmless_watchdog():
@@ -156,7 +162,7 @@ class Groups(Observer):
 
     def _split(self, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """How a DeviceMesh makes its groups on NCCL, if the default group has a `device_id`."""
-        if not self.rank.attached:
+        if not self._context.attached:
             return call(*args, **kwargs)
         bound = inspect.signature(call).bind(*args, **kwargs)
         timeout, bound.arguments["timeout"] = bound.arguments.get("timeout"), LONG_TIMEOUT
@@ -180,8 +186,8 @@ class Groups(Observer):
             return False
         # Splits pair up with each other, whatever collectives are queued between them.
         splits = replace(member.group, key=f"{member.group.key}/split")
-        self.rank.emit(GroupJoined(splits))
-        self.rank.collectives.record_meeting(splits, op)
+        self._context.emit(GroupJoined(splits))
+        self._collectives.record_meeting(splits, op)
         return True
 
     def _adopt(self, group: Any, timeout: timedelta | None) -> None:
@@ -195,7 +201,7 @@ class Groups(Observer):
         key = f"{name}/{hash(ranks):x}/{self._made[name, ranks]}"
         backend = "" if kind == "undefined" else kind
         group = Group(key, name, ranks, backend, timeout.total_seconds())
-        self.rank.emit(GroupJoined(group))
+        self._context.emit(GroupJoined(group))
         return group
 
     def membership(self, group: Any) -> Membership | None:
@@ -222,7 +228,7 @@ class Groups(Observer):
         """Gloo does not say which connections are its own; they are those that it opens now."""
         before = _open_sockets()
         yield
-        port = int(self.rank.plan.env.get("MASTER_PORT", 0))
+        port = int(self._context.plan.env.get("MASTER_PORT", 0))
         opened = _open_sockets().items() - before.items()
         member.sockets = {fd: inode for fd, inode in opened if _links_peers(fd, port)}
 

@@ -10,25 +10,28 @@ import msgspec
 from nbdist.machine.lifetime import die_with_parent
 from nbdist.protocol import framing
 from nbdist.protocol.commands import Assignment
+from nbdist.rank.features import FEATURES
 from nbdist.rank.link import Link
 from nbdist.rank.runtime import Runtime
+from nbdist.rank.warmth import Warmth
 
 
 def cold_rank() -> None:
-    _become_rank(Runtime(), *map(int, sys.argv[1:]))
+    _become_rank(Runtime(FEATURES), *map(int, sys.argv[1:]))
 
 
 def template() -> None:
     from nbdist.rank.template import Template
 
     die_with_parent()
-    runtime = Runtime()
+    runtime = Runtime(FEATURES)
     source = Template(socket.socket(fileno=int(sys.argv[1])))
     link, stdout, stderr, *store = source.serve()
     for fd, standard in ((stdout, 1), (stderr, 2)):
         os.dup2(fd, standard)
         os.close(fd)
-    runtime.warmth.preloaded_roots = source.roots
+    runtime.warm = True
+    runtime.feature(Warmth).preloaded_roots = source.roots
     _become_rank(runtime, link, *store)
 
 

@@ -5,15 +5,14 @@ import sys
 import threading
 import time
 from types import FrameType
-from typing import TYPE_CHECKING
 
 from nbdist.protocol.events import SILENT_AFTER, STEADY_AFTER, Pulse
 from nbdist.protocol.records import MEETINGS, Collective
-from nbdist.rank.collectives import UNSENT
+from nbdist.rank.collectives import UNSENT, Collectives
+from nbdist.rank.context import Context
 from nbdist.rank.frames import describe, other_threads_frames, outwards, user_frame
-
-if TYPE_CHECKING:
-    from nbdist.rank.runtime import Runtime
+from nbdist.rank.groups import Groups
+from nbdist.rank.stages import Stages
 
 IDLE_CPU = 0.002  # seconds of a thread's own CPU time between two beats
 CALLS_PER_BEAT = 4096  # of all ranks together; the kernel has to read each
@@ -24,8 +23,11 @@ _WAITS_FOR_THREADS = ("/threading.py", "/selectors.py", "/queue.py", "/ray/_priv
 
 
 class Pulses:
-    def __init__(self, rank: "Runtime") -> None:
-        self._rank = rank
+    def __init__(
+        self, context: Context, stages: Stages, collectives: Collectives, groups: Groups
+    ) -> None:
+        self._context, self._stages = context, stages
+        self._collectives, self._groups = collectives, groups
         self._lock = threading.RLock()
         self._sent: Pulse | None = None
         self._spot: tuple[object, ...] = ()
@@ -35,7 +37,11 @@ class Pulses:
     @property
     def interval(self) -> float:
         """Many ranks beat more slowly, to spare the kernel."""
-        return min(1.0, max(0.2, self._rank.plan.world_size / 400))
+        return min(1.0, max(0.2, self._context.plan.world_size / 400))
+
+    def heartbeat(self) -> None:
+        """Show the node that Python can still run here."""
+        self._collectives.heartbeat()
 
     def beat(self) -> None:
         with self._lock:
@@ -47,7 +53,7 @@ class Pulses:
 
     def _can_wait(self) -> bool:
         """Each pulse wakes the node and the kernel, which may have no core to spare."""
-        calls = self._rank.collectives
+        calls = self._collectives
         flowing, self._last_call = calls.last is not self._last_call, calls.last
         steady = self._sent and self._sent.step > STEADY_AFTER and not self._sent.blocked
         recent = time.monotonic() < self._sent_at + STEADY_INTERVAL
@@ -65,22 +71,24 @@ class Pulses:
             pass
 
     def _send(self, blocked: bool) -> None:
-        rank, unsent = self._rank, self._rank.collectives.unsent
+        context, unsent = self._context, self._collectives.unsent
         calls = tuple(unsent.popleft() for _ in range(len(unsent)))
         if calls and not calls[-1].enqueued:  # on NCCL, the GPU may be stuck in the oldest
             calls = thinned(calls, UNSENT)
-        calls = thinned(calls, max(4, CALLS_PER_BEAT // rank.plan.world_size))
+        calls = thinned(calls, max(4, CALLS_PER_BEAT // context.plan.world_size))
         blocked = blocked and not calls
-        unfinished = rank.device.queue.unfinished() if blocked else None
-        failed = unfinished is not None and rank.groups.any_has_failed()
+        unfinished = context.device.queue.unfinished() if blocked else None
+        failed = unfinished is not None and self._groups.any_has_failed()
         where = describe(user_frame(sys._current_frames().get(_main_ident())) or _worker_frame())
-        pulse = Pulse(where, rank.stages.step, rank.memory(), calls, blocked, unfinished, failed)
+        pulse = Pulse(
+            where, self._stages.step, context.memory(), calls, blocked, unfinished, failed
+        )
         if pulse != self._sent:
             self._sent, self._sent_at = pulse, time.monotonic()
-            rank.link.send(pulse)
+            context.link.send(pulse)
 
     def _blocked(self) -> bool:
-        collectives, frames = self._rank.collectives, other_threads_frames()
+        collectives, frames = self._collectives, other_threads_frames()
         last, main = collectives.last, _main_ident()
         thread = collectives.last_thread if collectives.last_thread in frames else main
         top = _top(frames.get(thread))
@@ -94,7 +102,7 @@ class Pulses:
         if not still:
             return False
         # After an NCCL call Python runs on, then spins in whichever line needs the result.
-        queue = self._rank.device.queue
+        queue = self._context.device.queue
         if queue.holds_up_script() or (not idle and queue.busy()):
             return True
         spins = last.enqueued or last.op in MEETINGS  # NCCL does, also while it connects

@@ -14,9 +14,10 @@ from typing import Any
 
 from nbdist.errors import NbdistError
 from nbdist.protocol.events import CallAborted, Recovered, WeightsRestored
-from nbdist.rank.groups import C10D, LONG_TIMEOUT, Membership
-from nbdist.rank.nccl import backends_of, harmless_watchdog, is_nccl, nccl_backends
-from nbdist.rank.observer import Observer, question
+from nbdist.rank.backends import C10D, backends_of, harmless_watchdog, is_nccl, nccl_backends
+from nbdist.rank.groups import LONG_TIMEOUT, Membership
+from nbdist.rank.hooks import question
+from nbdist.rank.observer import Observer
 from nbdist.rank.weights_backup import WeightsBackup
 
 ABORT_DEADLINE = 10.0

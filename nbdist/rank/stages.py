@@ -6,22 +6,20 @@ import time
 from collections.abc import Iterator
 from dataclasses import dataclass
 from types import FrameType
-from typing import TYPE_CHECKING
 
 from nbdist.protocol import events as ev
 from nbdist.protocol.records import Frame
 from nbdist.protocol.sources import is_users
 from nbdist.protocol.stages import position
+from nbdist.rank.context import Context
 from nbdist.rank.device import resident_bytes, started_cuda
 from nbdist.rank.dynamo import uncompiled
 from nbdist.rank.facts import facts_of
 from nbdist.rank.frames import cause_of, describe, outwards, user_frame, user_frames
-from nbdist.rank.observer import StageObjects
+from nbdist.rank.gate import Gate
+from nbdist.rank.hooks import StageObjects
 from nbdist.rank.place import forget_snapshots
 from nbdist.rank.syntax import statement_lines
-
-if TYPE_CHECKING:
-    from nbdist.rank.runtime import Runtime
 
 # How long to wait for the GPU at a stage's end, so that its time and its errors belong to it.
 SETTLE_WHEN_PAUSING = 10.0
@@ -39,8 +37,9 @@ class _Open:
 
 
 class Stages:
-    def __init__(self, rank: "Runtime") -> None:
-        self._rank = rank
+    def __init__(self, context: Context) -> None:
+        self._context = context
+        self.gate = Gate(context, self)
         self._open: list[_Open] = []
         self._enclosed = 0
         self._last: tuple[_Open, ev.StageEnded] | None = None
@@ -68,12 +67,11 @@ class Stages:
     def begin(self, name: str, *, open_ended: bool = False) -> None:
         if self._open and self._open[-1].open_ended:
             self.end()
-        self._rank.gate.checkpoint()  # a pause that was waiting for its statement to end
+        self.gate.checkpoint()  # a pause that was waiting for its statement to end
         self._drop_tensors()
-        self._rank.warmth.stage_reached()
         self._open.append(_Open(name, time.monotonic(), self._memory(), open_ended))
-        self._rank.emit(ev.StageBegan(name))
-        self._rank.notify("stage_began", name)
+        self._context.emit(ev.StageBegan(name))
+        self._context.notify("stage_began", name)
 
     @contextlib.contextmanager
     def guard(self) -> Iterator[None]:
@@ -90,24 +88,24 @@ class Stages:
 
     def abandon(self, name: str) -> None:
         while self.is_open(name):
-            self._rank.emit(ev.StageAbandoned(self._open.pop().name))
+            self._context.emit(ev.StageAbandoned(self._open.pop().name))
 
     @uncompiled
     def end(self) -> None:
         """Report the open stage as completed. The caller then says where to pause."""
-        rank, stage = self._rank, self._open[-1]
-        pausing = rank.gate.reason(stage.name)
+        context, stage = self._context, self._open[-1]
+        pausing = self.gate.reason(stage.name)
         with self.guard():
-            rank.device.note()
-            settled = rank.device.settle(SETTLE_WHEN_PAUSING if pausing else SETTLE_WHEN_PASSING)
+            context.device.note()
+            settled = context.device.settle(SETTLE_WHEN_PAUSING if pausing else SETTLE_WHEN_PASSING)
         self.objects.name = stage.name
         ended = self._measure(stage, describe(user_frame(sys._getframe())), settled=settled)
-        rank.notify("stage_ended", stage.name, self.objects)
+        context.notify("stage_ended", stage.name, self.objects)
         self._open.pop()
         self.completed.append(stage.name)
         self._last, self._statement_goes_on = (stage, ended), False
         self._callers = [(f.f_code.co_filename, f.f_lineno) for f in user_frames(sys._getframe())]
-        rank.emit(ended)
+        context.emit(ended)
         if not pausing:
             self._drop_tensors()
 
@@ -138,12 +136,12 @@ class Stages:
             return
         stage, ended = self._last
         try:
-            settled = self._rank.device.settle(SETTLE_WHEN_PASSING)
+            settled = self._context.device.settle(SETTLE_WHEN_PASSING)
         except RuntimeError:  # a sticky CUDA error, which the script will meet by itself
             return
-        self._rank.device.note()
-        self._rank.notify("stage_amended", stage.name)
-        self._rank.emit(ev.StageAmended(self._measure(stage, ended.where, settled=settled)))
+        self._context.device.note()
+        self._context.notify("stage_amended", stage.name)
+        self._context.emit(ev.StageAmended(self._measure(stage, ended.where, settled=settled)))
 
     @contextlib.contextmanager
     def running(self, name: str) -> Iterator[None]:
@@ -165,21 +163,21 @@ class Stages:
 
     def pause_with_result(self) -> None:
         """Pause, if that is due, where the user can see what the hooked call returned."""
-        if self._enclosed or not self._rank.gate.reason():
+        if self._enclosed or not self.gate.reason():
             return
         caller = _direct_caller(sys._getframe())
         if caller is None:
-            self._rank.gate.checkpoint()
+            self.gate.checkpoint()
         else:
             self._statement_goes_on = True
-            self._rank.gate.pause_after_statement(caller)
+            self.gate.pause_after_statement(caller)
 
     def count_step(self) -> None:
         now = time.monotonic()
         self.step += 1
         self.step_seconds = now - (self._last_step_at or now)
         self._last_step_at = now
-        self._rank.device.refresh()
+        self._context.device.refresh()
         self._drop_tensors()
 
     def _drop_tensors(self) -> None:
@@ -187,10 +185,10 @@ class Stages:
         forget_snapshots()
 
     def _memory(self) -> int | None:
-        allocated = self._rank.memory().allocated
+        allocated = self._context.memory().allocated
         if allocated is not None:
             return allocated
-        on_gpu = self._rank.plan.device == "cuda" or started_cuda()
+        on_gpu = self._context.plan.device == "cuda" or started_cuda()
         return 0 if on_gpu else resident_bytes()
 
 

@@ -75,7 +75,7 @@ class Warmth(Observer):
     def _changed_variables(self) -> list[str]:
         return sorted({name for name, _ in os.environ.items() ^ self._environment.items()})[:3]
 
-    def stage_reached(self) -> None:
+    def _stage_reached(self) -> None:
         if self._early:
             self._early = False
             dropped = [root for root in self.preloaded_roots or () if root not in self._roots]
@@ -84,12 +84,16 @@ class Warmth(Observer):
             self._environment = dict(os.environ)
 
     def stage_began(self, stage: str) -> None:
+        self._stage_reached()
         if stage in ("first_forward", "first_backward"):
             self._stop_watching()
 
     def stage_ended(self, stage: str, _: Any) -> None:
         if stage == "optimizer_step":
-            self.report(idle=False)
+            self._report(idle=False)
+
+    def stopping(self) -> None:
+        self._report(idle=True)
 
     def _stop_watching(self) -> None:
         if builtins.__import__ == self._watched_import:
@@ -99,7 +103,7 @@ class Warmth(Observer):
         self.rank.emit(ev.WarmRefused(reason))
         threading.Event().wait()  # the node is about to end this process
 
-    def report(self, *, idle: bool) -> None:
+    def _report(self, *, idle: bool) -> None:
         """Tell the node about the libraries imported since the last report."""
         tried = list(self.rank.imports.imported)
         if self.rank.plan.env.get("LOCAL_RANK") == "0" and len(tried) > self._reported:

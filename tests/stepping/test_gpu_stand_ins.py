@@ -38,7 +38,7 @@ def test_nccl_groups_are_aborted_together_and_keep_their_sockets():
 
 
 def test_a_broken_off_script_does_not_stop_on_autograds_thread():
-    gate = Gate(Mock(stages=SimpleNamespace(in_backward=True)))
+    gate = Gate(Mock(), SimpleNamespace(in_backward=True))
     gate.stop, gate._nudge = Mock(), Mock()
     gate.break_in(script_too=True)
     autograd = threading.Thread(target=gate.stop_if_broken_off)

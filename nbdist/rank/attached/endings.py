@@ -5,19 +5,19 @@ import functools
 import sys
 import threading
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from nbdist.protocol import events as ev
 from nbdist.protocol.records import Collective, Error
 from nbdist.rank.frames import describe_error, describe_stack
 from nbdist.rank.observer import Observer
-
-if TYPE_CHECKING:
-    from nbdist.rank.attached.runtime import AttachedRuntime
+from nbdist.rank.runtime import Runtime
 
 
 class Endings(Observer):
-    rank: "AttachedRuntime"
+    def __init__(self, rank: Runtime, join_if_waiting: Callable[[int | None], None]) -> None:
+        super().__init__(rank)
+        self._join_if_waiting = join_if_waiting
 
     def install(self) -> None:
         self._failed = self._for_good = False
@@ -42,7 +42,7 @@ class Endings(Observer):
         ends_process = threading.current_thread() is threading.main_thread()
         if code not in (None, 0) and ends_process and not module.startswith("ray."):
             if module == "torch.multiprocessing.spawn":
-                self.rank.join_if_waiting(caller.f_locals.get("i"))
+                self._join_if_waiting(caller.f_locals.get("i"))
             exiting = Error("SystemExit", str(code), describe_stack("", caller).frames)
             self._fail(error or exiting)
         return call(code)

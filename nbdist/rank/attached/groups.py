@@ -9,26 +9,22 @@ import uuid
 from collections import Counter
 from collections.abc import Callable
 from datetime import timedelta
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from nbdist.protocol.nodes import Seated
 from nbdist.protocol.records import Group
-from nbdist.rank.groups import C10D, Groups, Membership, _default_timeout
-
-if TYPE_CHECKING:
-    from nbdist.rank.attached.runtime import AttachedRuntime
+from nbdist.rank.backends import C10D
+from nbdist.rank.groups import Groups, Membership, _default_timeout
 
 _TOKEN = "nbdist/group"
 
 
 class AttachedGroups(Groups):
-    rank: "AttachedRuntime"
-
     def install(self) -> None:
         self.by_name = {}
         self._met: Counter[str] = Counter()
-        self.rank.patch(C10D, "init_process_group", self._init, "Diagnosis of the rendezvous")
-        self.rank.patch(C10D, "_new_process_group_helper", self._create, "Diagnosis of hangs")
+        self._context.patch(C10D, "init_process_group", self._init, "Diagnosis of the rendezvous")
+        self._context.patch(C10D, "_new_process_group_helper", self._create, "Diagnosis of hangs")
 
     def start(self) -> None:
         self.by_name.clear()
@@ -40,7 +36,7 @@ class AttachedGroups(Groups):
             self.membership(group)
 
     def _init(self, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        if self.rank.attached:
+        if self._context.attached:
             given = arguments_of(call, args, kwargs)
             position, size = place_asked_for(given)
             method = given.get("init_method") or "env://"
@@ -49,11 +45,11 @@ class AttachedGroups(Groups):
                 token = f"{where if method == 'env://' else method.partition('?')[0]}/{size}"
                 timeout = _seconds(given.get("timeout"), str(given.get("backend")))
                 meeting = self._seat("init", token, position, size, "", timeout)
-                self.rank.collectives.record_meeting(meeting, "init_process_group")
+                self._collectives.record_meeting(meeting, "init_process_group")
         return call(*args, **kwargs)
 
     def _create(self, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        given = arguments_of(call, args, kwargs) if self.rank.attached else {}
+        given = arguments_of(call, args, kwargs) if self._context.attached else {}
         position, backend = given.get("group_rank"), str(given.get("backend"))
         if position is not None and backend != "fake":
             name, timeout = given["group_name"], _seconds(given.get("timeout"), backend)
@@ -73,7 +69,7 @@ class AttachedGroups(Groups):
                 earlier, timeout = _calls_so_far(group), _seconds(_timeout_of(group), str(backend))
                 token, place = _token(store, name), (group.rank(), group.size())
                 seated = self._seat(name, token, *place, str(backend), timeout, earlier)
-                self.rank.collectives.count_from(seated, earlier)
+                self._collectives.count_from(seated, earlier)
                 self.by_name[name] = Membership(seated)
         except (KeyError, ValueError, RuntimeError):  # made by hand, unknown to torch.distributed
             return None
@@ -92,8 +88,8 @@ class AttachedGroups(Groups):
         self._met[token] += 1
         key = f"{name}/{token}/{self._met[token]}"
         group = Group(key, name, (), "" if backend == "undefined" else backend, timeout)
-        self.rank.emit(Seated(group, position, size, earlier_calls))
-        self.rank.settings.group_joined()
+        self._context.emit(Seated(group, position, size, earlier_calls))
+        self._context.notify("group_joined")
         return group
 
 

@@ -1,6 +1,7 @@
 """The runtime of a process that is only watched: never held, never ended, and free to leave."""
 
 import contextlib
+import functools
 import os
 import sys
 import threading
@@ -19,12 +20,12 @@ from nbdist.rank.attached.endings import Endings
 from nbdist.rank.attached.groups import AttachedGroups, arguments_of, place_asked_for
 from nbdist.rank.attached.knocking import knock
 from nbdist.rank.attached.probes import Callers, Examination, GroupSettings
+from nbdist.rank.backends import C10D
 from nbdist.rank.compare import Comparing
 from nbdist.rank.device import started_cuda
-from nbdist.rank.gate import Gate
-from nbdist.rank.groups import C10D
+from nbdist.rank.dispatch import Dispatch
+from nbdist.rank.memory import MemoryWatch
 from nbdist.rank.nccl import NcclWaits
-from nbdist.rank.observer import Observer
 from nbdist.rank.probes.cuda import CudaProbe
 from nbdist.rank.pulses import Pulses
 from nbdist.rank.runtime import Runtime
@@ -34,6 +35,20 @@ from nbdist.rank.training_hooks import TrainingHooks
 # Set in a process that has attached, whose helpers inherit its LOCAL_RANK without being ranks.
 _PARENT_ATTACHED = "NBDIST_ATTACHED"
 
+# Only what looks on. The rest takes over the script, or assumes that all ranks run the same one.
+FEATURES = (
+    Dispatch,
+    MemoryWatch,
+    GroupSettings,
+    NcclWaits,
+    SetupHooks,
+    TrainingHooks,
+    Comparing,
+    Examination,
+    CudaProbe,
+    Callers,
+)
+
 
 class AttachedRuntime(Runtime):
     groups: AttachedGroups
@@ -41,17 +56,9 @@ class AttachedRuntime(Runtime):
     def __init__(self) -> None:
         self._joining = threading.RLock()
         self._waiting = False  # it is to join as soon as it makes a group
-        super().__init__()
-        self.warmth.install()
+        endings = functools.partial(Endings, join_if_waiting=self.join_if_waiting)
+        super().__init__([*FEATURES, endings], AttachedGroups)
         os.register_at_fork(after_in_child=self._forked)
-
-    def _assemble(self) -> list[Observer]:
-        """Only what looks on. The rest takes over the script, or assumes that all ranks run one."""
-        self.groups, self.settings = AttachedGroups(self), GroupSettings(self)
-        features = (SetupHooks, TrainingHooks, Comparing, Endings, Examination, CudaProbe, Callers)
-        core = [self.cells, self.groups, self.collectives, self.memory_watch, self.settings]
-        core.append(NcclWaits(self))
-        return [*core, *(feature(self) for feature in features)]
 
     def patch(self, module: str, path: str, around: Callable[..., Any], feature: str) -> None:
         """Others may have imported the function by name already."""
@@ -110,7 +117,8 @@ class AttachedRuntime(Runtime):
 
     def _forked(self) -> None:
         """The child may attach in its turn, and threads that it lacks may have held these locks."""
-        self.gate, self.pulses = Gate(self), Pulses(self)
+        self.gate.reset()
+        self.pulses = Pulses(self, self.stages, self.collectives, self.groups)
         self._joining = threading.RLock()
 
 

@@ -4,7 +4,7 @@ import gc
 import sys
 import threading
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch.optim.optimizer import (
@@ -22,9 +22,7 @@ from nbdist.rank.memory.ledger import Block, Ledger
 from nbdist.rank.memory.origins import Origin, origin_of
 from nbdist.rank.memory.tensors import is_wrapper, plain_tensors, storage_of, tensors_in
 from nbdist.rank.patching import wrap
-
-if TYPE_CHECKING:
-    from nbdist.rank.runtime import Runtime
+from nbdist.rank.runtime import Runtime
 
 
 class Refusal(NamedTuple):
@@ -37,7 +35,7 @@ class Refusal(NamedTuple):
 class Counter(TorchDispatchMode):
     supports_higher_order_operators = True
 
-    def __init__(self, rank: "Runtime") -> None:
+    def __init__(self, rank: Runtime) -> None:
         super().__init__()
         self.ledger = Ledger()
         self.refusal: Refusal | None = None  # the latest

@@ -5,7 +5,7 @@ import re
 import sys
 from collections.abc import Callable
 from types import ModuleType
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from nbdist.protocol.events import Notice
 from nbdist.protocol.memory import Allocator
@@ -13,9 +13,7 @@ from nbdist.protocol.trials import LEFT_TO_OTHERS
 from nbdist.protocol.wording import size
 from nbdist.rank.device import started_cuda
 from nbdist.rank.frames import raised_in
-
-if TYPE_CHECKING:
-    from nbdist.rank.runtime import Runtime
+from nbdist.rank.runtime import Runtime
 
 FEATURE = "Limiting and tracking GPU memory"
 HISTORY = 100_000  # allocations that a snapshot remembers
@@ -101,7 +99,7 @@ def hold_to(limit: int | None, index: int) -> None:
 class Uptake:
     """Prepares each GPU as the script takes it up. Limiting another would open a context there."""
 
-    def __init__(self, rank: "Runtime") -> None:
+    def __init__(self, rank: Runtime) -> None:
         self._rank = rank
         self._prepared: set[int] = set()
         self._chosen: list[int] = []  # by `set_device`, which opens a context

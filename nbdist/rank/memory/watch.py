@@ -15,6 +15,7 @@ from nbdist.protocol.memory import Breakdown, RankReport, RanOut
 from nbdist.protocol.records import Collective, RankMemory
 from nbdist.rank.device import started_cuda
 from nbdist.rank.frames import describe_error
+from nbdist.rank.hooks import StageObjects, question
 from nbdist.rank.memory.cuda import (
     Uptake,
     cublas_workspace,
@@ -24,7 +25,7 @@ from nbdist.rank.memory.cuda import (
     statistics,
 )
 from nbdist.rank.memory.growth import GrowthWatch, Reading
-from nbdist.rank.observer import Observer, StageObjects, question
+from nbdist.rank.observer import Observer
 
 if TYPE_CHECKING:
     from nbdist.rank.memory.census import Census

@@ -13,9 +13,9 @@ from typing import Any, NamedTuple
 
 from nbdist.protocol.evidence import Framework, GradientsMissing, MarkedTwice, WrappedModel
 from nbdist.protocol.records import Collective, Frame
+from nbdist.rank.backends import C10D
 from nbdist.rank.frames import describe, outwards, user_frame
-from nbdist.rank.groups import C10D
-from nbdist.rank.observer import StageObjects
+from nbdist.rank.hooks import StageObjects
 from nbdist.rank.probes.scene import Probe, Scene, framework_of, plain_name, tensor_facts
 from nbdist.rank.syntax import depends_on_rank
 from nbdist.rank.tensors import unobserved

@@ -17,6 +17,7 @@ from nbdist.protocol import blackbox
 from nbdist.protocol.evidence import ErrorNote, Leaving, Stranded, Swallowed, error_key
 from nbdist.protocol.records import Collective
 from nbdist.protocol.sources import is_users
+from nbdist.rank.backends import C10D
 from nbdist.rank.frames import (
     MAX_CAUSES,
     cause_of,
@@ -28,7 +29,6 @@ from nbdist.rank.frames import (
     raised_in,
     user_frame,
 )
-from nbdist.rank.groups import C10D
 from nbdist.rank.observer import Observer
 from nbdist.rank.probes import graph, handlers, host, model, names, sharding
 from nbdist.rank.probes.scene import Probe, Scene

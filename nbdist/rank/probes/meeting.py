@@ -10,8 +10,9 @@ from urllib.parse import parse_qsl, urlparse
 
 from nbdist.protocol.evidence import Meeting
 from nbdist.protocol.masking import mask_text
+from nbdist.rank.backends import C10D
 from nbdist.rank.frames import describe, user_frame
-from nbdist.rank.groups import C10D, is_this_machine
+from nbdist.rank.groups import is_this_machine
 from nbdist.rank.observer import Observer
 
 

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable, Iterator
 from functools import cached_property
 from types import FrameType
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from nbdist.protocol.evidence import ErrorNote, Framework, TensorFacts
 from nbdist.protocol.sources import is_users
@@ -12,10 +12,8 @@ from nbdist.rank.frames import describe_error, raised_in
 from nbdist.rank.observer import Observer
 from nbdist.rank.probes.device_asserts import DeviceAsserts
 from nbdist.rank.probes.source import is_module, is_tensor, named_on_line, variables
+from nbdist.rank.runtime import Runtime
 from nbdist.rank.tensors import local, short_dtype
-
-if TYPE_CHECKING:
-    from nbdist.rank.runtime import Runtime
 
 _WRAPPING = re.compile(r"^module\.|(_fsdp_wrapped_module|_checkpoint_wrapped_module|_orig_mod)\.")
 
@@ -28,7 +26,7 @@ class Probe(Observer):
 
 
 class Scene:
-    def __init__(self, rank: "Runtime", error: BaseException) -> None:
+    def __init__(self, rank: Runtime, error: BaseException) -> None:
         self.rank, self.error = rank, error
         self.record = describe_error(error)
         self.message = self.record.message

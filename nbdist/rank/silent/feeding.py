@@ -3,12 +3,13 @@
 import sys
 import threading
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from nbdist.protocol.records import Frame
 from nbdist.protocol.silent import Feed
 from nbdist.rank.frames import describe, user_frame, user_frames
 from nbdist.rank.patching import wrap
+from nbdist.rank.runtime import Runtime
 from nbdist.rank.silent.fingerprints import batch_fingerprint, checksum, random_state
 from nbdist.rank.silent.readings import Readings, capturing
 from nbdist.rank.silent.roster import Roster
@@ -17,15 +18,12 @@ from nbdist.rank.silent.traffic import Traffic
 from nbdist.rank.silent.wrappers import ddp_wrappers
 from nbdist.rank.tensors import tensors_in, unobserved
 
-if TYPE_CHECKING:
-    from nbdist.rank.runtime import Runtime
-
 MAX_CALLS = 200  # between two backwards, so that a script which never trains is let go
 MAX_INPUTS = 64
 
 
 class Feeding:
-    def __init__(self, rank: "Runtime", roster: Roster, traffic: Traffic, readings: Readings):
+    def __init__(self, rank: Runtime, roster: Roster, traffic: Traffic, readings: Readings):
         self.feeds: list[Feed] = []
         self.forward_at: Frame | None = None
         self.bypass_at: Frame | None = None

@@ -5,7 +5,8 @@ from typing import Any
 
 from nbdist.protocol.records import Collective, Group
 from nbdist.protocol.silent import FirstSteps, Lines
-from nbdist.rank.observer import Observer, StageObjects
+from nbdist.rank.hooks import StageObjects
+from nbdist.rank.observer import Observer
 from nbdist.rank.silent import sources
 from nbdist.rank.silent.feeding import Feeding
 from nbdist.rank.silent.origins import Origins, users_line

@@ -16,7 +16,8 @@ from nbdist.protocol.records import Collective
 from nbdist.protocol.silent import NonFinite
 from nbdist.protocol.sources import frame_at
 from nbdist.rank.frames import user_frame
-from nbdist.rank.observer import Observer, StageObjects
+from nbdist.rank.hooks import StageObjects
+from nbdist.rank.observer import Observer
 from nbdist.rank.silent.readings import Readings, capturing
 from nbdist.rank.silent.roster import leaves_of, parameters_of
 from nbdist.rank.tensors import plain, tensors_in, unobserved

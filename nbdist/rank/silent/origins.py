@@ -2,20 +2,18 @@
 
 import sys
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from nbdist.protocol.records import Frame
 from nbdist.protocol.sources import is_users
 from nbdist.rank.frames import describe, outwards, user_frame
-
-if TYPE_CHECKING:
-    from nbdist.rank.runtime import Runtime
+from nbdist.rank.runtime import Runtime
 
 FEATURE = "Naming the DataLoader behind identical batches"
 
 
 class Origins:
-    def __init__(self, rank: "Runtime") -> None:
+    def __init__(self, rank: Runtime) -> None:
         self.lines: dict[str, Frame | None] = {}  # fields of `Lines`
         self.files: dict[str, None] = {}  # the user's, on the way to the training loop
         self.sampler = ""

@@ -3,7 +3,7 @@
 import math
 import sys
 import weakref
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -11,10 +11,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from nbdist.protocol.records import Frame
 from nbdist.protocol.silent import Birth
 from nbdist.rank.frames import describe, outwards, user_frame
+from nbdist.rank.runtime import Runtime
 from nbdist.rank.tensors import plain, tensors_in
-
-if TYPE_CHECKING:
-    from nbdist.rank.runtime import Runtime
 
 FINITE, INF, NAN = range(3)
 
@@ -25,7 +23,7 @@ _MASKING = ("fill", "full", "where", "scalar_tensor", "pad", "clamp", "norm", "n
 
 
 class Tracer(TorchDispatchMode):
-    def __init__(self, rank: "Runtime") -> None:
+    def __init__(self, rank: Runtime) -> None:
         super().__init__()
         self.births: dict[int, Birth] = {}  # by the backward that they lead to, or happen in
         self._rank = rank

@@ -3,7 +3,8 @@
 from typing import Any
 
 from nbdist.protocol.silent import Birth
-from nbdist.rank.observer import Observer, question
+from nbdist.rank.hooks import question
+from nbdist.rank.observer import Observer
 
 
 class NonFiniteTracing(Observer):

@@ -1,17 +1,15 @@
 """What a rank's wrappers promise to keep equal, and among which ranks."""
 
 import sys
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from nbdist.protocol.records import Group
+from nbdist.rank.runtime import Runtime
 from nbdist.rank.silent.roster import Entry, Roster
-
-if TYPE_CHECKING:
-    from nbdist.rank.runtime import Runtime
 
 
 class Wrappers:
-    def __init__(self, rank: "Runtime", roster: Roster) -> None:
+    def __init__(self, rank: Runtime, roster: Roster) -> None:
         self.kind = ""  # "DDP", "FSDP", or the name of another class
         self.ddp_group: Group | None = None
         self.under_ddp: set[Entry] = set()
@@ -40,7 +38,7 @@ class Wrappers:
                 entry.sharded |= elsewhere or name in ddp.parameters_to_ignore
 
 
-def ddp_wrappers(rank: "Runtime") -> list[Any]:
+def ddp_wrappers(rank: Runtime) -> list[Any]:
     ddp = sys.modules["torch"].nn.parallel.DistributedDataParallel
     return [wrapper for wrapper in rank.wrappers if isinstance(wrapper, ddp)]
 

@@ -14,8 +14,10 @@ from nbdist.protocol.trials import Build, CellTrial, Usage
 from nbdist.rank.device import started_cuda
 from nbdist.rank.frames import describe_error
 from nbdist.rank.groups import LONG_TIMEOUT
+from nbdist.rank.hooks import question
+from nbdist.rank.memory import MemoryWatch
 from nbdist.rank.memory.cuda import gpus_in_use, hold_to, room_on, share_of
-from nbdist.rank.observer import Observer, question
+from nbdist.rank.observer import Observer
 from nbdist.rank.trials.allocations import Allocations
 from nbdist.rank.trials.votes import Votes
 
@@ -48,7 +50,7 @@ class Trials(Observer):
         memory, room = self.rank.memory(), self._room_on_gpu()
         limit = min((limit for limit in (memory.limit, room) if limit is not None), default=None)
         recorded, self._allocations = self._allocations, None
-        profile = recorded.profile() if recorded else self.rank.memory_watch.profile
+        profile = recorded.profile() if recorded else self.rank.feature(MemoryWatch).profile
         return Usage(memory.peak, limit, profile, room is not None and limit == room)
 
     def _room_on_gpu(self) -> int | None:
@@ -110,7 +112,7 @@ class Trials(Observer):
     def _start_measuring(self) -> None:
         if cuda := started_cuda():
             cuda.empty_cache()  # or the last trial's blocks would decide this one
-        self.rank.memory_watch.reset_peak()
+        self.rank.feature(MemoryWatch).reset_peak()
         self._record_allocations()
 
     @contextmanager
@@ -119,7 +121,7 @@ class Trials(Observer):
 
         `share` is the rank's part of a GPU that it shares with other ranks.
         """
-        own, limit = self.rank.memory_watch.limit, share
+        own, limit = self.rank.feature(MemoryWatch).limit, share
         gpu = next(iter(gpus_in_use()), None)
         if gpu is not None and limit is None and for_others:
             limit = share_of(gpu)

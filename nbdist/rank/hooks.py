@@ -1,0 +1,100 @@
+"""The moments at which the parts of a rank are called, and the questions that they answer."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+from nbdist.protocol.records import Collective, RankMemory
+
+Method = TypeVar("Method", bound=Callable[..., Any])
+
+
+@dataclass
+class StageObjects:
+    """What the stages have handled so far. Cells see it as `_stage`."""
+
+    name: str | None = None
+    model: Any = None
+    optimizer: Any = None
+    inputs: Any = None  # of the first forward, kept only while paused there
+    output: Any = None
+
+    def __repr__(self) -> str:
+        shown = {key: type(value).__name__ for key, value in vars(self).items() if key != "name"}
+        parts = ", ".join(f"{key}={kind}" for key, kind in shown.items() if kind != "NoneType")
+        return f"<stage {self.name}: {parts}>"
+
+
+def question(method: Method) -> Method:
+    """Let the kernel call an observer's method by name, through `ClusterCore.ask`.
+
+    It runs on the script's thread if that is paused, failed or finished, and on a thread of its
+    own otherwise. Its arguments and its result are plain data or msgspec structs.
+    """
+    method.answers = "in place"  # type: ignore[attr-defined]
+    return method
+
+
+def side_question(method: Method) -> Method:
+    """A `question` that always gets a thread of its own, and stays off the GPU."""
+    method.answers = "aside"  # type: ignore[attr-defined]
+    return method
+
+
+class Hooks:
+    """Override what you need. No method is called during a cell, or in a forked child.
+
+    An observer that raises is switched off with a notice, and the script runs on.
+    """
+
+    def install(self) -> None:
+        """Hook libraries through `rank.patch` and `rank.imports`.
+
+        This may run in the template of warm ranks, where `rank.plan` is not yet known.
+        """
+
+    def start(self) -> None:
+        """`rank.plan` is known, and the script is about to run. torch may not be imported yet."""
+
+    def stage_began(self, stage: str) -> None: ...
+
+    def stage_ended(self, stage: str, objects: StageObjects) -> None: ...
+
+    def stage_amended(self, stage: str) -> None:
+        """The last stage's statement has gone on after its call."""
+
+    def before_forward(self, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        """The first forward only."""
+
+    def compiling(self, under_way: bool) -> None:
+        """torch.compile begins or ends tracing. It cannot trace a hook on `Module.__call__`."""
+
+    def before_backward(self, tensors: Any) -> None: ...
+
+    def after_backward(self) -> None: ...
+
+    def before_step(self, optimizer: Any) -> None: ...
+
+    def after_step(self, optimizer: Any) -> None:
+        """`rank.stages.step` already counts this step."""
+
+    def before_collective(self, call: Collective, tensors: list[Any]) -> None:
+        """Any collective, DDP's and FSDP's too. On CUDA this may be one of autograd's threads."""
+
+    def group_joined(self) -> None:
+        """An attached process has made a group, or first used one that it made before."""
+
+    def stopping(self) -> None:
+        """The script has paused, failed or finished. The kernel is told next."""
+
+    def sever(self) -> None:
+        """Make the script's blocked calls return. On the agent's thread, and it may raise."""
+
+    def failed(self, error: BaseException) -> None:
+        """The script raised. Notes emitted here reach the kernel before the failure does."""
+
+    def finished(self) -> None: ...
+
+    def amend_memory(self, memory: RankMemory) -> RankMemory:
+        """Add to what each pulse reports. Called on any thread, during cells too."""
+        return memory
