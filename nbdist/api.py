@@ -11,6 +11,7 @@ from nbdist.errors import NbdistError
 from nbdist.handles import Cluster, core_of, handle_for
 from nbdist.launching import LaunchOptions, LaunchSpec, parse_size, resolve
 from nbdist.launching.machines import attachment
+from nbdist.protocol.devices import DeviceChoice
 from nbdist.protocol.verdict import Verdict
 
 Size = int | str
@@ -22,7 +23,7 @@ def launch(
     command: str | Sequence[str] = (),
     *,
     nproc: int | None = None,
-    device: Literal["auto", "cuda", "cpu"] = "auto",
+    device: DeviceChoice = "auto",
     env: Mapping[str, str] | None = None,
     memory_limit: Size | Mapping[int, Size] | None = None,
     track_memory: bool = False,
@@ -73,7 +74,7 @@ def doctor(
     command: str | Sequence[str] = (),
     *,
     nproc: int | None = None,
-    device: Literal["auto", "cuda", "cpu"] = "auto",
+    device: DeviceChoice = "auto",
     env: Mapping[str, str] | None = None,
     collectives: bool = False,
     hang_timeout: float | None = None,

@@ -2,7 +2,6 @@
 
 import sys
 from collections.abc import Mapping, Sequence
-from typing import Literal
 
 from nbdist import api
 from nbdist.cluster import ClusterCore
@@ -15,6 +14,7 @@ from nbdist.memory.bisection import BisectionCore
 from nbdist.memory.knob import Range
 from nbdist.memory.relaunches import Relaunches
 from nbdist.memory.reruns import Reruns
+from nbdist.protocol.devices import DeviceChoice
 from nbdist.views.text import step_text
 
 STEPS = 2  # the first optimizer step creates state, so the second peaks higher
@@ -33,7 +33,7 @@ def bisect(
     background: bool = False,
     replace: bool = False,
     nproc: int | None = None,
-    device: Literal["auto", "cuda", "cpu"] = "auto",
+    device: DeviceChoice = "auto",
     env: Mapping[str, str] | None = None,
     memory_limit: api.Size | Mapping[int, api.Size] | None = None,
     share_gpu: bool = False,

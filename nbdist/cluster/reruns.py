@@ -15,6 +15,7 @@ from nbdist.diagnose.live.silent.non_finite import births, with_birth
 from nbdist.errors import NbdistError
 from nbdist.launching import LaunchSpec
 from nbdist.launching.rehearsal import UNPROTECTED, rehearse
+from nbdist.protocol.devices import NEW_PROCESS_BYTES
 from nbdist.protocol.silent import Birth
 from nbdist.protocol.verdict import Verdict
 from nbdist.state import RunState
@@ -22,7 +23,6 @@ from nbdist.state import RunState
 Tell = Callable[[str], object]
 
 HEADROOM = 1.25
-CONTEXT_BYTES = 2**30  # CUDA's and NCCL's own, which no allocator counts
 LEAD = 2  # backwards that are traced before the one that had the number, and after it
 
 _warned = False
@@ -141,9 +141,8 @@ def has_room(state: RunState, nproc: int) -> bool:
     need = whole([max(r.memory.reserved or 0, r.memory.peak or 0) for r in state.ranks])
     free = {gpu.uuid: gpu.free or 0 for gpu in sample.gpus}
     spare = [free.get(rank.memory.gpu, 0) for rank in state.ranks[:nproc] if rank.memory.gpu]
-    return not need or min(spare, default=0) >= HEADROOM * need + CONTEXT_BYTES
+    return not need or min(spare, default=0) >= HEADROOM * need + NEW_PROCESS_BYTES
 
 
 def _is_sharded(state: RunState) -> bool:
-    wrappers = (stage.facts.get("wrapper") for stage in state.ranks[0].stages)
-    return any(wrapper not in (None, "DistributedDataParallel") for wrapper in wrappers)
+    return any(stage.wrapper not in (None, "ddp") for stage in state.ranks[0].stages)

@@ -22,10 +22,10 @@ def stage_names(spec: LaunchSpec, state: RunState) -> list[str]:
 
 
 def check_stage(stage: str | None, spec: LaunchSpec, state: RunState) -> None:
+    if not isinstance(stage, str | None):
+        raise NbdistError(f"A stage is given by its name, as in first_forward, not {stage!r}.")
     if stage is None or stage in STAGES:
         return
-    if not isinstance(stage, str):
-        raise NbdistError(f"A stage is given by its name, as in first_forward, not {stage!r}.")
     patterns = _patterns(spec, state)
     if stage in patterns or any(fnmatch.fnmatchcase(stage, pattern) for pattern in patterns):
         return

@@ -3,12 +3,11 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
+from nbdist.protocol.devices import CUDA_CONTEXT_BYTES
 from nbdist.protocol.memory import Allocator, Growth
 from nbdist.protocol.records import KERNEL, Gpu, GpuProcess
 from nbdist.protocol.wording import size
 from nbdist.state import RankState, RunState
-
-CONTEXT = 2**29  # assumed for a rank whose own use NVML does not show
 
 
 @dataclass(frozen=True)
@@ -37,7 +36,7 @@ def occupancy(state: RunState, rank: RankState, uuid: str | None) -> Occupancy |
     own = ours.pop(rank.rank, None)
     for other in state.ranks:
         if other is not rank and other.alive and other.memory.gpu == uuid and other.memory.reserved:
-            ours.setdefault(other.rank, other.memory.reserved + CONTEXT)
+            ours.setdefault(other.rank, other.memory.reserved + CUDA_CONTEXT_BYTES)
     return Occupancy(gpu, own, ours, tuple(strangers))
 
 

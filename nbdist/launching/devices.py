@@ -2,13 +2,13 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from typing import Literal
 
 from nbdist.launching.request import Request
 from nbdist.launching.spec import LaunchSpec
 from nbdist.machine.interpreter import Interpreter, TorchBuild, torch_build
 from nbdist.machine.inventory import Inventory, take_inventory
 from nbdist.machine.visibility import Visibility, visible_gpus
+from nbdist.protocol.devices import DeviceKind
 from nbdist.protocol.verdict import Verdict
 
 OR_SHARE = "Or pass `--share-gpu` to put several ranks on a GPU, which is slow."
@@ -31,7 +31,7 @@ def survey(interpreter: Interpreter, env: Mapping[str, str], *, cpu_chosen: bool
     return Hardware(interpreter, torch_build(interpreter), inventory, visible)
 
 
-def choose_device(request: Request, hardware: Hardware) -> Literal["cuda", "cpu"]:
+def choose_device(request: Request, hardware: Hardware) -> DeviceKind:
     if request.device != "auto":
         return request.device
     if hardware.visible.hidden_on_purpose:

@@ -1,11 +1,11 @@
 """What a command asks for, filled in as it is read from left to right."""
 
 from dataclasses import dataclass, field
-from typing import Literal
 
 from nbdist.errors import NbdistError
 from nbdist.launching.inherited import terminal_environment
 from nbdist.launching.spec import Launcher, Rendezvous
+from nbdist.protocol.devices import DeviceChoice
 
 
 @dataclass
@@ -15,7 +15,7 @@ class Request:
     python_flags: list[str] = field(default_factory=list)
     launcher: Launcher | None = None
     nproc: int | None = None  # None: one for each GPU
-    device: Literal["auto", "cuda", "cpu"] = "auto"
+    device: DeviceChoice = "auto"
     port: int | None = None
     rendezvous: Rendezvous = field(default_factory=Rendezvous)
     local_rank_flag: str | None = None

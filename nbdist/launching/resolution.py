@@ -6,7 +6,6 @@ import sys
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Literal
 
 from nbdist.errors import NbdistError
 from nbdist.launching.command import read_command
@@ -21,6 +20,7 @@ from nbdist.launching.spec import LaunchOptions, LaunchRefused, LaunchSpec
 from nbdist.launching.validation import check_count, check_options, check_text
 from nbdist.launching.words import split_line
 from nbdist.machine.interpreter import Interpreter, inspect_interpreter
+from nbdist.protocol.devices import DeviceKind
 from nbdist.protocol.program import Program
 
 DEFAULT_CPU_RANKS = 2
@@ -109,9 +109,7 @@ def merged_options(own: LaunchOptions, given: LaunchOptions) -> LaunchOptions:
     return replace(own, **changes)
 
 
-def _fit_machine(
-    request: Request, hardware: Hardware, *, share: bool
-) -> tuple[Literal["cuda", "cpu"], int]:
+def _fit_machine(request: Request, hardware: Hardware, *, share: bool) -> tuple[DeviceKind, int]:
     device = choose_device(request, hardware)
     if request.launcher == "accelerate":
         _fit_accelerate(request, device, hardware)

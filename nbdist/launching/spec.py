@@ -6,6 +6,7 @@ from typing import Literal
 
 from nbdist.errors import NbdistError
 from nbdist.machine.addresses import Endpoint
+from nbdist.protocol.devices import DeviceChoice, DeviceKind
 from nbdist.protocol.program import Program
 from nbdist.protocol.run_events import Abilities
 from nbdist.protocol.verdict import Verdict
@@ -26,7 +27,7 @@ class LaunchOptions:
     """nbdist's own options, as the user gave them."""
 
     nproc: int | None = None
-    device: Literal["auto", "cuda", "cpu"] = "auto"
+    device: DeviceChoice = "auto"
     env: dict[str, str] = field(default_factory=dict)
     warm: bool | None = None  # None: launches are cold, restarts and trials warm
     hang_timeout: float | None = None
@@ -59,7 +60,7 @@ class Remote:
     listen: Endpoint
     machines: int = 1
     srun: tuple[str, ...] = ()
-    device: Literal["auto", "cuda", "cpu"] = "auto"
+    device: DeviceChoice = "auto"
     nproc: int | None = None  # on each machine; None: one for each of its GPUs
     share_gpu: bool = False
     join_timeout: float = 0.0
@@ -71,7 +72,7 @@ class LaunchSpec:
     program: Program
     command: str  # as the user would type it
     nproc: int  # on all machines together
-    device: Literal["cuda", "cpu"]
+    device: DeviceKind
     python: str
     cwd: str
     options: LaunchOptions = field(default_factory=LaunchOptions)

@@ -17,6 +17,7 @@ from nbdist.launching.validation import check_options
 from nbdist.machine.inventory import take_inventory
 from nbdist.machine.visibility import visible_gpus
 from nbdist.memory.workload import Estimate, Peak, Workload
+from nbdist.protocol.devices import DeviceChoice
 
 TIME_LIMIT = 600
 
@@ -34,7 +35,7 @@ def estimate(
     quantize: Literal["4bit", "8bit"] | None = None,
     strategy: Literal["ddp", "fsdp"] = "ddp",
     gpu_memory: int | str | None = None,
-    device: Literal["auto", "cuda", "cpu"] = "auto",
+    device: DeviceChoice = "auto",
 ) -> Estimate:
     """Predict one rank's peak for AdamW training, without loading any weights.
 

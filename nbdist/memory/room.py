@@ -3,13 +3,13 @@
 from collections.abc import Mapping, Set
 from dataclasses import replace
 
-from nbdist.diagnose.memory import CONTEXT
 from nbdist.errors import NbdistError
 from nbdist.launching import LaunchSpec, shared_environment
 from nbdist.launching.sharing import place_of
 from nbdist.machine.host import host_memory
 from nbdist.machine.inventory import take_inventory
 from nbdist.machine.visibility import visible_gpus
+from nbdist.protocol.devices import CUDA_CONTEXT_BYTES
 from nbdist.protocol.records import KERNEL, Gpu, RankMemory
 from nbdist.protocol.trials import LEFT_TO_OTHERS, WITHIN_WHAT_IS_FREE
 from nbdist.protocol.wording import name_ranks
@@ -87,7 +87,7 @@ def _divide(
     reserved = sum(memory.reserved or 0 for memory in ranks.values())
     spare = gpu.free + reserved - sum(tensors.values())
     spare -= int(LEFT_TO_OTHERS * max(0, gpu.used - reserved))
-    contexts = CONTEXT * sum(not memory.reserved for memory in ranks.values())
+    contexts = CUDA_CONTEXT_BYTES * sum(not memory.reserved for memory in ranks.values())
     spare -= min(contexts, spare * 3 // 4)  # an assumed size must not leave nothing
     spare -= sum(max(0, limits[rank] - tensors[rank]) for rank in ranks if rank in limits)
     unlimited = [rank for rank in ranks if rank not in limits]

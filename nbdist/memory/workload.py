@@ -2,10 +2,10 @@
 
 from typing import Any, Literal
 
+from nbdist.protocol.devices import CUDA_CONTEXT_BYTES, DeviceKind
 from nbdist.protocol.records import Record
 
 # What the CUDA allocator's statistics leave out. Neither figure is measured by an estimate.
-CONTEXT_BYTES = 512 * 2**20
 COMMUNICATOR_BYTES = 256 * 2**20
 FRAGMENTATION = 0.10
 
@@ -13,7 +13,7 @@ FRAGMENTATION = 0.10
 class Workload(Record, frozen=True, kw_only=True):
     model: str
     nproc: int
-    device: Literal["cuda", "cpu"]  # whose kernels to assume
+    device: DeviceKind  # whose kernels to assume
     batch_size: int
     seq_len: int
     dtype: Literal["fp32", "fp16", "bf16"]
@@ -55,7 +55,7 @@ class Estimate(Record, frozen=True):
     def overhead_bytes(self) -> int:
         """An assumed allowance for the CUDA context, NCCL's buffers and fragmentation."""
         communicator = COMMUNICATOR_BYTES if self.workload.nproc > 1 else 0
-        return CONTEXT_BYTES + communicator + round(self.peak_bytes * FRAGMENTATION)
+        return CUDA_CONTEXT_BYTES + communicator + round(self.peak_bytes * FRAGMENTATION)
 
     @property
     def fits(self) -> bool | None:

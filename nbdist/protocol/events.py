@@ -9,6 +9,8 @@ from nbdist.protocol.records import Collective, Error, Frame, Gpu, Group, RankMe
 STEADY_AFTER = 20  # optimizer steps; from then on, a run that moves is looked at less often
 SILENT_AFTER = 2.5  # seconds without a heartbeat, after which a node answers for its rank
 
+Wrapper = Literal["ddp", "fsdp", "deepspeed", "other"]
+
 
 class Event(msgspec.Struct, frozen=True, tag=True, tag_field="_"):
     pass
@@ -70,8 +72,11 @@ class StageEnded(Event, frozen=True):
     stage: str
     seconds: float
     memory_change: int | None  # tensor bytes on CUDA, resident bytes on CPU
-    facts: dict[str, str]
+    facts: dict[str, str]  # for people to read
     where: Frame | None = None
+    # The facts that a run on one rank should share, by the same names. Numbers vary with the batch.
+    comparable: dict[str, str | float] = {}
+    wrapper: Wrapper | None = None
 
 
 class StageAmended(Event, frozen=True):

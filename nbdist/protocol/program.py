@@ -2,6 +2,7 @@
 
 from typing import Literal
 
+from nbdist.protocol.devices import DeviceKind
 from nbdist.protocol.records import Record
 
 
@@ -25,7 +26,7 @@ class RankPlan(Record, frozen=True):
 
     rank: int
     world_size: int
-    device: Literal["cuda", "cpu"]
+    device: DeviceKind
     program: Program
     env: dict[str, str]  # the variables that differ between ranks or between runs
     watch: Watch = Watch()

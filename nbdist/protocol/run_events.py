@@ -9,6 +9,7 @@ from typing import Literal, NamedTuple
 
 import msgspec
 
+from nbdist.protocol.devices import DeviceKind
 from nbdist.protocol.events import Event
 from nbdist.protocol.records import Collective, Group, Record
 from nbdist.protocol.verdict import Verdict
@@ -60,7 +61,7 @@ class RunStarted(RunEvent, frozen=True):
 
     title: str
     command: str
-    device: Literal["cuda", "cpu"]
+    device: DeviceKind
     world_size: int
     abilities: Abilities
     shares_gpus: bool
@@ -110,7 +111,7 @@ class QueueChanged(RunEvent, frozen=True):
 class RanksPlaced(RunEvent, frozen=True):
     """The ranks are divided evenly among the nodes, before any has started."""
 
-    device: Literal["cuda", "cpu"]
+    device: DeviceKind
     world_size: int
     machines: int
     shares_gpus: bool

@@ -4,23 +4,54 @@ import math
 import sys
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
+from nbdist.protocol.events import Wrapper
 from nbdist.rank.device import started_cuda
 from nbdist.rank.hooks import StageObjects
 from nbdist.rank.tensors import local, short_dtype
 
-Facts = dict[str, str]
 
-PENDING = "unavailable: the GPU is still busy"
+class Fact(NamedTuple):
+    """For a fact that is not simply compared by its text."""
+
+    text: str
+    comparable: str | float | None  # None: it is unknown, or differs with the number of ranks
 
 
-def facts_of(objects: StageObjects, *, read_tensors: bool) -> Facts:
-    read = _READERS.get(objects.name or "")
+Facts = dict[str, str | Fact]
+
+PENDING = Fact("unavailable: the GPU is still busy", None)
+
+_WRAPPERS: dict[str, Wrapper] = {
+    "DistributedDataParallel": "ddp",
+    "FullyShardedDataParallel": "fsdp",
+    "FSDPModule": "fsdp",
+    "DeepSpeedEngine": "deepspeed",
+}
+
+
+def facts_of(objects: StageObjects, *, read_tensors: bool) -> dict[str, Fact]:
+    read = READERS.get(objects.name or "")
     try:
-        return read(objects, read_tensors) if read else {}
+        facts = read(objects, read_tensors) if read else {}
     except Exception as error:  # models are the user's own, and may be anything
-        return {"facts": f"unavailable: {type(error).__name__}: {error}"[:200]}
+        facts = {"facts": Fact(f"unavailable: {type(error).__name__}: {error}"[:200], None)}
+    return {name: Fact(f, f) if isinstance(f, str) else f for name, f in facts.items()}
+
+
+def wrapper_of(objects: StageObjects) -> Wrapper | None:
+    if objects.name != "distribute":
+        return None
+    bases = (base.__name__ for base in type(objects.model).__mro__)
+    return next((_WRAPPERS[base] for base in bases if base in _WRAPPERS), "other")
+
+
+def _placement(parameters: list[Any]) -> Fact:
+    """Each rank has a GPU of its own; only a model that is spread over several is news."""
+    text = _shares(parameters, lambda parameter: parameter.device)
+    devices = {parameter.device for parameter in parameters}
+    return Fact(text, devices.pop().type if len(devices) == 1 else text)
 
 
 def _count(parameters: Iterable[Any]) -> int:
@@ -55,8 +86,8 @@ def _group(_: StageObjects, __: bool) -> Facts:
     device = "not set yet" if "nccl" in backend else "cpu"
     return {
         "backend": backend,
-        "world size": str(dist.get_world_size()),
-        "device": f"cuda:{cuda.current_device()}" if cuda else device,
+        "world size": Fact(str(dist.get_world_size()), None),
+        "device": Fact(f"cuda:{cuda.current_device()}" if cuda else device, None),
     }
 
 
@@ -66,7 +97,7 @@ def _model(objects: StageObjects, _: bool) -> Facts:
         "model": type(objects.model).__name__,
         "parameters": f"{_count(parameters):,}",
         "dtype": _shares(parameters, short_dtype),
-        "placement": _shares(parameters, lambda parameter: parameter.device),
+        "placement": _placement(parameters),
     }
 
 
@@ -91,13 +122,13 @@ def _wrapper(objects: StageObjects, _: bool) -> Facts:
     return {
         "wrapper": "fully_shard" if sharded and "FSDPModule" in bases else type(model).__name__,
         "parameters on this rank": f"{sum(local(p).numel() for p in parameters):,}",
-        "placement": _shares(parameters, lambda parameter: parameter.device),
+        "placement": _placement(parameters),
     }
 
 
 def _call(objects: StageObjects, read_tensors: bool) -> Facts:
     output = objects.output
-    facts = {"inputs": _shapes(objects.inputs) or "no tensors"}
+    facts: Facts = {"inputs": _shapes(objects.inputs) or "no tensors"}
     if isinstance(output, Mapping):
         loss = output.get("loss")
     else:
@@ -107,12 +138,16 @@ def _call(objects: StageObjects, read_tensors: bool) -> Facts:
     return facts | {"output": _shapes(output) or type(output).__name__}
 
 
-def _number(tensor: Any, read_tensors: bool) -> str:
-    return f"{local(tensor).item():.6g}" if read_tensors else PENDING
+def _number(tensor: Any, read_tensors: bool) -> Fact:
+    return _measured(local(tensor).item()) if read_tensors else PENDING
+
+
+def _measured(number: float) -> Fact:
+    return Fact(f"{number:.6g}", float(number))
 
 
 def _gradients(objects: StageObjects, read_tensors: bool) -> Facts:
-    facts = {}
+    facts: Facts = {}
     if getattr(objects.inputs, "ndim", None) == 0:
         facts["loss"] = _number(objects.inputs, read_tensors)
     if objects.model is None:
@@ -122,7 +157,7 @@ def _gradients(objects: StageObjects, read_tensors: bool) -> Facts:
     sharded = any(hasattr(p, "_local_tensor") or hasattr(p, "_fsdp_flattened") for p in trainable)
     label = "gradient norm (this rank's shard)" if sharded else "gradient norm"
     if gradients:
-        facts[label] = f"{_norm(gradients):.6g}" if read_tensors else PENDING
+        facts[label] = _measured(_norm(gradients)) if read_tensors else PENDING
     return facts | {"with a gradient": f"{len(gradients)} of {len(trainable)} trainable tensors"}
 
 
@@ -141,7 +176,7 @@ def _optimizer(objects: StageObjects, _: bool) -> Facts:
     }
 
 
-_READERS: dict[str, Callable[[StageObjects, bool], Facts]] = {
+READERS: dict[str, Callable[[StageObjects, bool], Facts]] = {
     "init_process_group": _group,
     "model_load": _model,
     "lora_wrap": _adapter,

@@ -7,28 +7,8 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
+from nbdist.protocol.stages import STAGES
 from nbdist.rank.observer import Observer
-
-# The module that defines each call, so that every re-export of it is hooked too.
-CALLS = {
-    "init_process_group": [("torch.distributed.distributed_c10d", "init_process_group")],
-    "model_load": [
-        ("transformers.modeling_utils", "PreTrainedModel.from_pretrained"),
-        ("transformers.modeling_utils", "PreTrainedModel._from_config"),
-        ("diffusers.models.modeling_utils", "ModelMixin.from_pretrained"),
-    ],
-    "lora_wrap": [
-        ("peft.mapping_func", "get_peft_model"),
-        ("peft.peft_model", "PeftModel.from_pretrained"),
-        ("peft.peft_model", "PeftModel.add_adapter"),
-        ("transformers.integrations.peft", "PeftAdapterMixin.add_adapter"),
-    ],
-    "distribute": [
-        ("torch.nn.parallel.distributed", "DistributedDataParallel.__init__"),
-        ("torch.distributed.fsdp.fully_sharded_data_parallel", "FullyShardedDataParallel.__init__"),
-        ("deepspeed", "initialize"),
-    ],
-}
 
 # Calls that run a stage and return soon after. A pause waits for their result.
 ENCLOSING_CALLS = [
@@ -42,10 +22,10 @@ ENCLOSING_CALLS = [
 class SetupHooks(Observer):
     def install(self) -> None:
         self._children: weakref.WeakSet[Any] = weakref.WeakSet()
-        for stage, calls in CALLS.items():
-            for module, path in calls:
-                around = functools.partial(self._run, stage)
-                self.rank.patch(module, path, around, f"The stage {stage}")
+        for stage in STAGES.values():
+            for module, path in stage.calls:
+                around = functools.partial(self._run, stage.name)
+                self.rank.patch(module, path, around, f"The stage {stage.name}")
         for module, path in ENCLOSING_CALLS:
             self.rank.patch(module, path, self._enclose, f"Pausing after {path}")
         # `to`, `cuda`, `half` and the like all end in this.
@@ -77,7 +57,9 @@ class SetupHooks(Observer):
     def _convert(self, call: Callable[..., Any], /, module: Any, *args: Any, **kwargs: Any) -> Any:
         result = call(module, *args, **kwargs)
         stages = self.rank.stages
-        if module is stages.objects.model and stages.objects.name in CALLS and self.rank.in_script:
+        last = STAGES.get(stages.objects.name or "")
+        building = last is not None and last.builds_the_run
+        if module is stages.objects.model and building and self.rank.in_script:
             stages.model_converted()
         return result
 

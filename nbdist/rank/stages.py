@@ -14,7 +14,7 @@ from nbdist.protocol.stages import position
 from nbdist.rank.context import Context
 from nbdist.rank.device import resident_bytes, started_cuda
 from nbdist.rank.dynamo import uncompiled
-from nbdist.rank.facts import facts_of
+from nbdist.rank.facts import facts_of, wrapper_of
 from nbdist.rank.frames import cause_of, describe, outwards, user_frame, user_frames
 from nbdist.rank.gate import Gate
 from nbdist.rank.hooks import StageObjects
@@ -113,7 +113,10 @@ class Stages:
         seconds, memory = time.monotonic() - stage.began, self._memory()
         change = None if memory is None or stage.memory is None else memory - stage.memory
         facts = facts_of(self.objects, read_tensors=settled)
-        return ev.StageEnded(stage.name, seconds, change, facts, where)
+        texts = {name: fact.text for name, fact in facts.items()}
+        comparable = {name: f.comparable for name, f in facts.items() if f.comparable is not None}
+        wrapper = wrapper_of(self.objects)
+        return ev.StageEnded(stage.name, seconds, change, texts, where, comparable, wrapper)
 
     def before_pause(self) -> None:
         """A stage's facts are those at its pause, which comes after the rest of its statement."""

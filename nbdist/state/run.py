@@ -10,6 +10,7 @@ from msgspec.structs import replace
 
 from nbdist.protocol import events as ev
 from nbdist.protocol import run_events as run
+from nbdist.protocol.devices import DeviceKind, backend_for
 from nbdist.protocol.records import QUEUE_DEPTH, Group
 from nbdist.protocol.run_events import Abilities, Entry, NodeEnded, Wait
 from nbdist.protocol.verdict import Verdict
@@ -37,7 +38,7 @@ class RankBefore(NamedTuple):
 class RunState:
     title: str  # the script's name
     command: str
-    device: Literal["cuda", "cpu"]
+    device: DeviceKind
     ranks: list[RankState]
     nodes: dict[int, NodeState] = field(default_factory=dict)
     lost_nodes: dict[int, NodeEnded] = field(default_factory=dict)
@@ -93,7 +94,7 @@ class RunState:
     @property
     def backend(self) -> str:
         """The default group's backend, or the one to expect until there is a group."""
-        expected = "nccl" if self.device == "cuda" else "gloo"
+        expected = backend_for(self.device)
         return next((group.backend for group in self.groups.values() if group.backend), expected)
 
     @property

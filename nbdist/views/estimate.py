@@ -1,6 +1,7 @@
 """An estimate as text and as HTML."""
 
-from nbdist.memory.workload import COMMUNICATOR_BYTES, CONTEXT_BYTES, FRAGMENTATION, Estimate
+from nbdist.memory.workload import COMMUNICATOR_BYTES, FRAGMENTATION, Estimate
+from nbdist.protocol.devices import CUDA_CONTEXT_BYTES
 from nbdist.protocol.wording import size
 from nbdist.views.markup import Html, joined, spaced, tag
 
@@ -81,7 +82,7 @@ def _notes(estimate: Estimate) -> list[str]:
     kernels = "as a GPU's kernels would run it" if on_gpu else "with the CPU's kernels"
     notes = [
         f"Overhead on a GPU, assumed and not in the peak: {size(estimate.overhead_bytes)} "
-        f"({size(CONTEXT_BYTES)} for the CUDA context{nccl}, "
+        f"({size(CUDA_CONTEXT_BYTES)} for the CUDA context{nccl}, "
         f"{FRAGMENTATION:.0%} for fragmentation).",
         f"Counted over one AdamW step on fake tensors, {kernels}.",
     ]

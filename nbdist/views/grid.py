@@ -18,15 +18,6 @@ from nbdist.views.phrases import (
 
 MAX_ROWS = 12
 
-_SHORT_NAMES = {
-    "init_process_group": "init",
-    "model_load": "load",
-    "lora_wrap": "lora",
-    "first_forward": "forward",
-    "first_backward": "backward",
-    "optimizer_step": "step",
-}
-
 
 @dataclass(frozen=True)
 class Cell:
@@ -51,7 +42,7 @@ class Grid:
 
 
 def short_name(stage: str) -> str:
-    return _SHORT_NAMES.get(stage, stage)
+    return STAGES[stage].short_name if stage in STAGES else stage
 
 
 def grid(state: RunState) -> Grid:
@@ -71,10 +62,10 @@ def _columns(state: RunState) -> list[str]:
     paths = {(*r.completed, *(name for name, _ in r.open_stages)): None for r in state.ranks}
     met = [stage for path in sorted(paths, key=len, reverse=True) for stage in path]
     met += [rank.position for rank in state.ranks if rank.failure and _in_stage(rank.position)]
-    ahead = STAGES[STAGES.index("first_forward") :] if "first_forward" in met else STAGES
-    if state.status == "finished":
-        ahead = ()
-    return list(dict.fromkeys([*met, *(stage for stage in ahead if stage != "generate")]))
+    ahead = [stage for stage in STAGES.values() if stage.expected and state.status != "finished"]
+    if "first_forward" in met:
+        ahead = [stage for stage in ahead if not stage.builds_the_run]
+    return list(dict.fromkeys([*met, *(stage.name for stage in ahead)]))
 
 
 def _in_stage(position: str) -> bool:

@@ -3,6 +3,7 @@
 import pytest
 from msgspec.structs import replace
 
+from nbdist import explain
 from nbdist.diagnose.live.failures import failure_verdict
 from nbdist.diagnose.memory import beside_tensors
 from nbdist.protocol import events as ev
@@ -245,3 +246,14 @@ def test_the_rest_of_a_gpu_adds_up():
     assert beside_tensors(state, state.ranks[0], torch) == {
         name: gib(count) for name, count in {**rest, "all of the GPU": TOTAL}.items()
     }
+
+
+@pytest.mark.parametrize(
+    ("others", "cause"), [(5, "device-oom"), (12, "gpu-occupied"), (30, "gpu-occupied")]
+)
+def test_one_error_has_one_cause_live_and_in_a_log(others, cause):
+    allocated = TOTAL - others - 1
+    message = allocator_error(1, 0.4, allocated)
+    now = [gpu(0, ours(0, allocated + 0.6), GpuProcess(7, gib(others), "python other.py")), gpu(1)]
+    live = judge(message, now, held=(allocated, allocated + 0.1))
+    assert live.cause == explain(text=f"torch.OutOfMemoryError: {message}").cause == cause

@@ -9,7 +9,7 @@ from nbdist.cluster.reruns import has_room, with_baseline, with_nan_trace
 from nbdist.diagnose.live.baseline import differing_facts
 from nbdist.errors import NbdistError
 from nbdist.magics import register
-from nbdist.protocol.events import Sampled
+from nbdist.protocol.events import Sampled, StageEnded
 from nbdist.protocol.records import Gpu, RankMemory
 from nbdist.state import RankState, RunState
 from nbdist.state.run import NodeState
@@ -52,9 +52,15 @@ def test_baseline_says_when_one_rank_fails_too(cluster, tmp_path):
 
 
 def test_what_must_differ_is_left_out():
-    ours = {"world size": "4", "placement": "cuda:3", "loss": "2.5", "gradient norm": "nan"}
-    alone = {"world size": "1", "placement": "cuda:0", "loss": "2.9", "gradient norm": "0.4"}
-    assert differing_facts(ours, alone) == [("gradient norm", "nan", "0.4")]
+    def stage(facts, **comparable):
+        return StageEnded("first_backward", 1, 0, facts, None, comparable)
+
+    ours = {"size": "4", "placement": "cuda:3", "loss": "2.5", "norm": "nan"}
+    alone = {"size": "1", "placement": "cuda:0", "loss": "2.9", "norm": "0.4"}
+    assert differing_facts(
+        stage(ours, placement="cuda", loss=2.5, norm=float("nan")),
+        stage(alone, placement="cuda", loss=2.9, norm=0.4),
+    ) == [("norm", "nan", "0.4")]
 
 
 @pytest.mark.parametrize(("free", "expected"), [(40 * GIB, True), (30 * GIB, False), (None, False)])

@@ -5,12 +5,12 @@ from collections.abc import Iterator
 from nbdist.diagnose.doctor.driver import gpus_in_use
 from nbdist.diagnose.doctor.readings import Readings
 from nbdist.diagnose.memory import name_holders, use_gpus, ways_to_free
+from nbdist.protocol.devices import NEW_PROCESS_BYTES
 from nbdist.protocol.masking import mask_text
 from nbdist.protocol.records import Gpu, GpuProcess
 from nbdist.protocol.verdict import Verdict
 from nbdist.protocol.wording import counted, sentence, size
 
-_ROOM_FOR_A_CONTEXT = 2**30
 _BUSY_SHARE = 0.1
 _BUSY_SHARE_WITHOUT_HOLDER = 0.25  # a desktop takes memory, and is no compute process
 
@@ -21,7 +21,7 @@ def busy_gpus(readings: Readings) -> Iterator[Verdict]:
         return
     fullest = min(busy.values(), key=lambda gpu: gpu.free or 0)
     held, others = _held_by_others(fullest, readings), len(busy) - 1
-    full = (fullest.free or 0) + _held_by_us(fullest, readings) < _ROOM_FOR_A_CONTEXT
+    full = (fullest.free or 0) + _held_by_us(fullest, readings) < NEW_PROCESS_BYTES
     who = sentence(name_holders(_others(fullest, readings)))
     yield Verdict(
         outcome="failed" if full else "suspect",

@@ -1,7 +1,6 @@
 """Compares a run with the same script on one rank."""
 
 import math
-import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -13,8 +12,6 @@ from nbdist.state import RunState
 SUSPECT_STEPS = 10  # other silent faults than a NaN show within these
 TELLING_RATIO = 10  # a loss differs with the batch; by this much, it differs for another reason
 
-_MUST_DIFFER = ("world size", "device")
-_BY_BATCH = ("loss", "gradient norm")
 _ONLY_AMONG_PEERS = ("init_process_group", "distribute")  # scripts skip these on one rank
 
 
@@ -70,12 +67,12 @@ def _first_difference(reference: Reference, single: list[StageEnded], same: bool
     for stage in reference.stages:
         twin = next((other for other in unmatched if other.stage == stage.stage), None)
         if twin is None and stage.stage in _ONLY_AMONG_PEERS:
-            wrapper = f" ({stage.facts['wrapper']})" if "wrapper" in stage.facts else ""
+            wrapper = f" ({stage.facts['wrapper']})" if stage.wrapper else ""
             yield f"One rank alone does without {stage.stage}{wrapper}"
         elif twin is None:
             yield f"The runs first differ at {stage.stage}, which only {who} completes"
             return
-        elif facts := differing_facts(stage.facts, twin.facts):
+        elif facts := differing_facts(stage, twin):
             yield f"The runs first differ at {stage.stage}"
             yield from (f"{name}: {ours} on {who}, but {its} alone" for name, ours, its in facts)
             return
@@ -92,18 +89,19 @@ def _first_difference(reference: Reference, single: list[StageEnded], same: bool
         yield "The facts of all stages agree"
 
 
-def differing_facts(ours: dict[str, str], theirs: dict[str, str]) -> list[tuple[str, str, str]]:
-    shared = (name for name in ours if name in theirs and not name.startswith(_MUST_DIFFER))
-    triples = ((name, ours[name], theirs[name]) for name in shared)
-    return [triple for triple in triples if _differs(*triple)]
+def differing_facts(ours: StageEnded, theirs: StageEnded) -> list[tuple[str, str, str]]:
+    """Each one's name, and how it reads in the two runs."""
+    return [
+        (name, ours.facts[name], theirs.facts[name])
+        for name, value in ours.comparable.items()
+        if name in theirs.comparable and _differs(value, theirs.comparable[name])
+    ]
 
 
-def _differs(name: str, ours: str, theirs: str) -> bool:
-    if "unavailable" in ours or "unavailable" in theirs:
-        return False
-    if name.startswith(_BY_BATCH):
-        return _far_apart(float(ours), float(theirs))
-    return _on_any_gpu(ours) != _on_any_gpu(theirs)
+def _differs(ours: str | float, theirs: str | float) -> bool:
+    if isinstance(ours, str) or isinstance(theirs, str):
+        return ours != theirs
+    return _far_apart(ours, theirs)
 
 
 def _far_apart(ours: float, theirs: float) -> bool:
@@ -111,8 +109,3 @@ def _far_apart(ours: float, theirs: float) -> bool:
         return math.isfinite(ours) or math.isfinite(theirs)
     low, high = sorted((abs(ours), abs(theirs)))
     return high > TELLING_RATIO * low
-
-
-def _on_any_gpu(fact: str) -> str:
-    """Each rank has a GPU of its own; only a model that is spread over several is news."""
-    return re.sub(r"^cuda:\d+$", "cuda", fact)

@@ -7,6 +7,7 @@ from nbdist.diagnose.causes import is_echo
 from nbdist.diagnose.live.failures.environment import MUST_AGREE
 from nbdist.diagnose.live.findings import finding
 from nbdist.diagnose.live.hangs import describe_wait
+from nbdist.diagnose.shared.minority import minority
 from nbdist.protocol.nodes import SCRIPT, Surveyed, Unreachable
 from nbdist.protocol.run_events import NodeEnded
 from nbdist.protocol.verdict import Verdict
@@ -210,8 +211,8 @@ def difference_verdict(state: RunState) -> Verdict | None:
         return None
     odd: set[int] = set()
     for name in grave:
-        _, *others = sorted(differences[name].values(), key=lambda nodes: -len(nodes))
-        odd.update(*others)
+        values = {node: value for value, nodes in differences[name].items() for node in nodes}
+        odd.update(minority(values, tie_break=lambda node: (-node,)) or ())
     fixes = ["Copy the same script to every machine."] if grave == [SCRIPT] else []
     return finding(
         state,

@@ -8,7 +8,7 @@ first real failure among them, and `telling` writes the verdict.
 import io
 import os
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from pathlib import Path
 from typing import IO
 
@@ -50,7 +50,7 @@ def explain(*files: Source, text: str | None = None) -> Verdict:
             "The log is empty: capture standard error too, as in `COMMAND > train.log 2>&1`."
         )
     runs = split_runs(logs[0]) if len(logs) == 1 else [[line for log in logs for line in log]]
-    return _combined(list(_verdicts(runs, name_sources=len(logs) > 1)))
+    return _combined(_verdicts(runs, name_sources=len(logs) > 1))
 
 
 def _read(file: Source, budget: int) -> list[Line]:
@@ -76,21 +76,21 @@ def _fill_in_ranks(lines: list[Line], path: str) -> None:
             line.rank = int(named[1] or named[2]) if named else line.task
 
 
-def _verdicts(runs: Iterable[list[Line]], *, name_sources: bool) -> Iterator[Verdict]:
+def _verdicts(runs: Iterable[list[Line]], *, name_sources: bool) -> list[Verdict]:
+    """One for each cause. The script's own errors differ by their words as well."""
+    distinct: dict[object, Verdict] = {}
     for lines in runs:
         evidence = Evidence(lines)
         for finding in judge(evidence):
-            yield tell(finding, evidence, name_sources=name_sources)
+            error = finding.words.partition("\n")[0] if finding.cause == "user-error" else None
+            if (finding.cause, error) not in distinct:
+                distinct[finding.cause, error] = tell(finding, evidence, name_sources=name_sources)
+    return list(distinct.values())
 
 
 def _combined(verdicts: list[Verdict]) -> Verdict:
     """The first failure leads. A run that names no cause may be another node of one that does."""
-    explained = [verdict for verdict in verdicts if verdict.cause != UNKNOWN] or verdicts[:1]
-    distinct: dict[object, Verdict] = {}
-    for verdict in explained:
-        error = verdict.summary.partition(" raised ")[2]
-        distinct.setdefault((verdict.cause, error), verdict)
-    if not distinct:
+    if not verdicts:
         return healthy()
-    first, *also = distinct.values()
+    first, *also = [verdict for verdict in verdicts if verdict.cause != UNKNOWN] or verdicts
     return msgspec.structs.replace(first, also=also)

@@ -1,8 +1,10 @@
 """What a stack says: the stage that it is in, and the user's own line."""
 
 import re
+from collections.abc import Mapping
 
 from nbdist.diagnose.logs.syntax import Frame
+from nbdist.protocol.stages import STAGES, LogPattern
 from nbdist.protocol.verdict import Location
 
 LIBRARIES = (
@@ -15,37 +17,20 @@ _LIBRARY_FILE = re.compile(
     r"|/pydev/|/bin/[\w-]+$|transformers_modules/|torch/(?:nn|distributed|cuda|autograd|optim|utils)/"
     r"|src/(?:transformers|peft|accelerate|diffusers)/"
 )
+
+
+def by_priority(patterns: Mapping[str, LogPattern | None]) -> tuple[tuple[str, str], ...]:
+    """Each stage with its regex, in the order in which they are tried."""
+    given = {stage: pattern for stage, pattern in patterns.items() if pattern is not None}
+    stages = sorted(given, key=lambda stage: -given[stage].priority)
+    return tuple((stage, given[stage].regex) for stage in stages)
+
+
 # In each, the first that matches `file:function` of any frame names the stage.
-SET_UP = (
-    (
-        "init_process_group",
-        r":(?:init_process_group|_env_rendezvous_handler|_create_c10d_store)$|:init_dist\w*$",
-    ),
-    (
-        "lora_wrap",
-        r":(?:get_peft_model|inject_adapter|add_adapter)$|peft_model\.py:(?:from_p|_*init)",
-    ),
-    ("model_load", r"(?:modeling_utils|auto_factory)\.py:_?from_(?:pretrained|config)$"),
-    (
-        "distribute",
-        r"(?:parallel/distributed|fully_sharded_data_parallel|runtime/engine)\.py:_*init_*$"
-        r"|:(?:fully_shard|prepare_model|_prepare_deepspeed|_verify_param_shape_across_processes)$"
-        r"|deepspeed/_*init_*\.py:initialize$",
-    ),
-)
+SET_UP = by_priority({s.name: s.in_stack for s in STAGES.values() if s.builds_the_run})
 STEP = (
     ("training", r":(?:_?save_checkpoint|_maybe_log_save_evaluate|_?save_model)$"),
-    ("generate", r":generate$|generation[/_]utils\.py:"),
-    ("first_backward", r":(?:backward|_engine_run_backward)$"),
-    (
-        "first_forward",
-        r":(?:forward|_call_impl|_wrapped_call_impl|compute_loss)$|nn/functional\.py",
-    ),
-    (
-        "optimizer_step",
-        r"(?:optim|zero/|fp16/|grad_scaler|engine)[^:]*:_?(?:step|unscale_|unscale_grads_)$"
-        r"|torch/optim/(?!optimizer|lr_)\w+\.py:(?!__init__)",
-    ),
+    *by_priority({s.name: s.in_stack for s in STAGES.values() if not s.builds_the_run}),
 )
 
 

@@ -1,18 +1,14 @@
 """Who held the memory, by the figures in an out-of-memory error."""
 
-import re
 from typing import NamedTuple
 
 from nbdist.diagnose.logs.evidence import Evidence
 from nbdist.diagnose.logs.finding import Finding
 from nbdist.diagnose.logs.frames import in_step, passes_through
+from nbdist.diagnose.shared.oom import SURELY, others_hold_much, parse_allocator_error
 from nbdist.protocol.wording import size
 
-_UNITS = {"bytes": 1, "kib": 2**10, "mib": 2**20, "gib": 2**30, "tib": 2**40}
-_AMOUNT = rf"(\d{{1,12}}(?:\.\d{{1,4}})?)({'|'.join(_UNITS)})"
-_CONTEXT = 0.75 * 2**30  # what CUDA itself takes in a process, which torch's figures leave out
-# The share of the GPU that others must hold to be blamed, and the shares that leave no doubt.
-_BLAMED, _SURELY_OTHERS, _SURELY_OWN = 0.3, 0.6, 0.12
+_SURELY_OWN = 0.12  # of the GPU; if others hold less, they play no part
 
 
 class Usage(NamedTuple):
@@ -48,8 +44,8 @@ def _blame(finding: Finding, usage: Usage) -> None:
         f"{size(usage.others)} for others and {size(usage.free)} free; {size(usage.wanted)} "
         "more was wanted."
     )
-    if share >= _BLAMED and would_fit:
-        finding.cause, finding.proven = "gpu-occupied", share >= _SURELY_OTHERS
+    if others_hold_much(usage.others, usage.total) and would_fit:
+        finding.cause, finding.proven = "gpu-occupied", share >= SURELY
         finding.summary = f"{who} ran out of memory because other processes hold {held}."
         return
     finding.cause, finding.proven = "device-oom", share <= _SURELY_OWN or not would_fit
@@ -81,41 +77,10 @@ def _judge_by_moment(finding: Finding, evidence: Evidence) -> None:
 
 
 def _usage(text: str) -> Usage | None:
-    start = text.find("triedtoallocate", 0, 300)
-    text = text[start:].split("triedtoallocate")[1][:1500] if start >= 0 else ""
-    wanted = _amount(text, "^@")
-    total = _amount(text, "totalcapaci?tyof@", "@totalcapacity")
-    free = _amount(text, "ofwhich@isfree", ";@free")
-    own = _own(text)
-    if wanted is None or not total or free is None or own is None:
+    if "triedtoallocate" not in text[:300]:
         return None
-    gpu = re.search(r"gpu(\d{1,3})[;h]", text)
-    return Usage(f"GPU {gpu[1]}" if gpu else "the GPU", wanted, total, free, own)
-
-
-def _own(text: str) -> float | None:
-    whole = _amount(text, "thisprocesshas@memoryinuse")
-    if whole is not None and whole < 2**50:  # WSL reports 17179869184 GiB
-        return whole
-    reserved = _amount(text, "@reservedintotal")
-    if reserved is None:
-        reserved = _amount(text, "@isallocatedbypytorch", "@alreadyallocated")
-        if reserved is None:
-            return None
-        reserved += _amount(text, "@isreservedbypytorch", "@cached") or 0
-    # In a container this process is listed among the others, under its pid on the host.
-    listed = [_bytes(*found) for found in re.findall(rf"process\d+has{_AMOUNT}", text)]
-    return min(
-        (held for held in listed if held >= reserved > held / 2), default=reserved + _CONTEXT
-    )
-
-
-def _amount(text: str, *patterns: str) -> float | None:
-    for pattern in patterns:
-        if match := re.search(pattern.replace("@", _AMOUNT), text):
-            return _bytes(*match.groups())
-    return None
-
-
-def _bytes(number: str, unit: str) -> float:
-    return float(number) * _UNITS[unit]
+    said = parse_allocator_error(text)
+    if said.wanted is None or not said.total or said.free is None or said.own is None:
+        return None
+    gpu = "the GPU" if said.gpu is None else f"GPU {said.gpu}"
+    return Usage(gpu, said.wanted, said.total, said.free, said.own)

@@ -9,7 +9,7 @@ from nbdist.diagnose.logs.finding import Finding, Standing
 from nbdist.diagnose.logs.frames import is_library, passes_through
 from nbdist.diagnose.logs.memory import weigh_memory
 from nbdist.diagnose.logs.timeouts import weigh_timeout
-from nbdist.protocol.wording import fold
+from nbdist.diagnose.shared.minority import minority
 
 _DUPLICATE = r"duplicategpudetected:rank(\d{1,6})andrank(\d{1,6})bothoncudadevice"
 _COUNTS = r"rank(\d{1,6})has(\d{1,9})params,whilerank(\d{1,6})hasinconsistent(\d{1,9})params"
@@ -79,9 +79,7 @@ def _weigh_parameter_counts(finding: Finding, evidence: Evidence) -> None:
         for _, match in evidence.log.matches(_COUNTS):
             rank, count, other, others_count = map(int, match.groups())
             counts |= {rank: count, other: others_count}
-        groups = sorted(fold(counts).values(), key=len)
-        if len(groups) > 1 and len(groups[-2]) < len(groups[-1]):
-            finding.ranks = sorted(rank for ranks in groups[:-1] for rank in ranks)
+        finding.ranks = minority(counts) or finding.ranks
         finding.proven = finding.proven or bool(counts)
 
 

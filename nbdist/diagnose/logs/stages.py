@@ -5,20 +5,12 @@ import re
 from nbdist.diagnose.causes import CAUSES
 from nbdist.diagnose.logs.evidence import Evidence
 from nbdist.diagnose.logs.finding import Finding
-from nbdist.diagnose.logs.frames import SET_UP, STEP, is_whole, passes_through
+from nbdist.diagnose.logs.frames import SET_UP, STEP, by_priority, is_whole, passes_through
 from nbdist.diagnose.logs.syntax import Frame
+from nbdist.protocol.stages import STAGES
 
 # For stacks that were cut down to their source lines.
-_CALLS = (
-    ("init_process_group", r"init_process_group\("),
-    ("lora_wrap", r"get_peft_model\(|PeftModel\w*\.from_pretrained\("),
-    ("model_load", r"(?:Model|For[A-Z])\w*\.from_pretrained\(|= load_model\("),
-    ("distribute", r"\b(?:DDP|DistributedDataParallel|FSDP|deepspeed\.initialize|\.prepare)\("),
-    ("generate", r"\.generate\("),
-    ("first_backward", r"\.backward\(|run_backward\("),
-    ("optimizer_step", r"(?:optim\w*|opt|scaler)\.step\(|\bexp_avg|torch\._foreach_"),
-    ("first_forward", r"\bF\.\w+\(|forward_call\(|torch\.embedding\(|= (?:self\.)?model\("),
-)
+_CALLS = by_priority({stage.name: stage.in_code for stage in STAGES.values()})
 _COUNTED = re.compile(r"\b(?:epoch|step|iteration)[ =:#]+[1-9]", re.IGNORECASE)
 _LOADING = re.compile(r"Loading (?:checkpoint shards|weights|safetensors[\w ]*): +(\d+)%")
 _MILESTONES = (

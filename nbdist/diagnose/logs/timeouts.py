@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from nbdist.diagnose.logs.evidence import Evidence
 from nbdist.diagnose.logs.finding import Finding
 from nbdist.diagnose.logs.frames import location
+from nbdist.diagnose.shared.minority import minority
 from nbdist.protocol.wording import fold, name_ranks, ranks_that, sentence
 
 # These patterns are for squashed text.
@@ -83,15 +84,15 @@ def _disagree(waits: list[Wait]) -> bool:
 
 
 def _blame_minority(finding: Finding, waits: dict[int, Wait], groups: list[list[int]]) -> None:
-    largest = max(groups, key=len)
     finding.cause = "collective-mismatch"
     finding.outcome = "hung"
     finding.lines = [waits[ranks[0]].index for ranks in groups[:3]]
     finding.offset = None
-    if sum(len(ranks) == len(largest) for ranks in groups) == 1:
-        finding.ranks = sorted(set(waits) - set(largest))
-        who = sentence(name_ranks(finding.ranks))
-        finding.summary = f"{who} made another call than the rest, who wait in {waits[largest[0]]}."
+    odd = minority({rank: number for number, ranks in enumerate(groups) for rank in ranks})
+    if odd is not None:
+        finding.ranks = odd
+        who, usual = sentence(name_ranks(odd)), waits[max(groups, key=len)[0]]
+        finding.summary = f"{who} made another call than the rest, who wait in {usual}."
 
 
 def _blame_transport(finding: Finding, evidence: Evidence, waits: dict[int, Wait]) -> None:

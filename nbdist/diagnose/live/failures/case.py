@@ -57,8 +57,7 @@ class Case:
 
     @property
     def sharded(self) -> bool:
-        wrappers = {stage.facts.get("wrapper") for stage in self.rank.stages}
-        return bool(wrappers & {"FullyShardedDataParallel", "fully_shard", "DeepSpeedEngine"})
+        return any(stage.wrapper in ("fsdp", "deepspeed") for stage in self.rank.stages)
 
     def passes(self, file: str) -> bool:
         return any(file in frame.file for frame in self.frames)

@@ -3,6 +3,7 @@
 import msgspec
 
 from nbdist.diagnose.live.findings import finding
+from nbdist.diagnose.shared.minority import minority
 from nbdist.protocol.evidence import RankSettings
 from nbdist.protocol.verdict import Outcome, Verdict
 from nbdist.protocol.wording import fold, name_ranks
@@ -64,8 +65,9 @@ def harmful_difference(state: RunState, outcome: Outcome = "suspect") -> Verdict
     if name is None:
         return None
     sides = differences[name]
-    usual = max(sides, key=lambda value: (len(sides[value]), value in (None, "OFF")))
-    culprits = sorted(rank for value, ranks in sides.items() if value != usual for rank in ranks)
+    values = {rank: value for value, ranks in sides.items() for rank in ranks}
+    culprits = minority(values, tie_break=lambda rank: (values[rank] in (None, "OFF"), -rank)) or []
+    usual = next(value for rank, value in values.items() if rank not in culprits)
     notes = state.ranks[culprits[0]].noted(RankSettings)
     odd = next(note for note in notes if note.values.get(name) != usual)
     evidence = [_describe(name, sides)]

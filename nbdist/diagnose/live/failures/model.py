@@ -232,9 +232,9 @@ def _unread_index(case: Case, model: ModelFacts | None) -> Explanation | None:
         by_tensor = re.search(r"gather|scatter|index_select|one_hot|embed|label", line)
         if not case.reads_as("index-out-of-range") or not (in_model or by_tensor):
             return None
-        if found := re.search(r"index (-?\d+) is out of bounds for .* with size (\d+)", case.text):
-            deed = f"used index {found[1]}{at(case.where)} on an axis of size {found[2]}."
-            fix = f"Keep the indices below {found[2]}, and mask ignored ones such as -100 first."
+        if index := re.search(r"index (-?\d+) is out of bounds for .* with size (\d+)", case.text):
+            deed = f"used index {index[1]}{at(case.where)} on an axis of size {index[2]}."
+            fix = f"Keep the indices below {index[2]}, and mask ignored ones such as -100 first."
             return Explanation("index-out-of-range", deed, fixes=[fix])
         evidence = []
     tables = model.tables if model else {}

@@ -10,6 +10,7 @@ from nbdist.diagnose.live.failures.case import Case, Explanation, some_names
 from nbdist.diagnose.live.findings import finding
 from nbdist.diagnose.live.hangs import whereabouts
 from nbdist.diagnose.live.waits import left_unmatched
+from nbdist.diagnose.shared.minority import minority
 from nbdist.protocol.evidence import GradientsMissing, MarkedTwice, TensorFacts, WrappedModel
 from nbdist.protocol.verdict import Outcome, Verdict
 from nbdist.protocol.wording import at, fold, name_ranks, ranks_that
@@ -136,9 +137,10 @@ def different_models(state: RunState, outcome: Outcome, *, symptom: bool = True)
     models = _first_difference(state)
     if models is None:
         return None
-    sides = list(fold({rank: model.digest for rank, model in models.items()}).values())
-    usual = max(sides, key=lambda side: (len(side), *_plainness(models[side[0]])))
-    culprits = sorted(models.keys() - set(usual))
+    digests = {rank: model.digest for rank, model in models.items()}
+    sides = list(fold(digests).values())
+    culprits = minority(digests, tie_break=lambda rank: (*_plainness(models[rank]), -rank)) or []
+    usual = sorted(models.keys() - set(culprits))
     if all(len(side) == 1 for side in sides) and len(sides) > 2:
         culprits = sorted(models)
     odd = models[next(rank for rank in culprits if rank not in usual)]

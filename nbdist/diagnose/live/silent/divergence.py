@@ -9,10 +9,10 @@ from nbdist.diagnose.live.findings import finding
 from nbdist.diagnose.live.silent.replicas import (
     Reports,
     listed,
-    minority,
     replica_sets,
     step_stage,
 )
+from nbdist.diagnose.shared.minority import minority
 from nbdist.protocol.records import Frame
 from nbdist.protocol.silent import FirstSteps, Update
 from nbdist.protocol.verdict import Verdict

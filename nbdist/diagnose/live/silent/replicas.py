@@ -1,6 +1,6 @@
 """Which ranks train the same model, and which of them are the odd ones out."""
 
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Sequence
 
 from nbdist.protocol.silent import FirstSteps
 from nbdist.protocol.wording import fold
@@ -13,14 +13,6 @@ NAMED = 3
 def replica_sets(reports: Reports) -> list[Reports]:
     groups = fold({rank: report.replicas for rank, report in reports.items()}).values()
     return [{rank: reports[rank] for rank in ranks} for ranks in groups if len(ranks) > 1]
-
-
-def minority(values: Mapping[int, Hashable]) -> list[int] | None:
-    """The ranks outside the largest camp; None on a tie."""
-    largest, *others = sorted(fold(values).values(), key=len, reverse=True)
-    if others and len(others[0]) == len(largest):
-        return None
-    return sorted(rank for camp in others for rank in camp)
 
 
 def step_stage(report: FirstSteps, step: int = 1) -> str:

@@ -2,13 +2,13 @@
 
 from nbdist.diagnose.live.failures.case import Case, Explanation
 from nbdist.diagnose.live.failures.oom.advice import Plight
-from nbdist.diagnose.memory import CONTEXT, Occupancy, name_holders, use_gpus, ways_to_free
+from nbdist.diagnose.memory import Occupancy, name_holders, use_gpus, ways_to_free
+from nbdist.diagnose.shared.oom import SURELY
+from nbdist.protocol.devices import CUDA_CONTEXT_BYTES
 from nbdist.protocol.masking import mask_text
 from nbdist.protocol.records import Gpu, GpuProcess
 from nbdist.protocol.wording import name_ranks, size
 
-BLAMED = 0.2  # the share of a GPU that others must hold to be blamed
-SURELY = 0.5
 IDLE = 0.05
 
 NO_SMALLER_BATCH = "A smaller batch is not the cure."
@@ -34,7 +34,7 @@ def crowded_out(
     proven = held >= SURELY * total and not batch_matters
     if peak := _peak_elsewhere(case):
         evidence.append(f"The other ranks got through a backward with a peak of {size(peak)}")
-        proven = proven or (bool(strangers) and peak < total - CONTEXT)
+        proven = proven or (bool(strangers) and peak < total - CUDA_CONTEXT_BYTES)
     fixes = [*_move(case, seen), *ways_to_free(strangers)]
     if batch_matters and not proven:
         evidence.append(f"Whether this batch would fit in all of {name} is not known")

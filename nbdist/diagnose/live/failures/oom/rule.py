@@ -5,10 +5,12 @@ from dataclasses import replace
 
 from nbdist.diagnose.live.failures.case import Case, Explanation, chain
 from nbdist.diagnose.live.failures.oom.figures import Figures, figures_of
-from nbdist.diagnose.live.failures.oom.neighbours import BLAMED, crowded_out
+from nbdist.diagnose.live.failures.oom.neighbours import crowded_out
 from nbdist.diagnose.live.failures.oom.own import fragmentation, own_tensors, plight_of
 from nbdist.diagnose.live.failures.oom.shares import Shares, shares_of
-from nbdist.diagnose.memory import CONTEXT, Occupancy, occupancy
+from nbdist.diagnose.memory import Occupancy, occupancy
+from nbdist.diagnose.shared.oom import others_hold_much
+from nbdist.protocol.devices import CUDA_CONTEXT_BYTES
 from nbdist.protocol.memory import RanOut
 from nbdist.protocol.records import Error, Gpu
 from nbdist.protocol.wording import size
@@ -42,7 +44,7 @@ def _allocator(case: Case, figures: Figures) -> Explanation:
     if limit is not None and limit < shares.capacity and needed > 0.99 * limit:
         return _own_memory(case, figures, limit, shares.of_the_limit(limit))
     room = shares.capacity - shares.others // shares.sharers
-    crowded = shares.others >= BLAMED * shares.total
+    crowded = others_hold_much(shares.others, shares.total)
     if crowded and not _too_large_alone(case, figures, shares):
         found = crowded_out(case, seen, shares.others, shares.total, plight_of(case, figures, room))
         asked = f"It asked for {size(wanted)} more with {shares.of_the_gpu()}"
@@ -89,7 +91,7 @@ def _driver(case: Case) -> Explanation:
         return Explanation(cause, "ran out of GPU memory.", evidence, confidence="likely")
     if seen.gpu.uuid != case.rank.memory.gpu:
         reserved = 0
-    own = seen.own or (reserved and reserved + CONTEXT)
+    own = seen.own or (reserved and reserved + CUDA_CONTEXT_BYTES)
     partners = sum(seen.peers.values()) if case.state.shares_gpus else 0
     others, full = total - free - own - partners, _is_full(seen.gpu)
     evidence = [refused, f"GPU {seen.gpu.index} has {size(free)} free of {size(total)}"]
@@ -98,8 +100,8 @@ def _driver(case: Case) -> Explanation:
         deed = "could not pin any more host memory."
         return Explanation("host-oom", deed, evidence, fixes, "likely")
     figures = Figures("driver", None)
-    if others >= BLAMED * total:
-        plight = plight_of(case, figures, total - others - CONTEXT)
+    if others_hold_much(others, total):
+        plight = plight_of(case, figures, total - others - CUDA_CONTEXT_BYTES)
         found = crowded_out(case, seen, others, total, plight)
         if not certain:
             evidence.append("The error does not say which GPU it is about, and several are full")
@@ -110,12 +112,14 @@ def _driver(case: Case) -> Explanation:
         return Explanation("gpu-occupied", "ran out of GPU memory.", evidence, confidence="likely")
     tensors = case.rank.memory.allocated or 0
     shares = _shares(case, Figures("driver", None, total, free, tensors, reserved - tensors), seen)
-    found = own_tensors(case, figures, total - CONTEXT, shares.of_the_gpu() if shares else None)
+    found = own_tensors(
+        case, figures, total - CUDA_CONTEXT_BYTES, shares.of_the_gpu() if shares else None
+    )
     cache = (
         f"cuBLAS and NCCL cannot use torch's cache: `torch.cuda.empty_cache()` before this line "
         f"gives them up to {size(reserved - tensors)}."
     )
-    fixes = [cache, *found.fixes] if reserved - tensors > CONTEXT else list(found.fixes)
+    fixes = [cache, *found.fixes] if reserved - tensors > CUDA_CONTEXT_BYTES else list(found.fixes)
     return replace(found, evidence=[refused, *found.evidence], fixes=fixes)
 
 
@@ -156,7 +160,9 @@ def _refusing_gpu(case: Case) -> tuple[Occupancy | None, bool]:
 
 
 def _is_full(gpu: Gpu) -> bool:
-    return gpu.free is not None and gpu.free <= max(NEARLY_FULL * (gpu.total or 0), CONTEXT)
+    return gpu.free is not None and gpu.free <= max(
+        NEARLY_FULL * (gpu.total or 0), CUDA_CONTEXT_BYTES
+    )
 
 
 def _shares(case: Case, figures: Figures, seen: Occupancy | None) -> Shares | None:

@@ -3,7 +3,8 @@
 from dataclasses import dataclass, replace
 
 from nbdist.diagnose.live.failures.oom.figures import Figures
-from nbdist.diagnose.memory import CONTEXT, Occupancy
+from nbdist.diagnose.memory import Occupancy
+from nbdist.protocol.devices import CUDA_CONTEXT_BYTES
 from nbdist.protocol.wording import size
 
 ROUNDING = 16 * 2**20  # torch's message gives four figures, each to a hundredth of a GiB
@@ -63,7 +64,7 @@ def shares_of(figures: Figures, seen: Occupancy | None, *, sharing: bool) -> Sha
     # The error's own figure is of that very moment. NVML's may be from before the last allocations.
     process = figures.process or (seen.own if seen else None) or 0
     measured = process > tensors + cache
-    context = process - tensors - cache if measured else CONTEXT
+    context = process - tensors - cache if measured else CUDA_CONTEXT_BYTES
     alone = seen is not None and seen.own is not None and not (seen.peers or seen.strangers)
     if outside - context < ROUNDING or (alone and not measured):
         context, measured = outside, measured or alone
