@@ -10,7 +10,7 @@ from nbdist.launching import LaunchOptions
 from nbdist.magics.base import DistMagics, documented_by, magic_parser
 from nbdist.options import add_bisect_options, launch_options
 from nbdist.views.bisection_display import BisectionDisplay, run_and_show
-from nbdist.views.dashboard import Dashboard
+from nbdist.views.controls import Controls
 
 BISECT = magic_parser(
     "%dist_bisect NAME=LO..HI [OPTIONS] [COMMAND]",
@@ -50,4 +50,4 @@ def _bisect_from_dashboard(cluster: ClusterCore, span: str, display_id: str) -> 
     search.resume()
 
 
-Dashboard.start_search = _bisect_from_dashboard
+Controls.start_search = _bisect_from_dashboard

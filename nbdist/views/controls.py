@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, ClassVar
 
 from nbdist.errors import NbdistError
 from nbdist.log import log_bug
@@ -14,13 +14,36 @@ if TYPE_CHECKING:
 _QUESTIONS = ("stacks", "breakdown")
 
 
-class Controls:
+class NoControls:
+    """For a run that can only be looked at."""
+
+    problem = ""  # why the last action failed
+
+    def view(self) -> dict[str, Any]:
+        return {"enabled": [], "hint": "", "pause": 0}
+
+    def moment(self) -> tuple[int, bool]:
+        return 0, False
+
+    def answers(self) -> dict[str, Html]:
+        return {}
+
+    def click(self, action: object, pause: object) -> None:
+        pass
+
+    def search(self, span: str, pause: object, display_id: str) -> bool:
+        return False
+
+
+class Controls(NoControls):
     """Runs one action at a time, off the kernel's main thread."""
+
+    # Set by the magics: search this range on this cluster, and show that in this display.
+    start_search: ClassVar[Callable[["ClusterCore", str, str], None]]
 
     def __init__(self, cluster: "ClusterCore", changed: Callable[[], None]) -> None:
         self._cluster, self._changed = cluster, changed
         self._acting = threading.Lock()
-        self.problem = ""  # why the last action failed
         self._answers: dict[str, tuple[int, Html]] = {}  # with the pause that each is about
         self._actions: dict[str, Callable[[], object]] = {
             "step": lambda: cluster.step(wait=False),
@@ -38,6 +61,17 @@ class Controls:
         hint = "A cell is waiting: use the kernel's interrupt (■)" if waiting and not acting else ""
         enabled = [] if acting or waiting else self._applicable()
         return {"enabled": enabled, "hint": hint, "pause": self._cluster.pause_id}
+
+    def moment(self) -> tuple[int, bool]:
+        """Which pause this is, and whether a cell is waiting. It needs no lock."""
+        return self._cluster.pause_id, self._cluster.waiting
+
+    def search(self, span: str, pause: object, display_id: str) -> bool:
+        """Whether a search has started. It may take seconds to end the ranks."""
+        if not self.allows("restart", pause):
+            return False
+        Controls.start_search(self._cluster, span, display_id)
+        return True
 
     def answers(self) -> dict[str, Html]:
         """What the ranks said to each question, until they are moved."""

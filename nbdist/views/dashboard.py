@@ -8,8 +8,10 @@ import threading
 import time
 import uuid
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from dataclasses import asdict, dataclass
-from typing import TYPE_CHECKING, Any, ClassVar
+from functools import partial
+from typing import TYPE_CHECKING, Any, ClassVar, Protocol
 
 from IPython.display import display, update_display
 
@@ -17,7 +19,7 @@ from nbdist.errors import NbdistError
 from nbdist.protocol.events import STEADY_AFTER
 from nbdist.state import RunState
 from nbdist.views import html
-from nbdist.views.controls import Controls
+from nbdist.views.controls import Controls, NoControls
 from nbdist.views.markup import Html, joined, tag
 from nbdist.views.outputs import excerpts
 from nbdist.views.picture import plot_html
@@ -41,23 +43,34 @@ class _Snapshot:
     last: bool
 
 
+class RunSource(Protocol):
+    """A live cluster, or anything else that has a run's state."""
+
+    @property
+    def state(self) -> RunState: ...
+
+    @property
+    def lock(self) -> AbstractContextManager[Any]: ...
+
+
 class Dashboard:
-    _following: ClassVar[dict[int, "Dashboard"]] = {}  # by the id of the cluster
+    _following: ClassVar[dict[int, "Dashboard"]] = {}  # by the id of its source
     _plotly_sent: ClassVar[bool] = False  # by any dashboard of this kernel
-    # Set by the magics: search this range on this cluster, and show that in this display.
-    start_search: ClassVar[Callable[["ClusterCore", str, str], None]]
 
     @classmethod
     def of(cls, cluster: "ClusterCore") -> "Dashboard":
         """One widget serves a cluster, however many cells show it."""
-        return cls._following.get(id(cluster)) or cls(cluster)
+        return cls._following.get(id(cluster)) or cls(cluster, partial(Controls, cluster))
 
-    def __init__(self, cluster: "ClusterCore") -> None:
-        self._cluster = cluster
+    def __init__(
+        self, run: RunSource, controls: Callable[[Callable[[], None]], Controls] | None = None
+    ) -> None:
+        """`controls` is given the function that asks for a redraw."""
+        self._run = run
         self._key = uuid.uuid4().hex
         self._widget = self._new_widget()
         self._wake = threading.Event()
-        self._controls = Controls(cluster, self._wake.set)
+        self._controls = controls(self._wake.set) if controls else NoControls()
         self._plotter = Plotter()
         self._filter: dict[str, Any] = {}
         self._output: tuple[object, Html] = (None, Html())
@@ -78,7 +91,7 @@ class Dashboard:
             self._widget.show(display_id=f"{self._key}-live")
         self._show_copy(snapshot)
         if self._copies == 1:
-            self._following[id(self._cluster)] = self
+            self._following[id(self._run)] = self
             threading.Thread(target=self._follow, name="nbdist-dashboard", daemon=True).start()
 
     def refresh_saved(self) -> None:
@@ -105,9 +118,9 @@ class Dashboard:
         if "action" in message:
             self._controls.click(message["action"], message.get("pause"))
         elif "bisect" in message and not self._searching:
-            self._searching = self._controls.allows("restart", message.get("pause"))
-            if self._searching:
-                threading.Thread(target=self._search, args=[message["bisect"]], daemon=True).start()
+            self._searching = True
+            arguments = [message["bisect"], message.get("pause")]
+            threading.Thread(target=self._search, args=arguments, daemon=True).start()
         elif "filter" in message:
             rank, text = message["filter"]["rank"], message["filter"]["text"]
             self._filter = {"only": int(rank) if rank.isdecimal() else None, "containing": text}
@@ -116,12 +129,12 @@ class Dashboard:
             self._plotly_wanted |= message["needs_plotly"]
         self._wake.set()
 
-    def _search(self, span: str) -> None:
+    def _search(self, span: str, pause: object) -> None:
         self._controls.problem = ""
         try:
             if len(self._pages) > self._copies:
                 raise NbdistError(f"A reloaded page cannot show it here; run %dist_bisect {span}")
-            Dashboard.start_search(self._cluster, span, f"{self._key}-live")
+            self._searching = self._controls.search(span, pause, f"{self._key}-live")
         except NbdistError as error:
             self._searching, self._controls.problem = False, str(error)
             self._wake.set()
@@ -132,15 +145,16 @@ class Dashboard:
         while not self._ended:
             woken = self._wake.wait(GLANCE)
             self._wake.clear()
-            cluster, now = self._cluster, time.monotonic()
-            state, verdict = cluster.state, cluster.state.verdict
-            glance = (cluster.pause_id, cluster.waiting, _is_over(state), verdict and verdict.cause)
+            now = time.monotonic()
+            state = self._run.state
+            verdict = state.verdict
+            glance = (self._controls.moment(), _is_over(state), verdict and verdict.cause)
             if woken or glance != seen or now >= due:
                 cost = time.thread_time()
                 self._publish(self._snapshot())
                 cost = time.thread_time() - cost
-                with cluster.lock:
-                    due, seen = now + _rest(cluster.state, cost), glance
+                with self._run.lock:
+                    due, seen = now + _rest(self._run.state, cost), glance
             # A busy kernel cannot hear the page ask, so the first page gets plotly.js unasked.
             if self._plotly_wanted or (not Dashboard._plotly_sent and now > began + PLOTLY_DELAY):
                 self._send_plotly()
@@ -155,8 +169,8 @@ class Dashboard:
             self._controls.problem = str(error)
 
     def _snapshot(self, *, save: bool = False) -> _Snapshot:
-        with self._cluster.lock:
-            state = self._cluster.state
+        with self._run.lock:
+            state = self._run.state
             parts, plot = html.sections(state), self._plotter.plot(state)
             traits = {
                 **parts,
@@ -181,7 +195,13 @@ class Dashboard:
     ) -> dict[str, str] | None:
         """Each update marks the notebook as changed, so a hidden copy gets few of them."""
         cause = state.verdict and state.verdict.cause
-        milestone = (self._cluster.pause_id, state.status, _is_over(state), cause, len(state.waits))
+        milestone = (
+            self._controls.moment()[0],
+            state.status,
+            _is_over(state),
+            cause,
+            len(state.waits),
+        )
         earlier, saved_at, saved_text = self._saved
         save = save or milestone != earlier
         if not save and time.monotonic() - saved_at < (30 if self._pages else 1):
@@ -219,7 +239,7 @@ class Dashboard:
     def _end(self) -> None:
         """Leave only the copy. The widget stays open for a reloaded page, which misses this."""
         self._ended = True
-        self._following.pop(id(self._cluster), None)
+        self._following.pop(id(self._run), None)
         if self._widget is not None:
             self._widget.on_msg(self._heard, remove=True)
         if self._widget is not None and not self._searching:

@@ -3,11 +3,16 @@
 import subprocess
 import sys
 import threading
+from types import SimpleNamespace
 
 import nbformat
 import pytest
 from nbclient import NotebookClient
 
+from nbdist.protocol.events import Finished
+from nbdist.protocol.run_events import Abilities, Entry, RunStarted, Stopped
+from nbdist.state import replay
+from nbdist.views import dashboard
 from nbdist.views.controls import Controls
 from tests.support import launch, write_script
 
@@ -102,3 +107,14 @@ def test_a_terminal_gets_text(script):
     assert "‖ Rank 0 paused after one" in done.stdout
     assert "train.py · 1 rank · gloo on CPU · PAUSED after one" in done.stdout
     assert "<div" not in done.stdout
+
+
+def test_a_replayed_run_draws_without_a_cluster(monkeypatch):
+    started = RunStarted("train.py", "train.py", "cpu", 1, Abilities(), shares_gpus=False)
+    events = [(None, started), (0, Finished()), (None, Stopped())]
+    state = replay(Entry(1.0, 0, rank, event) for rank, event in events)
+    shown = []
+    monkeypatch.setattr(dashboard, "display", lambda bundle, **_: shown.append(bundle))
+    dashboard.Dashboard(SimpleNamespace(state=state, lock=threading.Lock())).show()
+    assert "train.py" in shown[0]["text/html"]
+    assert "finished" in shown[0]["text/plain"].lower()
