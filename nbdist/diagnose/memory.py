@@ -23,7 +23,9 @@ class Occupancy:
 def occupancy(state: RunState, rank: RankState, uuid: str | None) -> Occupancy | None:
     """None if NVML does not show this GPU."""
     node = state.nodes.get(rank.node)
-    gpu = _find(node.sample.gpus, uuid) if node and node.sample else None
+    gpu = None
+    if node and node.sample:
+        gpu = _find(node.sample.gpus, uuid)
     if node is None or gpu is None:
         return None
     ours: dict[int, int] = {}
@@ -55,7 +57,9 @@ def beside_tensors(state: RunState, rank: RankState, torch: Allocator) -> dict[s
     total, used = seen.gpu.total, seen.gpu.total - seen.gpu.free
     rest: dict[str, int] = {"context and other processes": max(0, used - torch.reserved)}
     if seen.own is not None:
-        peers = {"our other ranks": sum(seen.peers.values())} if seen.peers else {}
+        peers = {}
+        if seen.peers:
+            peers = {"our other ranks": sum(seen.peers.values())}
         others = max(0, used - seen.own - sum(peers.values()))
         rest = {"context": max(0, seen.own - torch.reserved), **peers, "other processes": others}
     free = max(0, total - torch.reserved - sum(rest.values()))
@@ -64,7 +68,9 @@ def beside_tensors(state: RunState, rank: RankState, torch: Allocator) -> dict[s
 
 def use_gpus(indices: Sequence[int], *, by_bus: bool) -> str:
     """The advice to move. `by_bus` is for unlike GPUs, of which CUDA counts the fastest first."""
-    order = "--env CUDA_DEVICE_ORDER=PCI_BUS_ID " if by_bus else ""
+    order = ""
+    if by_bus:
+        order = "--env CUDA_DEVICE_ORDER=PCI_BUS_ID "
     chosen = f"--env CUDA_VISIBLE_DEVICES={','.join(map(str, indices))}"
     return f"Use the GPUs that are free: launch with `-n {len(indices)} {order}{chosen}`."
 
@@ -79,7 +85,10 @@ def ways_to_free(holders: Sequence[GpuProcess]) -> list[str]:
         )
     pids = dict.fromkeys(str(process.pid) for process in holders if process.command != KERNEL)
     if pids or not holders:
-        who = f"pid {', '.join(pids)}" if pids else "what `nvidia-smi` lists on the host"
+        if pids:
+            who = f"pid {', '.join(pids)}"
+        else:
+            who = "what `nvidia-smi` lists on the host"
         fixes.append(f"Wait for {who} to end, or stop it if it is yours.")
     return fixes
 
@@ -100,7 +109,9 @@ def _find(gpus: Sequence[Gpu], uuid: str | None) -> Gpu | None:
 def describe_growth(growth: Growth) -> str:
     text = f"Memory grew by {size(growth.size / growth.steps)} a step for {growth.steps} steps"
     if growth.kept_at is not None:
-        graph = " along with their autograd graphs" if growth.graph else ""
+        graph = ""
+        if growth.graph:
+            graph = " along with their autograd graphs"
         return f"{text}: {growth.kept_at} keeps tensors{graph}, in `{growth.kept_at.code}`"
     if growth.made_at is not None:
         return f"{text}: what {growth.made_at} makes is kept, in `{growth.made_at.code}`"
@@ -108,5 +119,8 @@ def describe_growth(growth: Growth) -> str:
 
 
 def growth_fix(growth: Growth) -> str:
-    place = f"At {growth.kept_at}, keep" if growth.kept_at else "From step to step, keep"
+    if growth.kept_at:
+        place = f"At {growth.kept_at}, keep"
+    else:
+        place = "From step to step, keep"
     return f"{place} a number (`.item()`) or nothing instead of the tensor"

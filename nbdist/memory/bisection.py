@@ -64,15 +64,21 @@ class BisectionCore:
     @property
     def verdict(self) -> Verdict | None:
         broke = self.trials and self.trials[-1].outcome not in ("ok", "oom")
-        return self.trials[-1].verdict if broke else None
+        if not broke:
+            return None
+        return self.trials[-1].verdict
 
     @property
     def status(self) -> Status:
         if self._idle.is_set() and (self.error or self.verdict):
             return "failed"
         if self._idle.is_set():
-            return "done" if self._proposal() is None else self._mode
-        return "paused" if self._mode == "paused" and self.trying is None else "searching"
+            if self._proposal() is None:
+                return "done"
+            return self._mode
+        if self._mode == "paused" and self.trying is None:
+            return "paused"
+        return "searching"
 
     @property
     def notices(self) -> list[str]:
@@ -126,7 +132,10 @@ class BisectionCore:
         broken = {trial.value: trial for trial in self.trials if trial.outcome != "ok"}
         if not broken:
             raise NbdistError("No trial has failed, so there is none to open.")
-        chosen = (self.fails or min(broken)) if value is None else value
+        if value is None:
+            chosen = self.fails or min(broken)
+        else:
+            chosen = value
         if chosen not in broken:
             raise NbdistError(f"No trial of {value!r} failed; open one of {sorted(broken)}.")
         self.stop()
@@ -185,7 +194,9 @@ class BisectionCore:
         with self._lock:
             if self._requested:
                 return self._requested.popleft()
-            return self._proposal() if self._mode == "searching" else None
+            if self._mode == "searching":
+                return self._proposal()
+            return None
 
     def _try(self, value: int) -> None:
         self.trying = value

@@ -43,13 +43,23 @@ def estimate(
     kernels to assume: a GPU's if one is visible or `gpu_memory` is given.
     """
     check_options(LaunchOptions(nproc=nproc, device=device))
-    capacity = None if gpu_memory is None else _bytes(gpu_memory)
-    gpus = _count_gpus() if device != "cpu" else 0
-    targets = lora_targets.split(",") if isinstance(lora_targets, str) else lora_targets
+    if gpu_memory is None:
+        capacity = None
+    else:
+        capacity = _bytes(gpu_memory)
+    gpus = 0
+    if device != "cpu":
+        gpus = _count_gpus()
+    if isinstance(lora_targets, str):
+        targets = lora_targets.split(",")
+    else:
+        targets = list(lora_targets)
+    if device == "auto":
+        device = "cuda" if gpus or capacity else "cpu"
     fields = {
         "model": os.path.expanduser(model),  # noqa: PTH111
         "nproc": nproc or gpus or DEFAULT_CPU_RANKS,
-        "device": device if device != "auto" else "cuda" if gpus or capacity else "cpu",
+        "device": device,
         "batch_size": batch_size,
         "seq_len": seq_len,
         "dtype": dtype,
@@ -64,7 +74,10 @@ def estimate(
 
 
 def _bytes(size: int | str) -> int:
-    count = parse_size(size) if isinstance(size, str) else size
+    if isinstance(size, str):
+        count = parse_size(size)
+    else:
+        count = size
     if not isinstance(count, int) or count < 1:
         raise NbdistError(f"--gpu-memory must be a size such as 48GiB, not {size!r}.")
     return count

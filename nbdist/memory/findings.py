@@ -66,9 +66,14 @@ def _broken_off(subject: Subject, trials: Sequence[Trial]) -> Iterator[str]:
 
 def _so_far(subject: Subject, trials: Sequence[Trial]) -> str | None:
     fits, fails = bracket(trials)
-    known = [f"{fits} fits" if fits else "", f"{fails} runs out of memory" if fails else ""]
-    told = " and ".join(filter(None, known))
-    return f"So far, {subject.range.name}={told}." if told else None
+    known = []
+    if fits:
+        known.append(f"{fits} fits")
+    if fails:
+        known.append(f"{fails} runs out of memory")
+    if not known:
+        return None
+    return f"So far, {subject.range.name}={' and '.join(known)}."
 
 
 def _ran_out(trial: Trial) -> str:

@@ -48,10 +48,14 @@ class Knob:
     @property
     def current(self) -> int | None:
         """The value that the user's own launch has, if it shows."""
-        written = self._settings[-1].value if self._settings else ""
+        written = ""
+        if self._settings:
+            written = self._settings[-1].value
         if self._variable:
             written = self._spec.env.get(self._variable, "")
-        return int(written) if written.isdecimal() else None
+        if written.isdecimal():
+            return int(written)
+        return None
 
     @property
     def appended(self) -> bool:

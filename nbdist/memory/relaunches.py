@@ -41,7 +41,9 @@ class Relaunches:
             raise NbdistError("These ranks have no script; bisect a cell with %%dist_bisect.")
         options = replace(capped(spec).options, warm=spec.options.warm is not False)
         self._knob = knob = Knob(replace(spec, options=options), span.name)
-        appended = shlex.join(knob.as_arguments("N")) if knob.appended else None
+        appended = None
+        if knob.appended:
+            appended = shlex.join(knob.as_arguments("N"))
         self.subject = Subject(span, spec.title, steps, knob.current, appended, (UNPROTECTED,))
         self._debug, self._make_room = debug, make_room
         self._cluster: ClusterCore | None = None

@@ -28,7 +28,9 @@ def with_build(trial: Trial, lowest: int, cluster: ClusterCore) -> Trial:
 def remedies(trial: Trial) -> Iterator[str]:
     """The first rank that ran out stands for all."""
     build, nproc = trial.build, len(trial.usage)
-    usage = trial.usage[trial.ranks[0]] if trial.ranks else None
+    usage = None
+    if trial.ranks:
+        usage = trial.usage[trial.ranks[0]]
     if build is None or not build.weights or usage is None or not usage.limit:
         yield "It ran out before its model was built; `%dist_estimate --help` shows how to size it."
         return
@@ -43,11 +45,20 @@ def remedies(trial: Trial) -> Iterator[str]:
         names = " with ".join(f"FSDP over {nproc} ranks" if c == FSDP else c for c in changes)
         if need(changes) > WORTHWHILE * need(()):
             return sentence(f"{names} would not help.")
-        fate = "may fit" if need(changes) < limit else "is still too much"
+        if need(changes) < limit:
+            fate = "may fit"
+        else:
+            fate = "is still too much"
         return sentence(f"{names}: about {size(need(changes))}, which {fate}.")
 
-    counted = "activations as far as the run got" if _has_run(build) else "only the weights so far"
-    amount = "more than" if missed else f"at least {size(need(()))}, against"
+    if _has_run(build):
+        counted = "activations as far as the run got"
+    else:
+        counted = "only the weights so far"
+    if missed:
+        amount = "more than"
+    else:
+        amount = f"at least {size(need(()))}, against"
     yield f"It needs {amount} the {size(limit)} that it has. Estimates, counting {counted}:"
     options = _applicable(build, nproc)
     yield from (told([option]) for option in options)
@@ -55,7 +66,8 @@ def remedies(trial: Trial) -> Iterator[str]:
     mixes = [mix for count in (1, 2, 3) for mix in combinations(options, count)]
     enough = next((mix for mix in mixes if need(mix) < limit), None)
     if enough is None:
-        yield from map(told, mixes[-1:] if len(options) > 1 else ())
+        if len(options) > 1:
+            yield from map(told, mixes[-1:])
         yield "That leaves LoRA, quantized weights or more ranks: see `%dist_estimate --help`."
     elif len(enough) > 1:
         yield told(enough)
@@ -89,5 +101,8 @@ def _need(build: Build, activations: float, nproc: int, changes: Sequence[str]) 
         lasting += trained  # DDP's buckets
     if CHECKPOINTING in changes:
         activations /= sqrt(max(build.blocks, 1))
-    scale = 1 - build.in_fp32 / build.weights / 2 if HALF in changes else 1
+    if HALF in changes:
+        scale = 1 - build.in_fp32 / build.weights / 2
+    else:
+        scale = 1
     return scale * (lasting + gradients + activations)

@@ -99,13 +99,14 @@ class Reruns:
             mid_step = any(rank.completed[-1:] == ["first_forward"] for rank in state.ranks)
         if not at_rest:
             raise NbdistError(
-                f"The run is {state.status}, and a cell needs every rank at rest between two "
-                "steps; get there with %dist_restart distribute, or use %dist_bisect with one %."
+                "%%dist_bisect needs all ranks paused between steps, but the run is "
+                f"{state.status}. Run `%dist_restart distribute` first, or use %dist_bisect "
+                "(with one %) to relaunch the script for each trial."
             )
         if mid_step and state.status == "paused":
             raise NbdistError(
-                "The ranks are between a forward and its backward, which a trial would spoil; "
-                "go on with %dist_step optimizer_step first."
+                "The ranks are between a forward and its backward, and a trial would corrupt "
+                "that step. Run `%dist_step optimizer_step` first."
             )
 
 
@@ -126,7 +127,12 @@ def _verdict(result: CellTrial, ranks: list[int]) -> Verdict:
     assert result.error is not None
     text = f"{result.error.type}: {result.error.message}"
     known = recognise(text)
-    cause = "device-oom" if result.out_of_memory else known.cause if known else "user-error"
+    if result.out_of_memory:
+        cause = "device-oom"
+    elif known:
+        cause = known.cause
+    else:
+        cause = "user-error"
     where = innermost_user_frame(result.error.frames)
     return Verdict(
         outcome="failed",

@@ -23,7 +23,9 @@ EQUAL_SHARES = (
 
 def unlimited_ranks(spec: LaunchSpec) -> list[int]:
     limits = spec.options.memory_limits
-    return [] if None in limits else [rank for rank in range(spec.nproc) if rank not in limits]
+    if None in limits:
+        return []
+    return [rank for rank in range(spec.nproc) if rank not in limits]
 
 
 def capped(spec: LaunchSpec) -> LaunchSpec:
@@ -113,4 +115,6 @@ def _holder(gpu: Gpu, ours: Set[int]) -> str | None:
     if others:
         return ", ".join(KERNEL if p.command == KERNEL else f"pid {p.pid}" for p in others)
     unseen = not ours and (gpu.used or 0) > IDLE_GPU
-    return "a process that NVML does not list" if unseen else None
+    if not unseen:
+        return None
+    return "a process that NVML does not list"

@@ -40,8 +40,12 @@ class Trial:
 
 def where_it_broke(trial: Trial) -> str:
     """Write ` on rank 1 in first_forward`, as far as that is known."""
-    ranks = f" on {name_ranks(trial.ranks)}" if trial.ranks else ""
-    return ranks + (f" in {trial.stage}" if trial.stage else "")
+    ranks = ""
+    if trial.ranks:
+        ranks = f" on {name_ranks(trial.ranks)}"
+    if trial.stage:
+        return f"{ranks} in {trial.stage}"
+    return ranks
 
 
 def bracket(trials: Sequence[Trial]) -> tuple[int | None, int | None]:
@@ -54,11 +58,14 @@ def next_value(low: int, high: int, trials: Sequence[Trial]) -> int | None:
     """None once the boundary is proven, or is known to lie beyond an end of the range."""
     fits, fails = bracket(trials)
     above = high + 1 if fails is None else fails
-    if above - (low - 1 if fits is None else fits) <= 1:
+    below = low - 1 if fits is None else fits
+    if above - below <= 1:
         return None
     if fits is None:
         # A size of 1 skips some copies, so its profile lines up with no other.
-        return 2 if low == 1 and above > 2 else low
+        if low == 1 and above > 2:
+            return 2
+        return low
     if len(trials) < GUIDED_TRIALS and (guess := _guess(_fitting(trials, fails), high)):
         if min(guess, high) < above:
             return max(min(guess, high), fits + 1)
@@ -76,12 +83,18 @@ def with_headroom(low: int, trials: Sequence[Trial]) -> int | None:
     if not _measured(fitting):
         return None
     if len(fitting) == 1:
-        return fits if _fullness(fitting[0]) <= 1 - HEADROOM else None
+        if _fullness(fitting[0]) <= 1 - HEADROOM:
+            return fits
+        return None
     # Where the trials ran out early, as fragmentation makes them, count from there.
     ran_out_early = fails is not None and _largest(fitting, fails, fails, 1) == fails
-    share = (1 - HEADROOM) * (_fullness(fitting[-1]) if ran_out_early else 1)
+    share = 1 - HEADROOM
+    if ran_out_early:
+        share *= _fullness(fitting[-1])
     roomy = _largest(fitting, low, fits, share)
-    return roomy if roomy >= low else None
+    if roomy < low:
+        return None
+    return roomy
 
 
 def _fitting(trials: Sequence[Trial], fails: int | None) -> list[Trial]:
@@ -91,7 +104,9 @@ def _fitting(trials: Sequence[Trial], fails: int | None) -> list[Trial]:
 
 def _halve(fits: int, above: int) -> int:
     """A wide bracket is halved on a log scale: boundaries lie near the low end more often."""
-    return isqrt(fits * above) if above > 4 * fits else (fits + above) // 2
+    if above > 4 * fits:
+        return isqrt(fits * above)
+    return (fits + above) // 2
 
 
 def _measured(trials: Sequence[Trial]) -> bool:

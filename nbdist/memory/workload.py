@@ -54,7 +54,9 @@ class Estimate(Record, frozen=True):
     @property
     def overhead_bytes(self) -> int:
         """An assumed allowance for the CUDA context, NCCL's buffers and fragmentation."""
-        communicator = COMMUNICATOR_BYTES if self.workload.nproc > 1 else 0
+        communicator = 0
+        if self.workload.nproc > 1:
+            communicator = COMMUNICATOR_BYTES
         return CUDA_CONTEXT_BYTES + communicator + round(self.peak_bytes * FRAGMENTATION)
 
     @property

@@ -113,7 +113,8 @@ class FreeSpace(ErrorNote, frozen=True):
 
 class PortHolder(ErrorNote, frozen=True):
     port: int
-    holder: str | None
+    holder: str | None  # for display
+    pid: int | None = None
 
 
 class WorkerDeath(ErrorNote, frozen=True):
@@ -171,12 +172,15 @@ class RankSettings(Note, frozen=True):
     where: Frame | None
 
 
+AddressSource = Literal["init_method", "MASTER_ADDR and MASTER_PORT", "a store of the script's own"]
+
+
 class Meeting(Note, frozen=True):
     """Where, and as whom, the rank is about to look for its peers."""
 
     rank: int
     world_size: int
-    source: str  # what chose the address
+    source: AddressSource
     host: str | None = None  # None for a file or a store of the script's own
     port: int | None = None
     launcher_port: int | None = None

@@ -18,10 +18,16 @@ class Ledger:
 
     def enter(self, rank: int, call: Collective, group: Group | None) -> None:
         if call.op in ("send", "recv"):
-            route = (rank, call.peer) if call.op == "send" else (call.peer, rank)
-            key, parties = (call.group, call.seq, route, call.tag), 2
+            route: tuple[int | None, int | None]
+            if call.op == "send":
+                route = (rank, call.peer)
+            else:
+                route = (call.peer, rank)
+            key = (call.group, call.seq, route, call.tag)
+            parties = 2
         else:
-            key, parties = (call.group, call.seq, None, 0), len(group.ranks) if group else 1  # type: ignore[assignment]
+            key = (call.group, call.seq, None, 0)  # type: ignore[assignment]
+            parties = len(group.ranks) if group else 1
         pairing = self._open.setdefault(key, {})
         other = next(iter(pairing.values()), call)
         pairing[rank] = call

@@ -21,7 +21,9 @@ class OutputTail:
     def write(self, text: str) -> None:
         *complete, rest = (self._open + text).split("\n")
         self._lines.extend(_plain(_last_drawn(line)) for line in complete[-MAX_LINES:])
-        self._open = _last_drawn(rest) + ("\r" if rest.endswith("\r") else "")
+        self._open = _last_drawn(rest)
+        if rest.endswith("\r"):
+            self._open += "\r"
         self.count += len(complete)
         self.version += 1
 
@@ -31,12 +33,16 @@ class OutputTail:
 
     def lines(self) -> list[str]:
         unfinished = _plain(self._open.rstrip("\r"))
-        return [*self._lines, unfinished] if unfinished else list(self._lines)
+        if unfinished:
+            return [*self._lines, unfinished]
+        return list(self._lines)
 
 
 def _last_drawn(line: str) -> str:
     drawn = line.rstrip("\r").rpartition("\r")[2]
-    return drawn if len(drawn) <= MAX_LINE_LENGTH else drawn[:MAX_LINE_LENGTH] + "…"
+    if len(drawn) <= MAX_LINE_LENGTH:
+        return drawn
+    return drawn[:MAX_LINE_LENGTH] + "…"
 
 
 def _plain(line: str) -> str:

@@ -81,7 +81,9 @@ class RankState:
 
     @property
     def current_stage(self) -> str | None:
-        return self.open_stages[-1][0] if self.open_stages else None
+        if not self.open_stages:
+            return None
+        return self.open_stages[-1][0]
 
     @property
     def position(self) -> str:

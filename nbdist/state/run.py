@@ -75,7 +75,9 @@ class RunState:
         if "starting" in phases:
             return "starting"
         running = {rank.rank for rank in self.ranks if rank.phase == "running"}
-        return "paused" if "paused" in phases and running <= self.waiting else "running"
+        if "paused" in phases and running <= self.waiting:
+            return "paused"
+        return "running"
 
     @property
     def waiting(self) -> set[int]:
@@ -101,7 +103,9 @@ class RunState:
     def common_stages(self) -> list[str]:
         """The stages that every rank completed, in order, each named once."""
         reached = Counter(stage for rank in self.ranks for stage in set(rank.completed))
-        in_order = dict.fromkeys(self.ranks[0].completed if self.ranks else ())
+        if not self.ranks:
+            return []
+        in_order = dict.fromkeys(self.ranks[0].completed)
         return [stage for stage in in_order if reached[stage] == len(self.ranks)]
 
     def advance(self, now: float) -> None:
@@ -265,7 +269,9 @@ class RunState:
         """Tensor bytes where they are counted (on CUDA, or under a limit), else host memory."""
         if not rank.alive:
             return None
-        return rank.memory.allocated if self.timeline.of_tensors else rank.resident
+        if self.timeline.of_tensors:
+            return rank.memory.allocated
+        return rank.resident
 
     def _counts_tensors(self) -> bool:
         return self.device == "cuda" or any(r.memory.allocated is not None for r in self.ranks)

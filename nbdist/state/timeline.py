@@ -16,7 +16,7 @@ class Mark(NamedTuple):
 
 
 class Timeline:
-    """When it is full, neighbours merge into their maximum, so that peaks survive a long day."""
+    """When it is full, adjacent samples merge into their maximum, so that peaks are kept."""
 
     def __init__(self) -> None:
         self.points: list[Point] = []

@@ -47,7 +47,7 @@ def test_the_masters_address_must_be_its_own(address, cause):
     ("flags", "address", "problem"),
     [
         ("--node-rank 1", Address("head", ()), "does not resolve"),
-        ("--node-rank 1", Address("head", ("127.0.1.1",), True, True), "leads back"),
+        ("--node-rank 1", Address("head", ("127.0.1.1",), True, True), "resolves to this machine"),
         ("--node-rank 1", Address("head", ("192.0.2.1",)), None),
         ("--rdzv-backend c10d", Address("head", ("192.0.2.1",)), None),
     ],

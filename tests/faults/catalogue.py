@@ -36,7 +36,7 @@ HANGS = {"outcome": "hung"}
 
 # fmt: off
 FAULTS = [
-    Fault("list_index", "user-error", [1], JOINED, "IndexError", "Mend", ("[2 if", "[1 if")),
+    Fault("list_index", "user-error", [1], JOINED, "IndexError", "Fix", ("[2 if", "[1 if")),
     Fault("typo", "user-error", [0, 1], JOINED, "zeroes", "`zeros`", ("zeroes", "zeros")),
     Fault("exit_status", "user-error", [1], JOINED, "status 3"),
     Fault("hard_exit", "user-error", [1], JOINED, "os._exit(4)"),

@@ -117,7 +117,7 @@ def test_another_process(command, still_there):
     assert any("8812" in line and "before the launch" in line for line in verdict.evidence)
     assert "`-n 1 --env CUDA_VISIBLE_DEVICES=1`" in verdict.fixes[0]
     assert "77001" not in advice(verdict)
-    assert "A smaller batch is not the cure" in advice(verdict)  # 28 GiB whatever the batch
+    assert "A smaller batch will not fix this" in advice(verdict)  # 28 GiB whatever the batch
     assert "Halve" not in advice(verdict)
 
 
@@ -139,7 +139,7 @@ def crowded(peer=lambda state: None, command="python serve.py"):
 def test_a_batch_that_nobody_has_seen_fit_may_be_too_large():
     verdict = crowded()
     assert (verdict.cause, verdict.confidence) == ("gpu-occupied", "likely")
-    assert "not the cure" not in advice(verdict)
+    assert "will not fix this" not in advice(verdict)
     assert "lower the batch size" in advice(verdict)
     assert adds_up(verdict.evidence[0])
 
@@ -183,7 +183,7 @@ def test_ranks_piling_on_gpu_0(hidden):
     now = [gpu(0, *listed), gpu(1)]
     verdict = judge(allocator_error(1, 0.5, 23), now, held=(23, 23.1), peer=peer)
     assert (verdict.cause, verdict.ranks) == ("gpu-occupied", [1])
-    assert "piled onto GPU 0" in verdict.summary
+    assert "shared GPU 0 with rank" in verdict.summary
     assert "set_device(local_rank)" in advice(verdict)
     assert "frees 24.0 GiB" in advice(verdict)
 

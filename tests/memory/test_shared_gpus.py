@@ -107,7 +107,7 @@ def test_a_neighbour_is_blamed_only_for_a_batch_that_fits_an_empty_gpu(ranks, ho
 
     verdict = run(ranks, 24, nproc=1)
     assert (verdict.cause, verdict.confidence) == ("gpu-occupied", "likely")
-    assert "not the cure" not in " ".join(verdict.fixes)
+    assert "will not fix this" not in " ".join(verdict.fixes)
 
 
 def test_a_cell_is_searched_within_what_is_free(ranks, hold):

@@ -45,7 +45,9 @@ class Sighting(NamedTuple):
 
     @property
     def fixes(self) -> tuple[str, ...]:
-        return (self.sign.fix, *self.cause.fixes) if self.sign.fix else self.cause.fixes
+        if self.sign.fix:
+            return (self.sign.fix, *self.cause.fixes)
+        return self.cause.fixes
 
 
 def sightings(squashed: str) -> Iterator[Sighting]:

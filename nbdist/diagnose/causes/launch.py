@@ -183,8 +183,8 @@ CAUSES = (
         id="rendezvous-failed",
         group=GROUP,
         symptom="`init_process_group` hangs or times out, or the client socket cannot connect",
-        explanation="The ranks never all met: one did not start, the master's address or port "
-        "is wrong or out of reach, or the launcher's variables are missing.",
+        explanation="Not all ranks joined the process group: one did not start, the master's "
+        "address or port is wrong or unreachable, or the launcher's variables are missing.",
         fixes=(
             "Give every node the same master address, port and node count, and its own node "
             "rank. Check that each can resolve and reach that address.",
@@ -253,7 +253,7 @@ CAUSES = (
             "NCCL_P2P_DISABLE=1 and NCCL_IB_DISABLE=1 to find the transport at fault.",
         ),
         next_step="`%dist_doctor --collectives` runs a real all_reduce and finds the setting "
-        "that mends it.",
+        "that fixes it.",
         signs=(
             proof(
                 "Bootstrap : no socket interface found",
@@ -318,7 +318,7 @@ CAUSES = (
         symptom="`Cannot re-initialize CUDA in forked subprocess`",
         explanation="A process used CUDA and then forked. CUDA does not work in the child.",
         fixes=(
-            'Start children with the "spawn" method, or leave CUDA alone (even '
+            'Start children with the "spawn" method, or do not call CUDA (not even '
             "torch.cuda.is_available()) until after the fork.",
             "Keep datasets and collators on the CPU, and move batches in the training loop.",
         ),

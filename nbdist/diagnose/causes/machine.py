@@ -87,13 +87,13 @@ CAUSES = (
         symptom="`CUDA unknown error`, `Can't initialize NVML`, or `The NVIDIA driver on your "
         "system is too old`; often `Your setup doesn't support bf16/gpu` follows",
         explanation="CUDA cannot start: the NVIDIA driver is missing, broken, out of the "
-        "container's reach, or too old for this torch. Later complaints about GPUs or bf16 "
+        "container's reach, or too old for this torch. Later errors about GPUs or bf16 "
         "follow from that.",
         fixes=(
             "Run `nvidia-smi`. If it fails too, restart the container, reload the driver or "
             "reboot; the training options are not at fault.",
         ),
-        next_step="`%dist_doctor` starts NVML and CUDA afresh and says which fails, and why.",
+        next_step="`%dist_doctor` starts NVML and CUDA in a new process and says why they fail.",
         explains=("no-gpu-visible", "arch-unsupported", "nccl-transport"),
         stage="startup",
         signs=(
@@ -179,7 +179,7 @@ CAUSES = (
                 "Type fp16 is not supported",
                 "CUBLAS_STATUS_NOT_SUPPORTED when calling … CUDA_R_16BF",
                 "bf16 is only supported on A100",
-                fix="If torch.cuda.is_available() is False, mend that first. Before Ampere, use "
+                fix="If torch.cuda.is_available() is False, fix that first. Before Ampere, use "
                 "fp16 in place of bf16 and TF32.",
             ),
             likely(

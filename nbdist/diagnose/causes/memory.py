@@ -76,7 +76,7 @@ CAUSES = (
         symptom="`CUDA error: out of memory` at the first use of a GPU, or an out-of-memory "
         "error while the run holds little",
         explanation="Other processes hold the GPU's memory: another job, a leftover of an "
-        "earlier run, or ranks that pile onto one GPU. A smaller batch helps only if the rest of "
+        "earlier run, or ranks that all use one GPU. A smaller batch helps only if the rest of "
         "the run fits beside them.",
         fixes=(
             "Choose free GPUs with CUDA_VISIBLE_DEVICES, or stop the processes that `nvidia-smi` "
@@ -97,7 +97,7 @@ CAUSES = (
                 "CUDA-capable devices are busy or unavailable",
                 "CUDA-capable device(s) is/are busy or unavailable",
                 "exclusive-thread device already in use by a different thread",
-                fix="A GPU in exclusive compute mode admits one process: see "
+                fix="A GPU in exclusive compute mode accepts only one process: see "
                 "`nvidia-smi -q -d COMPUTE`.",
             ),
         ),

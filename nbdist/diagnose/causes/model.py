@@ -59,7 +59,7 @@ CAUSES = (
         group=GROUP,
         symptom="`element 0 of tensors does not require grad and does not have a grad_fn`",
         explanation="The loss is not connected to any trainable parameter: all are frozen, the "
-        "graph was cut, or reentrant checkpointing met inputs that need no gradient.",
+        "graph was cut, or reentrant checkpointing got inputs that need no gradient.",
         fixes=(
             "With LoRA and gradient checkpointing, call model.enable_input_require_grads() or "
             "pass use_reentrant=False.",
@@ -120,7 +120,7 @@ CAUSES = (
         group=GROUP,
         symptom="`expected scalar type Half but found Float`, or "
         "`Attempting to unscale FP16 gradients`",
-        explanation="Tensors of different dtypes met in an operation that needs them to agree.",
+        explanation="An operation that needs one dtype got tensors of different dtypes.",
         fixes=(
             "Load the model in the dtype that you train in, and cast the inputs and any added "
             "layers to it, or run the forward under torch.autocast.",
@@ -239,7 +239,7 @@ CAUSES = (
             "gradients.",
             "Look for a batch whose labels are all -100, and for a log or a division of zero.",
         ),
-        next_step="`%dist_launch` catches the first NaN and names the rank where it was born.",
+        next_step="`%dist_launch` catches the first NaN and names the rank that produced it.",
         signs=(
             proof("probability tensor contains either inf, nan or element < 0", stage="generate"),
             proof("Current loss scale already at minimum", stage="training"),

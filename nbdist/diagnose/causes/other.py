@@ -8,10 +8,10 @@ CAUSES = (
     Cause(
         id="user-error",
         group=GROUP,
-        symptom="An ordinary Python exception, buried under `ChildFailedError`",
+        symptom="An ordinary Python exception, hidden by `ChildFailedError`",
         explanation="The script raised an ordinary error. The launcher's report and the other "
         "ranks' errors only follow from it.",
-        fixes=("Mend the error at the line shown.",),
+        fixes=("Fix the error at the line shown.",),
         next_step="`%dist_launch` keeps the failed rank in its frame for `%%dist` and "
         "for pdb, as in `%dist_debug 0`.",
     ),

@@ -45,7 +45,7 @@ CAUSES = (
         id="not-distributed",
         group=GROUP,
         symptom="Each rank trains alone, or `Default process group has not been initialized`",
-        explanation="Nothing joins the ranks: there is no process group, or no wrapper that "
+        explanation="The ranks do not communicate: there is no process group, or no wrapper that "
         "averages their gradients.",
         fixes=(
             "Start the script with torchrun, call init_process_group, and wrap the model in DDP "

@@ -78,7 +78,9 @@ def old_driver(readings: Readings) -> Iterator[Verdict]:
 
 def lost_gpus(readings: Readings) -> Iterator[Verdict]:
     """One lost GPU often stops CUDA on all of them, so those that are not in use count too."""
-    for gpu in readings.hardware.inventory.gpus if readings.gpus_wanted else ():
+    if not readings.gpus_wanted:
+        return
+    for gpu in readings.hardware.inventory.gpus:
         if reasons := [why for why in gpu.unavailable.values() if re.search("lost|restart", why)]:
             yield Verdict(
                 outcome="failed" if gpu in gpus_in_use(readings) else "suspect",
@@ -147,7 +149,9 @@ def _bf16_request(readings: Readings) -> str | None:
     pattern = r"--bf16(?![\w-]|[ =](?:false|0|no)\b)|--[\w-]+[ =](?:bf16|bfloat16)\b"
     if match := re.search(pattern, arguments, re.IGNORECASE):
         return f"The command has {match[0]}"
-    return "The script turns bf16 on" if readings.source.bf16 else None
+    if not readings.source.bf16:
+        return None
+    return "The script turns bf16 on"
 
 
 def _dotted(version: tuple[int, int]) -> str:

@@ -22,7 +22,10 @@ def with_warnings(verdict: Verdict | None, state: RunState) -> Verdict | None:
             )
     evidence = list(verdict.evidence)
     for warning in state.warnings:
-        lines = warning.evidence if warning.cause == verdict.cause else [warning.summary]
+        if warning.cause == verdict.cause:
+            lines = warning.evidence
+        else:
+            lines = [warning.summary]
         evidence += [f"At launch: {line}" for line in lines]
     return msgspec.structs.replace(verdict, evidence=evidence)
 

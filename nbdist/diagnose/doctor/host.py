@@ -21,7 +21,9 @@ def port(readings: Readings) -> Iterator[Verdict]:
     holder = readings.port
     if holder is None or holder.pid in readings.own.pids:
         return
-    who = f"pid {holder.pid} ({mask_text(holder.command or 'ended')})" if holder.pid else None
+    who = None
+    if holder.pid:
+        who = f"pid {holder.pid} ({mask_text(holder.command or 'ended')})"
     yield Verdict(
         outcome="failed",
         cause="port-in-use",
@@ -46,7 +48,7 @@ def master_address(readings: Readings) -> Iterator[Verdict]:
     elif master and not address.here:
         problem = "is not an address of this machine, which is the master"
     elif static and not master and address.loopback:
-        problem = "leads back to this machine, which is not the master"
+        problem = "resolves to this machine, which is not the master"
     else:
         return
     yield Verdict(
@@ -67,7 +69,7 @@ def shared_memory(readings: Readings) -> Iterator[Verdict]:
     if room.free < _SHARED_MEMORY or (
         nccl and room.total < spec.nproc * _SHARED_MEMORY_PER_NCCL_RANK
     ):
-        summary = "/dev/shm has little room for DataLoader workers' batches and NCCL's buffers."
+        summary = "/dev/shm has little space for DataLoader workers' batches and NCCL's buffers."
         yield _short_of("shm-exhausted", summary, room)
 
 

@@ -54,7 +54,10 @@ def conclude(readings: Readings, found: list[Verdict], remarks: Iterable[str] = 
 
 def _depth(finding: Verdict) -> tuple[bool, int]:
     deep = _DEEPEST_FIRST
-    place = deep.index(finding.cause) if finding.cause in deep else len(deep)
+    if finding.cause in deep:
+        place = deep.index(finding.cause)
+    else:
+        place = len(deep)
     return finding.outcome == "suspect", place
 
 
@@ -63,7 +66,10 @@ def _what_was_seen(readings: Readings) -> Iterator[str]:
     if inventory.driver:
         yield f"NVIDIA driver {inventory.driver}"
     if not inventory.gpus:
-        yield "GPUs are not checked for a run on the CPU" if spec.cpu_chosen else "No NVIDIA GPU"
+        if spec.cpu_chosen:
+            yield "GPUs are not checked for a run on the CPU"
+        else:
+            yield "No NVIDIA GPU"
     yield from (occupancy.describe_gpu(gpu, readings) for gpu in inventory.gpus)
     yield (
         software.describe_versions(readings.packages) or f"torch {readings.hardware.torch.version}"
@@ -71,7 +77,10 @@ def _what_was_seen(readings: Readings) -> Iterator[str]:
     if names := {use.name for use in readings.source.uses}:
         yield f"Every torch name that the script uses exists ({len(names)} checked)"
     if spec.master_port and spec.rendezvous.machine_rank == 0:
-        yield f"Port {spec.master_port} is {'held by our own ranks' if readings.port else 'free'}"
+        if readings.port:
+            yield f"Port {spec.master_port} is held by our own ranks"
+        else:
+            yield f"Port {spec.master_port} is free"
     yield f"Host memory: {host.describe_room(rooms.memory)}"
     yield from map(host.describe_room, filter(None, (rooms.shared_memory, *rooms.disks)))
     yield from spec.notices

@@ -23,13 +23,15 @@ def busy_gpus(readings: Readings) -> Iterator[Verdict]:
     held, others = _held_by_others(fullest, readings), len(busy) - 1
     full = (fullest.free or 0) + _held_by_us(fullest, readings) < NEW_PROCESS_BYTES
     who = sentence(name_holders(_others(fullest, readings)))
+    summary = f"{who} {size(held)} of GPU {fullest.index}"
+    if others:
+        summary += f", and much of {counted(others, 'more GPU')} is taken"
     yield Verdict(
         outcome="failed" if full else "suspect",
         cause="gpu-occupied",
         confidence="likely" if _numbers_may_differ(readings) else "proven",
         ranks=list(busy),
-        summary=f"{who} {size(held)} of GPU {fullest.index}"
-        + (f", and much of {counted(others, 'more GPU')} is taken." if others else "."),
+        summary=f"{summary}.",
         evidence=[describe_gpu(gpu, readings) for gpu in readings.hardware.inventory.gpus],
         fixes=_ways_out(list(busy.values()), readings),
     )
@@ -43,7 +45,7 @@ def compute_mode(readings: Readings) -> Iterator[Verdict]:
                 outcome="failed",
                 cause="gpu-occupied",
                 ranks=[rank],
-                summary=f"GPU {gpu.index} admits no further process: its compute mode is {mode}.",
+                summary=f"GPU {gpu.index} accepts no more processes: its compute mode is {mode}.",
                 evidence=[describe_gpu(gpu, readings)],
                 fixes=[
                     *_ways_out([gpu], readings),
@@ -66,14 +68,21 @@ def describe_gpu(gpu: Gpu, readings: Readings) -> str:
 
 
 def _describe_process(process: GpuProcess, readings: Readings) -> str:
-    who = "a rank of ours" if process.pid in readings.own.pids else process.command
-    amount = "an unknown amount" if process.used is None else size(process.used)
+    who = process.command
+    if process.pid in readings.own.pids:
+        who = "a rank of ours"
+    if process.used is None:
+        amount = "an unknown amount"
+    else:
+        amount = size(process.used)
     return f"pid {process.pid} ({mask_text(who or 'not visible from here')}) holds {amount}"
 
 
 def _ways_out(taken: list[Gpu], readings: Readings) -> list[str]:
     free = [gpu.index for gpu in _free_gpus(readings)[: readings.gpus_wanted]]
-    move = [use_gpus(free, by_bus=_numbers_may_differ(readings))] if free else []
+    move = []
+    if free:
+        move = [use_gpus(free, by_bus=_numbers_may_differ(readings))]
     return [*move, *ways_to_free([p for gpu in taken for p in _others(gpu, readings)])]
 
 
@@ -94,7 +103,10 @@ def _free_gpus(readings: Readings) -> list[Gpu]:
 
 
 def _is_busy(gpu: Gpu, readings: Readings) -> bool:
-    share = _BUSY_SHARE if _others(gpu, readings) else _BUSY_SHARE_WITHOUT_HOLDER
+    if _others(gpu, readings):
+        share = _BUSY_SHARE
+    else:
+        share = _BUSY_SHARE_WITHOUT_HOLDER
     return gpu.total is not None and _held_by_others(gpu, readings) > share * gpu.total
 
 

@@ -36,10 +36,14 @@ class Readings:
         """It is 0 when the user chose the CPU, or the machine has no NVIDIA GPU at all."""
         spec, inventory = self.spec, self.hardware.inventory
         if spec.device == "cuda":
-            return 0 if self.hardware.torch.hip else spec.shared_gpus or spec.nproc
+            if self.hardware.torch.hip:
+                return 0
+            return spec.shared_gpus or spec.nproc
         if not (inventory.gpus or inventory.error):
             return 0
-        return max(1, self.hardware.visible.count) if spec.gpus_wanted is None else spec.gpus_wanted
+        if spec.gpus_wanted is None:
+            return max(1, self.hardware.visible.count)
+        return spec.gpus_wanted
 
 
 def launch_environment(spec: LaunchSpec) -> dict[str, str]:
@@ -52,7 +56,9 @@ def quick_readings(
 ) -> Readings:
     """`earlier` are pids that were ours when `hardware` was read, and may have ended since."""
     env = launch_environment(spec)
-    serves_port = spec.master_port if spec.rendezvous.machine_rank == 0 else None
+    serves_port = None
+    if spec.rendezvous.machine_rank == 0:
+        serves_port = spec.master_port
     readings = Readings(
         spec=spec,
         hardware=hardware,

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from pathlib import Path
 
+from msgspec.structs import replace
 from packaging.specifiers import SpecifierSet
 from packaging.version import InvalidVersion, Version
 
@@ -29,7 +30,7 @@ def requirements(readings: Readings) -> Iterator[Verdict]:
     yield Verdict(
         outcome="suspect",
         cause="version-mismatch",
-        summary=f"The installed libraries do not fit together: {evidence[0]}.",
+        summary=f"The installed libraries are not compatible: {evidence[0]}.",
         evidence=evidence,
         fixes=[f"Run `{readings.spec.python} -m pip install {wanted}`."],
     )
@@ -38,14 +39,19 @@ def requirements(readings: Readings) -> Iterator[Verdict]:
 def torch_import(readings: Readings) -> Iterator[Verdict]:
     if error := readings.torch.error:
         known = recognise(error)
-        yield Verdict(
+        verdict = Verdict(
             outcome="failed",
-            cause=known.cause if known else "version-mismatch",
-            confidence=known.confidence if known else "likely",
+            cause="version-mismatch",
+            confidence="likely",
             summary=f"torch {readings.hardware.torch.version} cannot be imported.",
             evidence=[f"In a fresh {readings.spec.python}, {error}"],
-            fixes=list(known.fixes) if known else ["Reinstall torch in that environment."],
+            fixes=["Reinstall torch in that environment."],
         )
+        if known:
+            verdict = replace(
+                verdict, cause=known.cause, confidence=known.confidence, fixes=list(known.fixes)
+            )
+        yield verdict
 
 
 def missing_names(readings: Readings) -> Iterator[Verdict]:
@@ -56,6 +62,9 @@ def missing_names(readings: Readings) -> Iterator[Verdict]:
             uses.setdefault(missing[use.name].name, []).append(use)
     for name, (first, *others) in uses.items():
         successor = SUCCESSORS.get(name) or missing[first.name].similar
+        fixes = list(CAUSES["version-mismatch"].fixes)
+        if successor:
+            fixes = [f"Use {successor} instead."]
         yield Verdict(
             outcome="failed",
             cause="version-mismatch",
@@ -63,9 +72,7 @@ def missing_names(readings: Readings) -> Iterator[Verdict]:
             location=Location(first.file, first.line),
             summary=f"{Path(first.file).name} uses {name}, which torch {version} does not have.",
             evidence=[f"{use.file}:{use.line} uses {use.name}" for use in [first, *others[:4]]],
-            fixes=[f"Use {successor} instead."]
-            if successor
-            else [*CAUSES["version-mismatch"].fixes],
+            fixes=fixes,
         )
 
 
@@ -86,7 +93,10 @@ def _is_met(need: Need, installed: Package | None) -> bool:
 
 
 def _describe_need(name: str, need: Need, packages: dict[str, Package]) -> str:
-    found = packages[need.name].version if need.name in packages else "none"
+    if need.name in packages:
+        found = packages[need.name].version
+    else:
+        found = "none"
     return (
         f"{name} {packages[name].version} needs {need.name}{need.versions}, "
         f"and {found} is installed"

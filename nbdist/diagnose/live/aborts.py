@@ -22,11 +22,14 @@ def _damage(rank: RankState) -> str:
     if len(rank.noted(WeightsRestored)) == len(aborts):
         return (
             f"{event}. The weights were put back as they were before it; its result, the "
-            "gradients and the optimizer's state may be garbage."
+            "gradients and the optimizer's state may be corrupt."
         )
     reasons = [abort.no_backup for abort in aborts if abort.no_backup]
-    reason = reasons[-1] if reasons else "the rank has not stopped"
+    if reasons:
+        reason = reasons[-1]
+    else:
+        reason = "the rank has not stopped"
     return (
-        f"{event}. Its result and all that depends on it may be garbage, any weights included, so "
+        f"{event}. Its result and all that depends on it may be corrupt, any weights included, so "
         f"do not save them. No weights were put back, because {reason}."
     )

@@ -56,12 +56,15 @@ def _off_main(caller: Caller) -> str:
 
 
 def _device(caller: Caller) -> str:
-    visible = "unset" if caller.visible is None else repr(caller.visible)
+    if caller.visible is None:
+        visible = "unset"
+    else:
+        visible = repr(caller.visible)
     return f"{caller.gpu or 'no GPU'} is current, and CUDA_VISIBLE_DEVICES is {visible}"
 
 
 def _vanished(state: RunState) -> Verdict | None:
-    """Ray ends healthy workers without a word too, so it counts only when others suffer."""
+    """Ray also ends healthy workers with no report, so it counts only if others are affected."""
     gone = {r.rank: notes[0] for r in state.ranks if r.exit and (notes := r.noted(Vanished))}
     if not gone or not only_echoes(state):
         return None
@@ -80,7 +83,7 @@ def _vanished(state: RunState) -> Verdict | None:
         "failed",
         "host-oom" if oom_kill else "external-signal",
         ranks,
-        f"{name_ranks(ranks)} (pid {state.ranks[ranks[0]].pid}) ended without a word: it was "
+        f"{name_ranks(ranks)} (pid {state.ranks[ranks[0]].pid}) exited without reporting: it was "
         "killed, or called os._exit.",
         evidence=evidence,
         confidence="likely",
@@ -121,16 +124,32 @@ def _unseen(state: RunState, muster: Muster, hang_timeout: float | None) -> Verd
         members, joining = muster.unseen[call.group], call.op == "init_process_group"
         absent = {other.rank for other in state.ranks if other.phase == "absent"}
         waiting = state.groups[call.group].ranks
+        summary = (
+            f"{ranks_that(waiting, 'waits', 'wait')} in {describe_call(state, call)}, and that "
+            f"group's {name_ranks(members)} never attached."
+        )
+        evidence = [f"The wait has lasted for more than {duration(limit)}"]
+        if joining:
+            return finding(
+                state,
+                "hung",
+                "rendezvous-failed",
+                [member for member in members if member in absent],
+                summary,
+                evidence=evidence,
+                confidence="likely",
+                where=call.where,
+                stage=rank.position,
+            )
         return finding(
             state,
             "hung",
-            "rendezvous-failed" if joining else "insufficient-evidence",
-            [member for member in members if member in absent] if joining else [],
-            f"{ranks_that(waiting, 'waits', 'wait')} in {describe_call(state, call)}, and that "
-            f"group's {name_ranks(members)} never attached.",
-            evidence=[f"The wait has lasted for more than {duration(limit)}"],
-            fixes=[] if joining else [f"Attach the group's members {rank_list(members)} as well."],
-            confidence="likely" if joining else "unknown",
+            "insufficient-evidence",
+            [],
+            summary,
+            evidence=evidence,
+            fixes=[f"Attach the group's members {rank_list(members)} as well."],
+            confidence="unknown",
             where=call.where,
             stage=rank.position,
         )

@@ -17,7 +17,7 @@ _ONLY_AMONG_PEERS = ("init_process_group", "distribute")  # scripts skip these o
 
 @dataclass(frozen=True)
 class Reference:
-    """How far the first culprit came."""
+    """How far the first rank at fault got."""
 
     rank: int
     stages: list[StageEnded]
@@ -26,11 +26,16 @@ class Reference:
 
 
 def reference_of(state: RunState, verdict: Verdict) -> Reference:
-    rank = state.ranks[verdict.ranks[0] if verdict.ranks else 0]
+    rank = state.ranks[0]
+    if verdict.ranks:
+        rank = state.ranks[verdict.ranks[0]]
     step = rank.step + 1
     if verdict.outcome in ("ok", "suspect"):
         born = births(state).get(rank.rank)
-        step = born.step + 1 if born else min(rank.step, SUSPECT_STEPS)
+        if born:
+            step = born.step + 1
+        else:
+            step = min(rank.step, SUSPECT_STEPS)
     return Reference(rank.rank, list(rank.stages), verdict.stage or rank.position, step)
 
 
@@ -58,7 +63,10 @@ def _outcome(reference: Reference, verdict: Verdict, single: RunState, its: Verd
     rank = single.ranks[0]
     if rank.phase == "finished":
         return "One rank alone runs to the end, and nothing looks wrong"
-    reached = f"step {rank.step}" if rank.step else rank.completed[-1]
+    if rank.step:
+        reached = f"step {rank.step}"
+    else:
+        reached = rank.completed[-1]
     return f"One rank alone completes {reached}, and nothing looks wrong"
 
 
@@ -67,8 +75,10 @@ def _first_difference(reference: Reference, single: list[StageEnded], same: bool
     for stage in reference.stages:
         twin = next((other for other in unmatched if other.stage == stage.stage), None)
         if twin is None and stage.stage in _ONLY_AMONG_PEERS:
-            wrapper = f" ({stage.facts['wrapper']})" if stage.wrapper else ""
-            yield f"One rank alone does without {stage.stage}{wrapper}"
+            wrapper = ""
+            if stage.wrapper:
+                wrapper = f" ({stage.facts['wrapper']})"
+            yield f"One rank alone does not use {stage.stage}{wrapper}"
         elif twin is None:
             yield f"The runs first differ at {stage.stage}, which only {who} completes"
             return

@@ -23,14 +23,16 @@ def finding(
     stage: str | None = None,
 ) -> Verdict:
     """The stage and the line default to the first culprit's, and the fixes to the catalogue's."""
-    first = state.ranks[ranks[0]] if ranks else None
-    where = where or (first.where if first else None)
+    if ranks:
+        first = state.ranks[ranks[0]]
+        where = where or first.where
+        stage = stage or first.position
     return Verdict(
         outcome=outcome,
         cause=cause,
         confidence=confidence,
         ranks=list(ranks),
-        stage=stage or (first.position if first else None),
+        stage=stage or None,
         location=Location(where.file, where.line) if where else None,
         summary=sentence(summary),
         evidence=[sentence(line) if line.startswith("rank") else line for line in evidence],
@@ -43,8 +45,12 @@ def describe_call(state: RunState, call: Collective) -> str:
     """Write `all_reduce #7 (from DDP) in group 1 at train.py:31`."""
     group = state.groups.get(call.group)
     if call.op in ("send", "recv"):
-        peer = "any rank" if call.peer is None else f"rank {call.peer}"
-        text = f"{call.op} {'to' if call.op == 'send' else 'from'} {peer}"
+        if call.peer is None:
+            peer = "any rank"
+        else:
+            peer = f"rank {call.peer}"
+        direction = "to" if call.op == "send" else "from"
+        text = f"{call.op} {direction} {peer}"
     elif call.op in MEETINGS:
         text = call.op
     else:

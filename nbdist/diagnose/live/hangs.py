@@ -28,13 +28,19 @@ def whereabouts(state: RunState, ranks: Iterable[int]) -> list[str]:
 
 def _doing(rank: RankState) -> str:
     place = at(rank.where)
-    code = f" (`{rank.where.code}`)" if rank.where and rank.where.code else ""
-    steps = f", after {counted(rank.step, 'optimizer step')}" if rank.step else ""
+    code = ""
+    if rank.where and rank.where.code:
+        code = f" (`{rank.where.code}`)"
+    steps = ""
+    if rank.step:
+        steps = f", after {counted(rank.step, 'optimizer step')}"
     if rank.phase == "finished":
         return f"finished the script{place}{steps}"
     if rank.suspended:
         return f"suspended by a signal or a debugger{place}{code}{steps}"
-    return f"{'running' if rank.cell is not None else rank.phase}{place}{code}{steps}"
+    if rank.cell is not None:
+        return f"running{place}{code}{steps}"
+    return f"{rank.phase}{place}{code}{steps}"
 
 
 def deadlock_verdict(state: RunState) -> Verdict | None:
@@ -82,16 +88,19 @@ def absence_verdict(state: RunState, wait: Wait, absent: list[int], outcome: Out
         f"{name_ranks(absent)} {left} without joining {describe_call(state, call)}, "
         f"which {ranks_that(waiting, 'calls', 'call')}."
     )
-    outnumbered = len(waiting) < len(absent)
+    culprits = absent
+    if len(waiting) < len(absent):
+        culprits = waiting
+        where = call.where
     return finding(
         state,
         outcome,
         "collective-mismatch",
-        waiting if outnumbered else absent,
+        culprits,
         summary,
         evidence=evidence,
         fixes=sequence_fixes(call),
-        where=call.where if outnumbered else where,
+        where=where,
     )
 
 
@@ -155,17 +164,21 @@ def overdue_verdict(state: RunState, hang_timeout: float | None) -> Verdict | No
         if not slow or wait.seconds < min(group.timeout, hang_timeout or group.timeout):
             continue
         fatal = wait.seconds >= group.timeout
-        limit = (
-            f"the group's timeout of {duration(group.timeout)}, which ends the run under torchrun"
-            if fatal
-            else f"--hang-timeout {hang_timeout:g}"
-        )
+        if fatal:
+            timeout = duration(group.timeout)
+            limit = f"the group's timeout of {timeout}, which ends the run under torchrun"
+        else:
+            limit = f"--hang-timeout {hang_timeout:g}"
         where = state.ranks[slow[0]].where
-        doing = "suspended" if state.ranks[slow[0]].suspended else "busy"
+        if state.ranks[slow[0]].suspended:
+            doing = "suspended"
+        else:
+            doing = "busy"
         summary = (
             f"{name_ranks(slow)} kept {name_ranks(wait.ranks)} waiting for longer than {limit}"
-            + (f", while {doing} at {where}." if where else ".")
         )
+        if where:
+            summary += f", while {doing} at {where}"
         joining = wait.call.op == "init_process_group"
         fixes = [
             f"Move the slow work{at(where)} before the launch, or share it among the ranks.",
@@ -179,7 +192,7 @@ def overdue_verdict(state: RunState, hang_timeout: float | None) -> Verdict | No
             "hung",
             "rendezvous-failed" if joining else "collective-timeout",
             slow,
-            summary,
+            f"{summary}.",
             evidence=[describe_wait(state, wait), *whereabouts(state, slow)],
             fixes=fixes,
         )

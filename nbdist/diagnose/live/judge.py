@@ -99,7 +99,7 @@ def _despite_errors(state: RunState, verdict: Verdict | None, errors: RuleErrors
         return msgspec.structs.replace(verdict, evidence=[*verdict.evidence, *evidence])
     summaries = {
         "failed": f"The run failed on {name_ranks(state.broken)}, and nbdist could not tell why.",
-        "hung": "The ranks do not get any further, and nbdist could not tell why.",
+        "hung": "The ranks make no progress, and nbdist could not tell why.",
         "suspect": "nbdist could not check this run.",
     }
     return Verdict(
@@ -120,7 +120,9 @@ def _plain_outcome(state: RunState) -> Outcome:
     since = [rank.blocked_since for rank in state.ranks if rank.busy]
     all_blocked = all(time is not None and state.now - time >= CERTAIN_AFTER for time in since)
     paused = any(rank.phase == "paused" for rank in state.ranks)
-    return "hung" if state.stuck or (since and all_blocked and not paused) else "suspect"
+    if state.stuck or (since and all_blocked and not paused):
+        return "hung"
+    return "suspect"
 
 
 def _launch_failures(state: RunState) -> list[Verdict]:
@@ -128,7 +130,10 @@ def _launch_failures(state: RunState) -> list[Verdict]:
     for node in state.nodes.values():
         if node.failure is not None:
             cause, message = node.failure.cause, node.failure.message
-            stage = "init_process_group" if cause == "port-in-use" else "startup"
+            if cause == "port-in-use":
+                stage = "init_process_group"
+            else:
+                stage = "startup"
             verdicts.append(finding(state, "failed", cause, [], message, stage=stage))
     for index, ending in state.lost_nodes.items():
         if ending.kind == "signal":

@@ -1,6 +1,6 @@
 """Collectives that pair up although their arguments differ."""
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from itertools import pairwise, takewhile
 from math import prod
 
@@ -19,7 +19,9 @@ _TRAINING = ("DDP", "backward", "FSDP")  # the origins of the calls that every s
 def _layout(call: Collective) -> Hashable:
     """A flat tensor pairs well with any shape of its size, and so does an extra axis of 1."""
     squeezed = tuple(tuple(n for n in shape if n != 1) for shape in call.shapes)
-    return squeezed if any(len(shape) > 1 for shape in squeezed) else None
+    if any(len(shape) > 1 for shape in squeezed):
+        return squeezed
+    return None
 
 
 # In order of gravity. None means that a call does not say.
@@ -69,9 +71,12 @@ def mismatch_verdict(state: RunState, pairing: Pairing, outcome: Outcome) -> Ver
     assert aspect is not None
     # A user's all_reduce against DDP's own differs in size, but is really another collective.
     strayed = aspect == "op" or len({call.origin for call in pairing.values()}) > 1
-    sides = fold(
-        {r: (c.op, c.origin) if strayed else _ASPECTS[aspect](c) for r, c in pairing.items()}
-    )
+    if strayed:
+        sides: Mapping[Hashable, list[int]] = fold(
+            {r: (c.op, c.origin) for r, c in pairing.items()}
+        )
+    else:
+        sides = fold({r: _ASPECTS[aspect](c) for r, c in pairing.items()})
     culprits = odd_ones(state, [(ranks, pairing[ranks[0]]) for ranks in sides.values()])
     call = pairing[culprits[0]]
     evidence = [
@@ -137,7 +142,9 @@ def _in_full(state: RunState, call: Collective) -> str:
     if call.peer is not None and call.op not in ("send", "recv"):
         details.append(f"root {call.peer}")
     described = " ".join(filter(None, details))
-    return describe_call(state, call) + (f": {described}" if described else "")
+    if not described:
+        return describe_call(state, call)
+    return f"{describe_call(state, call)}: {described}"
 
 
 def odd_ones(state: RunState, sides: Sequence[Side]) -> list[int]:
@@ -156,4 +163,4 @@ def _normality(rank: RankState, call: Collective) -> tuple[int, ...]:
         (a.where, b.where) == (earlier[-1].where, call.where) for a, b in pairwise(earlier)
     )
     trains = bool(same_line) and call.origin in _TRAINING
-    return bool(same_line) + repeats, not call.guarded, follows, trains
+    return repeats, bool(same_line), not call.guarded, follows, trains

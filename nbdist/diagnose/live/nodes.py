@@ -25,8 +25,12 @@ def name_nodes(state: RunState, nodes: Iterable[int]) -> str:
     """Write `node 1 (gpu-b)` or `nodes 0-5, 7`."""
     indices = sorted(nodes)
     hosts = [state.nodes[index].host for index in indices if index in state.nodes]
-    named = f" ({', '.join(hosts)})" if 0 < len(hosts) <= 3 else ""
-    return f"node{'s' * (len(indices) != 1)} {rank_list(indices)}{named}"
+    named = ""
+    if 0 < len(hosts) <= 3:
+        named = f" ({', '.join(hosts)})"
+    if len(indices) == 1:
+        return f"node {rank_list(indices)}{named}"
+    return f"nodes {rank_list(indices)}{named}"
 
 
 def _ranks_on(state: RunState, nodes: Iterable[int]) -> list[int]:
@@ -85,19 +89,24 @@ def _lost(state: RunState) -> Verdict | None:
         node: state.lost_nodes[node].detail for node in {state.ranks[rank].node for rank in ranks}
     }
     reasons = fold(nodes)
-    why = f": {next(iter(reasons))}" if len(reasons) == 1 else ""
-    evidence = [f"{name_nodes(state, lost)}: {reason}" for reason, lost in reasons.items()]
+    why = ""
+    if len(reasons) == 1:
+        why = f": {next(iter(reasons))}"
+    evidence = []
+    if not why:
+        evidence = [f"{name_nodes(state, lost)}: {reason}" for reason, lost in reasons.items()]
+    evidence += [describe_wait(state, wait) for wait in state.waits[:4]]
+    verb = "is" if len(nodes) == 1 else "are"
     return finding(
         state,
         "failed",
         "external-signal",
         ranks,
-        f"{name_nodes(state, nodes)}, with {name_ranks(ranks)}, "
-        f"{'is' if len(nodes) == 1 else 'are'} lost{why}.",
-        evidence=[*evidence * (not why), *(describe_wait(state, w) for w in state.waits[:4])],
+        f"{name_nodes(state, nodes)}, with {name_ranks(ranks)}, {verb} lost{why}.",
+        evidence=evidence,
         fixes=[
             "Check that machine and its network, and read what its node printed last. "
-            "A node that is only cut off takes its place again once it gets through."
+            "A node that only lost its connection joins again when the network is back."
         ],
     )
 
@@ -120,7 +129,10 @@ def _never_came(state: RunState, muster: Muster) -> Verdict | None:
 
 
 def _roll(state: RunState, muster: Muster) -> list[str]:
-    joined = f"Joined: {name_nodes(state, state.nodes)}" if state.nodes else "No node has joined"
+    if state.nodes:
+        joined = f"Joined: {name_nodes(state, state.nodes)}"
+    else:
+        joined = "No node has joined"
     return [joined, f"The notebook listens at {muster.address}"]
 
 
@@ -150,13 +162,16 @@ def _cut_off(state: RunState) -> Verdict | None:
     involved = [node for link in links for node in link[:2]]
     most = max(map(involved.count, involved))
     nodes = {node for node in involved if involved.count(node) == most}
-    whom = "each other" if len(nodes) > 1 else "the other nodes"
+    if len(nodes) > 1:
+        whom = "each other"
+    else:
+        whom = "the other nodes"
     return finding(
         state,
         "hung",
         "nccl-transport",
         _ranks_on(state, nodes),
-        f"{name_nodes(state, nodes)} cannot reach {whom}, though the notebook hears them all.",
+        f"{name_nodes(state, nodes)} cannot reach {whom}, although all of them reach the notebook.",
         evidence=[
             sentence(f"{name_nodes(state, [a])} gets no acknowledgement from {address} (node {b})")
             for a, b, address in links[:8]
@@ -213,7 +228,9 @@ def difference_verdict(state: RunState) -> Verdict | None:
     for name in grave:
         values = {node: value for value, nodes in differences[name].items() for node in nodes}
         odd.update(minority(values, tie_break=lambda node: (-node,)) or ())
-    fixes = ["Copy the same script to every machine."] if grave == [SCRIPT] else []
+    fixes = []
+    if grave == [SCRIPT]:
+        fixes = ["Copy the same script to every machine."]
     return finding(
         state,
         "suspect",

@@ -13,7 +13,9 @@ def standstill_verdict(state: RunState, hang_timeout: float | None) -> Verdict |
 
 
 def _stood(state: RunState, rank: RankState) -> float:
-    return 0.0 if rank.blocked_since is None else state.now - rank.blocked_since
+    if rank.blocked_since is None:
+        return 0.0
+    return state.now - rank.blocked_since
 
 
 def _limit(state: RunState, group: str, hang_timeout: float | None) -> float:
@@ -92,7 +94,7 @@ def _stuck(state: RunState, hang_timeout: float | None) -> Verdict | None:
         "hung",
         "rendezvous-failed" if joining else "insufficient-evidence",
         [],
-        f"Every rank has joined {describe_call(state, call)}, yet none of them gets any further.",
+        f"Every rank has joined {describe_call(state, call)}, but none of them makes progress.",
         evidence=whereabouts(state, range(len(state.ranks))),
         confidence="likely" if joining else "unknown",
         where=call.where,

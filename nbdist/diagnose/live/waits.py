@@ -43,7 +43,7 @@ def find_waits(state: RunState) -> list[Wait]:
 
 
 def _seconds_waited(state: RunState, wait: Wait, waits: list[Wait]) -> float:
-    """Since the call was made, less the time for which a rank that it depends on was at rest."""
+    """Since the call was made, less the time for which a rank that it depends on was paused."""
     since = min(state.ranks[rank].last_call_at for rank in wait.ranks)
     involved = {*wait.ranks, *wait.missing}
     for other in waits[:MOST_WAITS_FOLLOWED]:
@@ -85,7 +85,9 @@ class _Progress:
         key = (call.group, call.seq)
         if key not in self._missing:
             group, own = self._state.groups.get(call.group), lane(call)
-            members = [member for member in group.ranks if member in self._started] if group else []
+            members = []
+            if group:
+                members = [member for member in group.ranks if member in self._started]
             behind = (m for m in members if self._started[m].get(own, 0) < call.seq)
             self._missing[key] = tuple(behind)
         return self._missing[key]
@@ -93,15 +95,19 @@ class _Progress:
     def _missing_peer(self, rank: int, call: Collective) -> tuple[int, ...]:
         if call.peer is None or call.peer not in self._started:
             return ()
-        sender, receiver = (rank, call.peer) if call.op == "send" else (call.peer, rank)
+        if call.op == "send":
+            sender, receiver = rank, call.peer
+        else:
+            sender, receiver = call.peer, rank
         if (call.group, "recv", None, call.tag) in self._started[receiver]:
             return ()  # it also receives from any rank, so the counts do not say who is missing
-        theirs = (
-            (call.group, "recv", sender) if call.op == "send" else (call.group, "send", receiver)
-        )
-        return (
-            (call.peer,) if self._started[call.peer].get((*theirs, call.tag), 0) < call.seq else ()
-        )
+        if call.op == "send":
+            theirs = (call.group, "recv", sender)
+        else:
+            theirs = (call.group, "send", receiver)
+        if self._started[call.peer].get((*theirs, call.tag), 0) < call.seq:
+            return (call.peer,)
+        return ()
 
     def outstanding(self, rank: RankState) -> Iterator[Unmet]:
         """The oldest call in each lane that some peer has not joined."""

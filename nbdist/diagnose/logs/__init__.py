@@ -49,7 +49,10 @@ def explain(*files: Source, text: str | None = None) -> Verdict:
         raise NbdistError(
             "The log is empty: capture standard error too, as in `COMMAND > train.log 2>&1`."
         )
-    runs = split_runs(logs[0]) if len(logs) == 1 else [[line for log in logs for line in log]]
+    if len(logs) == 1:
+        runs = split_runs(logs[0])
+    else:
+        runs = [[line for log in logs for line in log]]
     return _combined(_verdicts(runs, name_sources=len(logs) > 1))
 
 
@@ -82,7 +85,9 @@ def _verdicts(runs: Iterable[list[Line]], *, name_sources: bool) -> list[Verdict
     for lines in runs:
         evidence = Evidence(lines)
         for finding in judge(evidence):
-            error = finding.words.partition("\n")[0] if finding.cause == "user-error" else None
+            error = None
+            if finding.cause == "user-error":
+                error = finding.words.partition("\n")[0]
             if (finding.cause, error) not in distinct:
                 distinct[finding.cause, error] = tell(finding, evidence, name_sources=name_sources)
     return list(distinct.values())

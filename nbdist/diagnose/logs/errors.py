@@ -119,7 +119,9 @@ def judge_stack(frames: list[Frame]) -> str | None:
     """The cause of an error that was cut off, if it arose where little else goes wrong."""
     if passes_through(frames[-1:], _BUILDING):
         return "extension-build-failed"
-    return "unused-parameters" if frames and "._rebuild_buckets()" in frames[-1].code else None
+    if frames and "._rebuild_buckets()" in frames[-1].code:
+        return "unused-parameters"
+    return None
 
 
 def _by_circumstances(raised: Raised, text: str) -> str | None:

@@ -78,15 +78,22 @@ def _summary(log: Log) -> Iterator[Exit]:
 
 
 def _reports(log: Log) -> Iterator[Exit]:
-    summarised = bool(log.saying("Root Cause (first observed failure) … (local_rank: #) exitcode"))
-    for pattern in _BY_LAUNCHERS if summarised else (_TORCHRUN, *_BY_LAUNCHERS, *_FRAGMENTS):
+    patterns = [_TORCHRUN, *_BY_LAUNCHERS, *_FRAGMENTS]
+    if log.saying("Root Cause (first observed failure) … (local_rank: #) exitcode"):
+        patterns = list(_BY_LAUNCHERS)
+    for pattern in patterns:
         for index, match in log.matches(pattern):
             found = {name for name, value in match.groupdict().items() if value}
-            rank = log.number(match, "rank") if "rank" in found else None
+            rank = None
+            if "rank" in found:
+                rank = log.number(match, "rank")
             if "name" in found:
                 code = -_BY_NAME[match["name"]]
             else:
-                code = log.number(match, "code") if "code" in found else -int(match["signal"])
+                if "code" in found:
+                    code = log.number(match, "code")
+                else:
+                    code = -int(match["signal"])
             yield Exit(index, rank, _from_shell(code), True)
 
 

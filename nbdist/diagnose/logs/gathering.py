@@ -85,7 +85,9 @@ def _judge_chain(last: Raised, evidence: Evidence) -> Finding:
     elif plain and not is_messenger(chain[0]) and not _echoes(last, evidence):
         finding = plain[-1]
     else:
-        return findings[-1] if findings[-1].cause == UNKNOWN else findings[0]
+        if findings[-1].cause == UNKNOWN:
+            return findings[-1]
+        return findings[0]
     if finding is not findings[-1] and not is_messenger(last):
         finding.frames = [*last.frames, *finding.frames]
     return finding
@@ -98,8 +100,9 @@ def _echoes(raised: Raised, evidence: Evidence) -> bool:
 def _judge(raised: Raised, evidence: Evidence) -> Finding:
     seen = [sighting for index in raised.lines for sighting in evidence.sightings.get(index, [])]
     sighting = strongest(seen)
-    if sighting and sighting.cause.id in AFTERMATH and _echoes(raised, evidence):
-        sighting = sighting if _overrides_echo(sighting) else None
+    echoed = sighting and sighting.cause.id in AFTERMATH and _echoes(raised, evidence)
+    if sighting and echoed and not _overrides_echo(sighting):
+        sighting = None
     if sighting:
         finding = _from_sighting(sighting, evidence)
         if finding.cause not in AFTERMATH and finding.standing == Standing.ERROR:
@@ -143,7 +146,10 @@ def _from_sighting(sighting: Sighting, evidence: Evidence) -> Finding:
 
 def _from_loose_lines(evidence: Evidence) -> Iterator[Finding]:
     for index, seen in evidence.sightings.items():
-        sighting = None if evidence.in_message(index) else strongest(seen)
+        if evidence.in_message(index):
+            sighting = None
+        else:
+            sighting = strongest(seen)
         yield from (_from_sighting(clue, evidence) for clue in seen if clue.sign.strength == "clue")
         if sighting:
             finding = _from_sighting(sighting, evidence)
@@ -183,14 +189,18 @@ def _loose_standing(finding: Finding, sighting: Sighting, evidence: Evidence) ->
         finding.proven = False
         return Standing.WARNING
     if line.warning and "NCCL WARN" not in line.text and finding.cause != "external-signal":
-        return Standing.CLUE if recoverable else Standing.WARNING
+        if recoverable:
+            return Standing.CLUE
+        return Standing.WARNING
     if finding.cause == "version-mismatch" and evidence.progress.busy > finding.index:
         finding.proven = False
         return Standing.WARNING
     if finding.proven and finding.cause not in AFTERMATH:
         return Standing.SPECIFIC
     fatal = finding.proven or finding.cause in AFTERMATH - {"nccl-transport"}
-    return finding.standing if fatal else max(finding.standing, Standing.LOOSE)
+    if fatal:
+        return finding.standing
+    return max(finding.standing, Standing.LOOSE)
 
 
 def _leaves_it_on_the_cpu(finding: Finding, line: Line) -> bool:
@@ -239,5 +249,8 @@ def _unexplained(evidence: Evidence) -> Iterator[Finding]:
     if (cut := evidence.tracebacks.unfinished) and not outlived(cut[0], evidence, catchable=True):
         index, frames = cut
         cause = judge_stack(frames)
-        standing = Standing.VAGUE if cause else Standing.UNEXPLAINED
+        if cause:
+            standing = Standing.VAGUE
+        else:
+            standing = Standing.UNEXPLAINED
         yield Finding(cause or UNKNOWN, standing, [index], frames=frames)

@@ -115,7 +115,10 @@ def _merged(lead: Finding, first: Finding, findings: list[Finding], evidence: Ev
         kin = [finding for finding in kin if finding.words[:20] == lead.words[:20]]
     failed = [finding for finding in kin if finding.standing <= max(first.standing, Standing.LOOSE)]
     proof = next((f for f in failed if f.proven and f.cause == lead.cause), lead)
-    ranks = lead.ranks if lead.ranks is not None else _culprits(lead, failed, findings, evidence)
+    if lead.ranks is not None:
+        ranks = lead.ranks
+    else:
+        ranks = _culprits(lead, failed, findings, evidence)
     framed = [finding for finding in (first, *failed) if finding.frames]
     own = [finding for finding in framed if finding.rank is None or [finding.rank] == ranks[:1]]
     clues = [f.index for f in kin if f.standing == Standing.CLUE and f.cause != UNKNOWN]

@@ -85,13 +85,16 @@ def _decoded(lines: Iterable[Numbered]) -> Iterator[Numbered]:
         if ("\\" in text and _ESCAPED.search(text)) or text.startswith('{"'):
             text = _ESCAPE.sub(_unescape, _JSON_WRAPPER.sub("", _without_json_end(text)))
         text = _ENTITY.sub(lambda entity: html.unescape(entity[0]), _ANSI.sub("", text))
-        text = _LINK.sub(r"\1", text) if "](" in text else text
+        if "](" in text:
+            text = _LINK.sub(r"\1", text)
         text = _INVISIBLE.sub("", text).replace("\xa0", " ")
         yield from ((number, part) for part in re.split(r"[\r\n]|<br ?/?>", text) if part.strip())
 
 
 def _without_json_end(text: str) -> str:
-    end = _JSON_END.search(text, max(0, len(text) - 320)) if _JSON_WRAPPER.match(text) else None
+    end = None
+    if _JSON_WRAPPER.match(text):
+        end = _JSON_END.search(text, max(0, len(text) - 320))
     return text[: end.start()] if end else text
 
 

@@ -37,7 +37,10 @@ def weigh_memory(finding: Finding, evidence: Evidence) -> None:
 def _blame(finding: Finding, usage: Usage) -> None:
     share = usage.others / usage.total
     would_fit = usage.own + usage.wanted < usage.total
-    who = "The process" if finding.rank is None else f"Rank {finding.rank}"
+    if finding.rank is None:
+        who = "The process"
+    else:
+        who = f"Rank {finding.rank}"
     held = f"{size(usage.others)} of {usage.gpu}'s {size(usage.total)}"
     finding.notes.append(
         f"{usage.gpu} has {size(usage.total)}: about {size(usage.own)} for this process, "
@@ -82,5 +85,8 @@ def _usage(text: str) -> Usage | None:
     said = parse_allocator_error(text)
     if said.wanted is None or not said.total or said.free is None or said.own is None:
         return None
-    gpu = "the GPU" if said.gpu is None else f"GPU {said.gpu}"
+    if said.gpu is None:
+        gpu = "the GPU"
+    else:
+        gpu = f"GPU {said.gpu}"
     return Usage(gpu, said.wanted, said.total, said.free, said.own)

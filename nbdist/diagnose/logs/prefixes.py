@@ -68,7 +68,9 @@ def _rank(found: dict[str, str], rest: str) -> int | None:
         return int(named[1] or named[2])
     if named := _RANK_OF_PROCESS.search(found.get("process", "")):
         return int(named[1])
-    return int(found["local"]) if "local" in found else None
+    if "local" in found:
+        return int(found["local"])
+    return None
 
 
 def _first(found: dict[str, str], *names: str) -> str | None:

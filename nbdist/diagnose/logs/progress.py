@@ -57,7 +57,10 @@ def find_progress(log: Log, code: set[int]) -> Progress:
             non_finite.clear()
         if norm := _NORM.search(line.text):
             steps.append(index)
-            bad_norms = [*bad_norms[:_SKIPPED_STEPS], index] if norm[1].isalpha() else []
+            if norm[1].isalpha():
+                bad_norms = [*bad_norms[:_SKIPPED_STEPS], index]
+            else:
+                bad_norms = []
     if len(bad_norms) > _SKIPPED_STEPS:
         non_finite = sorted({*non_finite, *bad_norms})
     finished = [index for index in log.saying(*_FINISHED) if index not in code]

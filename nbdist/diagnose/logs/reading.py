@@ -64,7 +64,9 @@ def _unpacked(stream: IO[bytes], name: str) -> Iterator[bytes]:
         raise NbdistError(f"{name} is a binary archive: unpack it and name the log files in it.")
     if head.startswith(b"\x1f\x8b"):
         return _measured(blocks, lambda packed: gzip.GzipFile(fileobj=packed, mode="rb"), name)
-    return _measured(blocks, lzma.LZMAFile, name) if head.startswith(b"\xfd7zXZ") else blocks
+    if head.startswith(b"\xfd7zXZ"):
+        return _measured(blocks, lzma.LZMAFile, name)
+    return blocks
 
 
 def _measured(

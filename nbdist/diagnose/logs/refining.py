@@ -72,7 +72,7 @@ def _weigh_parameter_counts(finding: Finding, evidence: Evidence) -> None:
     if counted_none and (waits := evidence.saying("Watchdog caught collective operation timeout")):
         finding.cause = "collective-timeout"
         finding.lines, finding.offset, finding.words = [waits[0], *finding.lines], None, ""
-        finding.notes.append("The count of 0 parameters is what an aborted exchange leaves.")
+        finding.notes.append("The count of 0 parameters comes from an aborted collective.")
         weigh_timeout(finding, evidence)
     elif not counted_none:
         counts: dict[int, int] = {}

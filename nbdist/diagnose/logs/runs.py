@@ -16,7 +16,7 @@ _MOST_RUNS = 20
 
 
 def split_runs(lines: list[Line]) -> list[list[Line]]:
-    """A run begins at a launch after a failure, or at a failure after a launcher's last words."""
+    """A run begins at a launch after a failure, or at a failure after a launcher's final report."""
     runs: list[list[Line]] = [[]]
     failed = ended = False
     for index, line in enumerate(lines):

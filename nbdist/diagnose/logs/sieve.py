@@ -156,7 +156,7 @@ def _page_end(data: bytes, start: int) -> int:
 
 
 def _passages(pieces: list[Piece]) -> list[Passage]:
-    """Put neighbours together again. A piece inside another is dropped."""
+    """Join adjacent pieces again. A piece inside another is dropped."""
     stretches: list[list[Piece]] = []
     end = -1
     for piece in sorted(pieces, key=lambda piece: (piece.offset, -len(piece.data))):

@@ -32,7 +32,10 @@ def find_stage(finding: Finding, evidence: Evidence) -> str | None:
     trained = evidence.progress.trained_before(finding.index) or _COUNTED.search(finding.words)
     if trained or usual == "training":
         return "training"
-    nearby = [] if is_whole(frames) else _nearby_frames(finding, evidence)
+    if is_whole(frames):
+        nearby = []
+    else:
+        nearby = _nearby_frames(finding, evidence)
     shown = _match(frames, STEP) or _match(nearby, (*SET_UP, *STEP))
     shown = shown or _called([*frames, *nearby], _line_above(finding, evidence))
     if shown:
@@ -47,14 +50,16 @@ def _match(frames: list[Frame], rules: tuple[tuple[str, str], ...]) -> str | Non
 
 
 def _nearby_frames(finding: Finding, evidence: Evidence) -> list[Frame]:
-    """Ranks that fail alike print alike, so one's stack can stand in for another's."""
+    """Ranks that fail in the same way print the same stack, so any of them can be used."""
     frames = evidence.tracebacks.frames
     return [frame for index, frame in frames if abs(index - finding.index) < _NEARBY]
 
 
 def _line_above(finding: Finding, evidence: Evidence) -> str:
     above = evidence.log.lines[max(0, finding.index - 2) : finding.index]
-    return "" if finding.frames else " ".join(line.text[:300] for line in above)
+    if finding.frames:
+        return ""
+    return " ".join(line.text[:300] for line in above)
 
 
 def _called(frames: list[Frame], more_code: str) -> str | None:
@@ -68,7 +73,9 @@ def _by_milestones(finding: Finding, evidence: Evidence) -> str | None:
             return stage
     for line in reversed(evidence.log.lines[: finding.index]):
         if loading := _LOADING.search(line.text):
-            return "after_model_load" if loading[1] == "100" else "model_load"
+            if loading[1] == "100":
+                return "after_model_load"
+            return "model_load"
     return None
 
 
@@ -80,4 +87,6 @@ def _at_the_start(finding: Finding, evidence: Evidence, usual: str | None) -> st
     if not early and not is_whole(finding.frames):
         return None
     grouped = any(line.grouped for line in evidence.log.lines) or evidence.saying(*_GROUPED)
-    return "after_init_process_group" if grouped else "startup"
+    if grouped:
+        return "after_init_process_group"
+    return "startup"

@@ -57,7 +57,9 @@ def parse_frame(text: str) -> tuple[Frame, str] | None:
 
 def parse_exception(text: str, *, expected: bool = False) -> tuple[str, str] | None:
     """The type and message. Where one is `expected`, its name need not end in `Error`."""
-    match = _EXCEPTION.match(text) or (_ANY_EXCEPTION.match(text) if expected else None)
+    match = _EXCEPTION.match(text)
+    if match is None and expected:
+        match = _ANY_EXCEPTION.match(text)
     if match is None or match["type"].endswith("Warning"):
         return None
     return match["type"], match["message"] or ""

@@ -51,21 +51,30 @@ def _confidence(finding: Finding) -> Confidence:
 def _summary(finding: Finding) -> str:
     if finding.summary:
         return finding.summary
-    who = sentence(name_ranks(finding.ranks)) if finding.ranks else "The run"
+    if finding.ranks:
+        who = sentence(name_ranks(finding.ranks))
+    else:
+        who = "The run"
     if finding.cause == "user-error":
         words = mask_text(finding.words.partition("\n")[0][:2000])
         return f"{who} raised {clip(words, _SUMMARY_WIDTH)}"
     explanation = CAUSES[finding.cause].explanation
     if finding.cause == UNKNOWN:
         return f"{who} {finding.ending or 'failed'}, and the log does not say why."
-    what = f"{who} {finding.ending or 'failed'}. " if finding.ranks or finding.ending else ""
-    return f"{what}{'' if finding.proven else 'Most likely: '}{explanation}"
+    what = ""
+    if finding.ranks or finding.ending:
+        what = f"{who} {finding.ending or 'failed'}. "
+    if finding.proven:
+        return f"{what}{explanation}"
+    return f"{what}Most likely: {explanation}"
 
 
 def _outcome(finding: Finding, evidence: Evidence) -> Outcome:
     outcome = finding.outcome or CAUSES[finding.cause].outcome
     ended = finding.words or evidence.exits or evidence.tracebacks.unfinished
-    return "failed" if outcome == "suspect" and ended else outcome
+    if outcome == "suspect" and ended:
+        return "failed"
+    return outcome
 
 
 def _quote(index: int, finding: Finding, evidence: Evidence, name_source: bool) -> str:
@@ -76,10 +85,20 @@ def _quote(index: int, finding: Finding, evidence: Evidence, name_source: bool) 
     # Mask before cutting: a cut could part a secret from the name that marks it.
     window = max(0, start - 2000)
     text = mask_text(line.text[window : start + 2000])
-    skip = max(0, start - window - _LEAD_IN) if start > _QUOTE_WIDTH - _LEAD_IN else 0
-    where = f"{line.source}:{line.number}" if name_source else f"line {line.number}"
-    who = f" (rank {line.rank})" if line.rank is not None else ""
-    return f"{where}{who}: {'…' * bool(skip)}{clip(text[skip:], _QUOTE_WIDTH)}"
+    skip = 0
+    if start > _QUOTE_WIDTH - _LEAD_IN:
+        skip = max(0, start - window - _LEAD_IN)
+    if name_source:
+        where = f"{line.source}:{line.number}"
+    else:
+        where = f"line {line.number}"
+    who = ""
+    if line.rank is not None:
+        who = f" (rank {line.rank})"
+    quoted = clip(text[skip:], _QUOTE_WIDTH)
+    if skip:
+        quoted = f"…{quoted}"
+    return f"{where}{who}: {quoted}"
 
 
 def _victims(culprits: list[int], evidence: Evidence) -> list[str]:

@@ -30,8 +30,14 @@ class Wait:
     size: int | None
 
     def __str__(self) -> str:
-        number = f" #{self.seq}" if self.seq is not None else ""
-        elements = f" of {self.size} element{'s' * (self.size != 1)}" if self.size else ""
+        number = ""
+        if self.seq is not None:
+            number = f" #{self.seq}"
+        elements = ""
+        if self.size == 1:
+            elements = " of 1 element"
+        elif self.size:
+            elements = f" of {self.size} elements"
         return f"{self.op.upper()}{number}{elements}"
 
 
@@ -118,9 +124,9 @@ def _absent(evidence: Evidence, waiting: set[int]) -> list[int]:
     reporters = waiting | busy | {log.lines[index].rank for index in gloo}
     silent = _world(evidence) - reporters
     # When most ranks are silent, the paste is incomplete.
-    return (
-        sorted(silent) if len(silent) <= max(1, len(reporters) // 3) and reporters - {None} else []
-    )
+    if len(silent) <= max(1, len(reporters) // 3) and reporters - {None}:
+        return sorted(silent)
+    return []
 
 
 def _world(evidence: Evidence) -> set[int]:
@@ -131,4 +137,7 @@ def _world(evidence: Evidence) -> set[int]:
     ended = re.findall(r"sendingprocess(\d+)closingsignal", log.squashed)
     failed = {exit.rank for exit in evidence.exits if exit.rank is not None}
     highest = max((rank for rank in seen if rank is not None), default=-1)
-    return set(range(max(highest + 1, len(set(ended)) + bool(failed), *sizes)))
+    reported = len(set(ended))
+    if failed:
+        reported += 1
+    return set(range(max(highest + 1, reported, *sizes)))

@@ -79,7 +79,9 @@ class Tracebacks:
     def unfinished(self) -> tuple[int, list[Frame]] | None:
         """The last line and the frames of a traceback that was cut off before its exception."""
         cut = [w.frames for w in self._writers.values() if w.frames and not w.survives]
-        return (max(self.code), cut[0]) if cut else None
+        if not cut:
+            return None
+        return (max(self.code), cut[0])
 
     def is_garbled(self, raised: Raised) -> bool:
         """Whether another rank's output came between the type and its message.
@@ -115,7 +117,9 @@ class Tracebacks:
 
     def _start(self, line: Line, writer: _Writer) -> None:
         writer.innermost_first, writer.headed = "first)" in line.text, True
-        reraised = writer.last if writer.open and _RERAISED.search(writer.open.text) else None
+        reraised = None
+        if writer.open and _RERAISED.search(writer.open.text):
+            reraised = writer.last
         if writer.open and not writer.open.message and not writer.open.frames:
             self.raised.remove(writer.open)  # IPython's heading names the type
         elif (
@@ -160,11 +164,15 @@ class Tracebacks:
         if line.embedded and not message:  # `except ValueError:` in a listing
             self.code.add(index)
             return
-        frames = writer.frames if writer.idle <= _PATIENCE else []
+        frames = []
+        if writer.idle <= _PATIENCE:
+            frames = writer.frames
         if not frames and name.startswith("nccl") and writer.open:
             self._add_to_message(index, line, writer, writer.open)
             return
-        rank = line.rank if line.rank is not None else writer.rank
+        rank = line.rank
+        if rank is None:
+            rank = writer.rank
         context = writer.last if writer.chained else None
         survived = writer.survives or bool(context and context.survived)
         survived = survived or (line.warning and not frames)

@@ -86,7 +86,9 @@ _RULES = (
 def cause_of_error(text: str) -> str | None:
     """The cause that an error's `Type: message` speaks of."""
     complaint = _COMPLAINT.match(text)
-    return cause_of_message(text[complaint.end() :]) if complaint else None
+    if not complaint:
+        return None
+    return cause_of_message(text[complaint.end() :])
 
 
 def cause_of_message(text: str) -> str | None:

@@ -25,7 +25,9 @@ def unwrap(lines: list[Numbered]) -> Iterator[Numbered]:
     parts: list[str] = []
     first = gap = 0
     for number, text in lines:
-        rest = _continuation(parts, text) if parts and width and gap in (0, 1) else None
+        rest = None
+        if parts and width and gap in (0, 1):
+            rest = _continuation(parts, text)
         if rest is not None:
             parts.append(" " * gap + rest)  # a trailing space may have been trimmed
         else:
@@ -38,7 +40,7 @@ def unwrap(lines: list[Numbered]) -> Iterator[Numbered]:
 
 
 def _width(texts: list[str]) -> int:
-    """The length at which lines pile up, with next to none beyond it. 0 if there is none."""
+    """The length that many lines have, with almost none longer. 0 if there is none."""
     # Lines that differ only in their figures have one length by design.
     shapes = {(len(text), text.translate(_NO_FIGURES)) for text in texts if not _RULE.search(text)}
     lengths = Counter(length for length, _ in shapes)
@@ -63,7 +65,8 @@ def _continuation(parts: list[str], text: str) -> str | None:
             not shared and (label.level or len(prefix) > 12)
         ):
             return None
-        rest = rest if shared else text
+        if not shared:
+            rest = text
     alike = rest[:16].translate(_NO_FIGURES) == peel(start)[1][:16].translate(_NO_FIGURES)
     if alike or _FRESH_START.match(rest) or TRACEBACK_START.match(rest):
         return None

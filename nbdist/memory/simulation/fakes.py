@@ -57,7 +57,9 @@ class MostlyFake(TorchDispatchMode):
                 result = func(*args, **kwargs)
         except NEEDS_DATA:
             return func(*args, **kwargs)
-        return func(*args, **kwargs) if all(map(_stays_real, tensors_in(result))) else result
+        if all(map(_stays_real, tensors_in(result))):
+            return func(*args, **kwargs)
+        return result
 
 
 def _stays_real(tensor: torch.Tensor) -> bool:
@@ -83,4 +85,6 @@ def _fused_dropout(
     input: torch.Tensor, p: float = 0.5, training: bool = True, inplace: bool = False
 ) -> torch.Tensor:
     """A GPU keeps a mask of booleans, a CPU one of floats."""
-    return torch.native_dropout(input, p, True)[0] if training and p > 0 else input
+    if training and p > 0:
+        return torch.native_dropout(input, p, True)[0]
+    return input

@@ -55,7 +55,7 @@ class Ledger(TorchDispatchMode):
             yield
 
     def label(self, part: str, tensors: Iterable[torch.Tensor]) -> None:
-        """Name these tensors' part, for the whole of their lives."""
+        """Name these tensors' part, until they are freed."""
         for tensor in tensors:
             self._entry(local(tensor).untyped_storage()).part = part
 
@@ -72,7 +72,8 @@ class Ledger(TorchDispatchMode):
     def _entry(self, storage: torch.UntypedStorage) -> Entry:
         key = id(storage)
         if key not in self._entries:
-            self._entries[key] = Entry("activations" if self.phase == "forward" else "temporaries")
+            part = "activations" if self.phase == "forward" else "temporaries"
+            self._entries[key] = Entry(part)
             weakref.finalize(storage, lambda: self._resize(self._entries.pop(key), 0))
         self._resize(self._entries[key], storage.nbytes())
         return self._entries[key]
@@ -85,4 +86,6 @@ class Ledger(TorchDispatchMode):
 
 def local(tensor: torch.Tensor) -> torch.Tensor:
     """This rank's part of a tensor."""
-    return tensor._local_tensor if isinstance(tensor, DTensor) else tensor
+    if isinstance(tensor, DTensor):
+        return tensor._local_tensor
+    return tensor

@@ -31,13 +31,18 @@ def build_on_meta(workload: Workload) -> Any:
             ) from error
         if workload.checkpointing:
             _enable_checkpointing(model)
-        return (_add_lora(model, workload) if workload.lora_r else model).train()
+        if workload.lora_r:
+            model = _add_lora(model, workload)
+        return model.train()
 
 
 def head_of(config: Any) -> str:
     """The task, as the ending of an `AutoModelFor...` class."""
     architecture = (config.architectures or [""])[0]
-    usual = "Seq2SeqLM" if config.is_encoder_decoder else "CausalLM"
+    if config.is_encoder_decoder:
+        usual = "Seq2SeqLM"
+    else:
+        usual = "CausalLM"
     return next((head for head in HEADS if architecture.endswith(head)), usual)
 
 
@@ -47,7 +52,10 @@ def make_batch(config: Any, workload: Workload) -> dict[str, torch.Tensor]:
     if head_of(config) == "SequenceClassification":
         config.pad_token_id = 0
         return {"input_ids": tokens, "labels": torch.zeros(workload.batch_size, dtype=torch.long)}
-    labels = torch.zeros_like(tokens) if head_of(config) == "TokenClassification" else tokens
+    if head_of(config) == "TokenClassification":
+        labels = torch.zeros_like(tokens)
+    else:
+        labels = tokens
     return {"input_ids": tokens, "labels": labels}
 
 

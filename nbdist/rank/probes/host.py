@@ -54,4 +54,7 @@ def port_holder(scene: Scene) -> Iterator[PortHolder]:
     )
     ports = [*map(int, said), *(n for n in ends if type(n) is int and 1024 <= n < 2**16)]
     for port in ports[:1]:
-        yield PortHolder(port, listener_on(port))
+        from nbdist.machine import network  # it imports psutil
+
+        holder = network.port_holder(port)
+        yield PortHolder(port, listener_on(port), holder.pid if holder else None)

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import Any
 from urllib.parse import parse_qsl, urlparse
 
-from nbdist.protocol.evidence import Meeting
+from nbdist.protocol.evidence import AddressSource, Meeting
 from nbdist.protocol.masking import mask_text
 from nbdist.rank.backends import C10D
 from nbdist.rank.frames import describe, user_frame
@@ -43,7 +43,7 @@ class MeetingProbe(Observer):
         if given.get("store") is not None or url.scheme not in ("env", "tcp"):
             return Meeting(rank, size, "a store of the script's own", where=where)
         if url.scheme == "env":
-            source = "MASTER_ADDR and MASTER_PORT"
+            source: AddressSource = "MASTER_ADDR and MASTER_PORT"
             host, port = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
         else:
             source, host, port = "init_method", url.hostname or "", int(url.port or "")

@@ -1,4 +1,4 @@
-"""Verdicts on ranks that raised or died: who is the culprit, and why.
+"""Verdicts on ranks that raised or died: which rank is the cause, and why.
 
 `blame` finds the culprits, the first of `rules.RULES` that has something to say explains each,
 and `verdicts` folds the explanations that are one.
@@ -36,7 +36,9 @@ def failure_verdict(state: RunState) -> Verdict | None:
     if not state.broken:
         stranded = [rank.rank for rank in state.ranks if rank.busy and rank.noted(Stranded)]
         cases += blame.dead_threads(state, stranded)
-        return verdict_on(state, cases, "hung") if cases else None
+        if not cases:
+            return None
+        return verdict_on(state, cases, "hung")
     if pairing := first_mismatch(state):
         own = [case for case in cases if not _failed_in_transport(case)]
         unwound = any(
@@ -45,7 +47,9 @@ def failure_verdict(state: RunState) -> Verdict | None:
         if not own or not (unwound or own[0] is cases[0]):
             return mismatch_verdict(state, pairing, "failed")
         cases = own
-    return replicas.behind(state, _after_dead_threads(state, cases) if cases else _victims(state))
+    if not cases:
+        return replicas.behind(state, _victims(state))
+    return replicas.behind(state, _after_dead_threads(state, cases))
 
 
 def refined(state: RunState, verdict: Verdict) -> Verdict:
@@ -89,7 +93,9 @@ def suspicions(state: RunState) -> list[Verdict | None]:
 
 def _thread_died(state: RunState) -> Verdict | None:
     cases = list(blame.dead_threads(state, [rank.rank for rank in state.ranks]))
-    return verdict_on(state, cases, "suspect") if cases else None
+    if not cases:
+        return None
+    return verdict_on(state, cases, "suspect")
 
 
 def _failed_in_transport(case: Case) -> bool:
@@ -116,7 +122,9 @@ def _victims(state: RunState) -> Verdict:
         if absent := [rank for rank in wait.missing if rank not in state.broken]:
             return absence_verdict(state, wait, absent, "failed")
     first = state.ranks[state.broken[0]]
-    said = [text_of(first.failure.error)[:300]] if first.failure else []
+    said = []
+    if first.failure:
+        said = [text_of(first.failure.error)[:300]]
     return finding(
         state,
         "failed",

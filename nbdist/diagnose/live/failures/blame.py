@@ -34,7 +34,9 @@ def _own_failure(state: RunState, rank: RankState) -> Case | None:
     aborted = rank.exit is not None and rank.exit.code == -signal.SIGABRT
     if aborted and (case := held_back(state, rank)):
         return case
-    return None if aborted and echoes(death.output) else death
+    if aborted and echoes(death.output):
+        return None
+    return death
 
 
 def _raised(
@@ -101,7 +103,7 @@ def _left_with_error(state: RunState, rank: RankState) -> Case | None:
 
 
 def swallowed(state: RunState, ranks: list[int]) -> Iterator[Case]:
-    """The ranks that gave up after an error, and have met their peers in no collective since."""
+    """The ranks that stopped after an error, and have completed no collective since."""
     for rank in (state.ranks[index] for index in ranks):
         note = caught_alone(state, rank)
         if note is None or not note.gives_up:

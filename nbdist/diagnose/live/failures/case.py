@@ -30,21 +30,29 @@ class Case:
 
     @property
     def text(self) -> str:
-        return "" if self.error is None else text_of(self.error)
+        if self.error is None:
+            return ""
+        return text_of(self.error)
 
     @property
     def headline(self) -> str:
         """The first line of `Type: message`."""
         line = self.text.strip().partition("\n")[0].removesuffix(":")
-        return line if len(line) <= 300 else line[:300] + "…"
+        if len(line) <= 300:
+            return line
+        return line[:300] + "…"
 
     @property
     def frames(self) -> tuple[Frame, ...]:
-        return () if self.error is None else self.error.frames
+        if self.error is None:
+            return ()
+        return self.error.frames
 
     @property
     def where(self) -> Frame | None:
-        return self.rank.where if self.error is None else innermost_user_frame(self.frames)
+        if self.error is None:
+            return self.rank.where
+        return innermost_user_frame(self.frames)
 
     @property
     def output(self) -> str:
@@ -53,7 +61,9 @@ class Case:
 
     @property
     def framework(self) -> Framework:
-        return "trainer" if self.passes("/transformers/trainer.py") else "torch"
+        if self.passes("/transformers/trainer.py"):
+            return "trainer"
+        return "torch"
 
     @property
     def sharded(self) -> bool:
@@ -109,5 +119,7 @@ def describe_tensor(tensor: TensorFacts) -> str:
 
 
 def some_names(names: Sequence[str], most: int = 6) -> str:
-    more = f" and {len(names) - most} more" if len(names) > most else ""
+    more = ""
+    if len(names) > most:
+        more = f" and {len(names) - most} more"
     return ", ".join(f"`{name}`" for name in names[:most]) + more

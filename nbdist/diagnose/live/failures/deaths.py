@@ -29,7 +29,9 @@ def hard_death(case: Case) -> Explanation | None:
     if ended.code >= 0:
         return _exit(case, ended.code, said)
     name = signal_name(-ended.code)
-    stack = _stack_lines(ended.stacks[0].frames) if ended.stacks else []
+    stack = []
+    if ended.stacks:
+        stack = _stack_lines(ended.stacks[0].frames)
     if -ended.code in _CRASHES:
         return _crash(case, name, stack)
     if said is not None:
@@ -49,7 +51,7 @@ def _exit(case: Case, code: int, said: Leaving | None) -> Explanation:
     last = [f"Its last output: {line}" for line in case.output.strip().splitlines()[-1:]]
     if said is not None:
         deed = f"called os._exit({code}){at(said.where)}."
-        fixes = ["Mend what led to that call. Raising an exception instead keeps the traceback."]
+        fixes = ["Fix what led to that call. Raising an exception instead keeps the traceback."]
         return Explanation("user-error", deed, last, fixes, where=said.where, kind=said.where)
     deed = f"exited with status {code} from native code."
     if known := recognised(case.output):
@@ -63,11 +65,10 @@ def _crash(case: Case, name: str, stack: list[str]) -> Explanation:
     if known is not None and known.cause != "native-crash" and name == "SIGABRT":
         evidence = [f"It printed: {known.words}", *stack]
         return Explanation(known.cause, deed, evidence, known.fixes, "likely")
-    files = (
-        [frame.file for frame in case.rank.exit.stacks[0].frames]
-        if stack and case.rank.exit
-        else [""]
-    )
+    if stack and case.rank.exit:
+        files = [frame.file for frame in case.rank.exit.stacks[0].frames]
+    else:
+        files = [""]
     bypassed = "/torch/nn/" in files[-1] and not any("/fsdp/" in file for file in files)
     if name == "SIGSEGV" and case.sharded and bypassed:
         evidence = [*stack, "A layer ran outside the wrapper's forward, where its weight is freed"]
@@ -85,10 +86,15 @@ def _crash(case: Case, name: str, stack: list[str]) -> Explanation:
 def _killed(case: Case, oom_kill: str | None) -> Explanation:
     node = case.state.nodes.get(case.rank.node)
     sample, held = node and node.sample, case.rank.resident
-    evidence = [f"It last held {size(held)} of host memory"] if held else []
-    seen = f"; it was last seen{at(case.where)}." if case.where else "."
+    evidence = []
+    if held:
+        evidence = [f"It last held {size(held)} of host memory"]
+    if case.where:
+        seen = f"; it was last seen{at(case.where)}."
+    else:
+        seen = "."
     if oom_kill is not None:
-        deed = f"fell to the kernel's OOM killer{seen}"
+        deed = f"was killed by the kernel's OOM killer{seen}"
         return Explanation("host-oom", deed, [f"SIGKILL, and {oom_kill}", *evidence])
     if sample and sample.host_available < NEARLY_NO_MEMORY * sample.host_total:
         evidence.append(f"{size(sample.host_available)} of {size(sample.host_total)} was free")

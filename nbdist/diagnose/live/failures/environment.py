@@ -54,8 +54,11 @@ def _is_harmful(name: str, sides: Sides) -> bool:
 
 
 def _describe(name: str, sides: Sides) -> str:
-    each = (f"{'unset' if v is None else repr(v)} on {name_ranks(r)}" for v, r in sides.items())
-    return f"{name} is {', '.join(list(each)[:_MAX_SHOWN])}"
+    each = []
+    for value, ranks in sides.items():
+        shown = "unset" if value is None else repr(value)
+        each.append(f"{shown} on {name_ranks(ranks)}")
+    return f"{name} is {', '.join(each[:_MAX_SHOWN])}"
 
 
 def harmful_difference(state: RunState, outcome: Outcome = "suspect") -> Verdict | None:
@@ -74,8 +77,18 @@ def harmful_difference(state: RunState, outcome: Outcome = "suspect") -> Verdict
     if "nccl" in name.lower() and "nccl" not in state.backend:
         evidence.append(f"This run uses {state.backend}; the difference matters once it uses NCCL")
     fix = f"Give every rank the same {name}"
-    how = "with `--env`" if state.abilities.owns_ranks else "with Ray, in `runtime_env`"
-    fix += "." if " " in name else f": set it at launch ({how}), not in the script."
+    if state.abilities.owns_ranks:
+        how = "with `--env`"
+    else:
+        how = "with Ray, in `runtime_env`"
+    if " " not in name:  # a variable, and not a library's version
+        fix += f": set it at launch ({how}), not in the script"
+    where = None
+    stage = None
+    if outcome == "suspect":
+        where = odd.where
+        if odd.at_init:
+            stage = "init_process_group"
     return finding(
         state,
         outcome,
@@ -83,21 +96,25 @@ def harmful_difference(state: RunState, outcome: Outcome = "suspect") -> Verdict
         culprits,
         f"{name_ranks(culprits)} ran with another {name}, on which all ranks must agree.",
         evidence=evidence,
-        fixes=[fix],
+        fixes=[f"{fix}."],
         confidence="likely",
-        where=odd.where if outcome == "suspect" else None,
-        stage="init_process_group" if odd.at_init and outcome == "suspect" else None,
+        where=where,
+        stage=stage,
     )
 
 
 def one_sided_debugging(state: RunState) -> Verdict | None:
     """With DETAIL, init_process_group makes a second group, which the other ranks never join."""
     joining = [rank.rank for rank in state.ranks if rank.position == "init_process_group"]
-    levels = _differences(state, latest=False).get(_DEBUG, {}) if joining else {}
+    levels = {}
+    if joining:
+        levels = _differences(state, latest=False).get(_DEBUG, {})
     if not set(levels.get("DETAIL", ())).intersection(joining):
         return None
     noted = all(rank.noted(RankSettings) for rank in state.ranks)
-    return harmful_difference(state, "failed" if state.broken else "hung") if noted else None
+    if not noted:
+        return None
+    return harmful_difference(state, "failed" if state.broken else "hung")
 
 
 def with_differences(state: RunState, verdict: Verdict) -> Verdict:

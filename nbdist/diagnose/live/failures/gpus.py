@@ -9,11 +9,14 @@ from nbdist.protocol.stages import STAGES
 from nbdist.protocol.wording import at, counted
 
 _BIND = '`torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))`'
-_RUNS_AHEAD = "Kernels run ahead, so the fault may lie before this line"
+_RUNS_AHEAD = "CUDA kernels run asynchronously, so the error may come from before this line"
 
 
 def _visible(cuda: CudaFacts) -> str:
-    setting = "is unset" if cuda.visible is None else f"is {cuda.visible!r}"
+    if cuda.visible is None:
+        setting = "is unset"
+    else:
+        setting = f"is {cuda.visible!r}"
     return f"torch sees {counted(cuda.count, 'GPU')}; CUDA_VISIBLE_DEVICES {setting}"
 
 
@@ -103,8 +106,14 @@ def unbound_device(case: Case) -> Explanation | None:
     }
     if strays:
         rank, note = next(iter(strays.items()))
-        used = note.used if note.used != note.local_rank else note.current
-        thread = "" if note.thread == "MainThread" else f" at the start of {note.thread!r}"
+        if note.used != note.local_rank:
+            used = note.used
+        else:
+            used = note.current
+        if note.thread == "MainThread":
+            thread = ""
+        else:
+            thread = f" at the start of {note.thread!r}"
         return Explanation(
             "device-not-bound",
             f"worked on cuda:{used}, which belongs to another rank.",
@@ -118,7 +127,9 @@ def unbound_device(case: Case) -> Explanation | None:
             where=note.where,
         )
     cuda, operands = case.note(CudaFacts), case.note(Operands)
-    tensors = [t for t in operands.tensors if t.device.startswith("cuda")] if operands else []
+    tensors = []
+    if operands:
+        tensors = [t for t in operands.tensors if t.device.startswith("cuda")]
     foreign = [t for t in tensors if cuda and t.device != f"cuda:{cuda.local_rank}"]
     if not sure or cuda is None or not foreign:
         return None
@@ -141,9 +152,9 @@ def forked(case: Case) -> Explanation | None:
         return None
     if cuda.forked_at is None and "forked subprocess" not in case.text:
         return None
-    evidence = (
-        [f"The rank forked at {cuda.forked_at}, after CUDA had started"] if cuda.forked_at else []
-    )
+    evidence = []
+    if cuda.forked_at:
+        evidence = [f"The rank forked at {cuda.forked_at}, after CUDA had started"]
     fixes = ['Start the children with `multiprocessing.get_context("spawn")`.']
     if "DataLoader" in case.text:
         fixes = [
@@ -178,6 +189,8 @@ def sticky_advice(case: Case) -> tuple[list[str], list[str]]:
 
 
 def _blocking_restart(case: Case) -> str:
-    stage = f" {case.stage}" if case.stage in STAGES else ""
-    then = "" if stage else ", then `%dist_continue`"
+    if case.stage in STAGES:
+        stage, then = f" {case.stage}", ""
+    else:
+        stage, then = "", ", then `%dist_continue`"
     return f"`%dist_restart{stage} --env CUDA_LAUNCH_BLOCKING=1`{then} finds the exact line."

@@ -11,9 +11,12 @@ def port_in_use(case: Case) -> Explanation | None:
     note = case.note(PortHolder)
     if note is None or not case.reads_as("port-in-use"):
         return None
-    ours = [rank.rank for rank in case.state.ranks if f"pid {rank.pid} " in (note.holder or "")]
-    holder = f"rank {ours[0]} of this run" if ours else note.holder
-    evidence = [f"{holder} listens on it"] if holder else []
+    ours = [rank.rank for rank in case.state.ranks if note.pid and rank.pid == note.pid]
+    evidence = []
+    if ours:
+        evidence = [f"rank {ours[0]} of this run listens on it"]
+    elif note.holder:
+        evidence = [f"{note.holder} listens on it"]
     fix = "Choose a free port, or stop that process if it is left over from an earlier run."
     if any(meeting.launcher_port == note.port for meeting in case.rank.noted(Meeting)):
         evidence = ["The launcher's own store listens on it"]
@@ -30,10 +33,13 @@ def no_space(case: Case) -> Explanation | None:
     note, known = case.note(FreeSpace), case.known
     if note is None or known is None or known.cause not in ("disk-full", "shm-exhausted"):
         return None
-    cause = "shm-exhausted" if note.path.startswith("/dev/shm") else "disk-full"
+    if note.path.startswith("/dev/shm"):
+        cause = "shm-exhausted"
+    else:
+        cause = "disk-full"
     full = note.free <= NEARLY_FULL * note.total
     evidence = [f"{note.path} has {size(note.free)} free of {size(note.total)}"]
     if not full:
-        evidence.append("So the write was larger than that, or it met a quota")
+        evidence.append("So the write was larger than that, or it exceeded a quota")
     sure = "proven" if full else known.confidence
     return Explanation(cause, f"ran out of space in {note.path}.", evidence, confidence=sure)

@@ -58,7 +58,7 @@ def sharded_access(case: Case) -> Explanation | None:
         f"used `{note.name}` while {note.scheme} had it sharded.",
         [
             f"`{note.name}` is {list(note.shape)} in full; rank {case.rank.rank} holds {note.held}",
-            f"`{note.call}`{at(case.where)} goes around the wrapper's forward, which gathers it",
+            f"`{note.call}`{at(case.where)} bypasses the wrapper's forward, which gathers it",
         ],
         _gathering_fixes(note),
     )
@@ -69,13 +69,14 @@ def _gathering_fixes(note: ShardedWeight) -> list[str]:
     if note.scheme == "ZeRO-3":
         block = "deepspeed.zero.GatheredParameters(list(model.parameters()))"
     elif note.scheme == "FSDP":
-        block = f"FSDP.summon_full_params(model{', recurse=False' if generating else ''})"
+        options = ", recurse=False" if generating else ""
+        block = f"FSDP.summon_full_params(model{options})"
     else:
         method = note.call.removesuffix("()").rpartition(".")[2]
         if generating:
             return [f'Call `register_fsdp_forward_method(model, "{method}")` after fully_shard.']
         return [
-            "Call the model itself, or register a method that stands in for its forward with "
+            "Call the model itself, or register a method that replaces its forward with "
             "`register_fsdp_forward_method`. To read a weight, use its `.full_tensor()`."
         ]
     fixes = [f"Make the call on every rank inside `with {block}:`."]
@@ -92,12 +93,13 @@ def lora_targets(case: Case) -> Explanation | None:
     typos = [m for want in note.wanted for m in difflib.get_close_matches(want, names, 1, 0.85)]
     choice = list(dict.fromkeys(typos)) or list(filter(_ATTENTION.search, names)) or names[:4]
     listed = ", ".join(f"`{name}` ×{count}" for name, count in list(note.available.items())[:24])
-    deed = (
-        f"asked LoRA for {some_names(note.wanted)}, which {note.model} does not have as layers "
-        "that peft can adapt."
-        if note.wanted
-        else f"gave LoRA no target_modules, and peft has no default for {note.model}."
-    )
+    if note.wanted:
+        deed = (
+            f"asked LoRA for {some_names(note.wanted)}, which {note.model} does not have as layers "
+            "that peft can adapt."
+        )
+    else:
+        deed = f"gave LoRA no target_modules, and peft has no default for {note.model}."
     if note.is_pattern:
         deed = (
             f"gave LoRA the string `{note.wanted[0]}`, which peft reads as a regex for a layer's "
@@ -112,7 +114,9 @@ def no_gradient(case: Case) -> Explanation | None:
     model, cut = case.note(ModelFacts), case.note(GraphCut)
     if not case.reads_as("no-trainable-grad") or (model is None and cut is None):
         return None
-    share = [f"{model.trainable:,} of {model.parameters:,} parameters train"] if model else []
+    share = []
+    if model:
+        share = [f"{model.trainable:,} of {model.parameters:,} parameters train"]
     if model is not None and not model.trainable:
         fix = {
             "inference": "The adapter is in inference mode: load it with `is_trainable=True`, or "
@@ -140,14 +144,19 @@ def no_gradient(case: Case) -> Explanation | None:
         if cut.how == "torch.tensor()":
             fixes = ["Join losses with torch.stack. To skip a batch, use `output.sum() * 0`."]
         return Explanation("no-trainable-grad", deed, [f"`{cut.where.code}`", *share], fixes)
-    return Explanation("no-trainable-grad", "had a loss that no trainable parameter feeds.", share)
+    return Explanation(
+        "no-trainable-grad", "had a loss that depends on no trainable parameter.", share
+    )
 
 
 def follows_from_nan(case: Case) -> bool:
     """Whether the error is about values, and there are NaNs to be seen."""
     note = case.note(Operands) or Operands(None, ())
     checks = case.error is not None and case.error.type in ("AssertionError", "SystemExit")
-    words = f"{case.text} {note.condition} {case.where.code if case.where and checks else ''}"
+    code = ""
+    if case.where and checks:
+        code = case.where.code
+    words = f"{case.text} {note.condition} {code}"
     printed = _printed_by_gpu(case)
     asserted = printed is not None and printed.cause == "non-finite"
     if not (case.reads_as("non-finite") or asserted or _ABOUT_NAN.search(words)):
@@ -171,10 +180,12 @@ def non_finite(case: Case) -> Explanation | None:
     if not follows_from_nan(case):
         return None
     note, born = case.note(Operands), _first_nans(case.state)
-    tensors = [tensor for tensor in note.tensors if tensor.non_finite] if note else []
+    tensors = []
+    if note:
+        tensors = [tensor for tensor in note.tensors if tensor.non_finite]
     evidence = [f"{describe_tensor(t)}, with {t.non_finite:,} NaN or inf" for t in tensors[:4]]
     if not born:
-        return Explanation("non-finite", f"met NaN or inf in `{tensors[0].name}`.", evidence)
+        return Explanation("non-finite", f"found NaN or inf in `{tensors[0].name}`.", evidence)
     first, origin = born[min(born)], non_finite_verdict(case.state)
     seen = (
         f"{first.value} showed first in the {first.what}{at(first.where)}, in step {first.step + 1}"
@@ -198,11 +209,10 @@ def bad_index(case: Case) -> Explanation | None:
     deed = f"passed {note.kind} {note.value} to {note.table}, which has {note.size} {has}."
     evidence = [f"Values from 0 to {note.size - 1} are valid"]
     if note.value < 0:
-        fix = (
-            f"Mark ignored labels with -100, or pass `ignore_index={note.value}`."
-            if note.kind == "label"
-            else f"Keep {note.value} out of the inputs: pad them with a real id."
-        )
+        if note.kind == "label":
+            fix = f"Mark ignored labels with -100, or pass `ignore_index={note.value}`."
+        else:
+            fix = f"Keep {note.value} out of the inputs: pad them with a real id."
     elif note.kind == "label":
         fix = f"Give the head at least {note.value + 1} outputs, or number the labels from 0."
     elif note.kind == "position":
@@ -222,9 +232,11 @@ def _unread_index(case: Case, model: ModelFacts | None) -> Explanation | None:
         found = printed or case.known
         if found is None or found.cause not in ("index-out-of-range", "non-finite"):
             return None
-        evidence = [f"The GPU printed: {printed.words}"] if printed else []
+        evidence = []
+        if printed:
+            evidence = [f"The GPU printed: {printed.words}"]
         if found.cause == "non-finite":
-            return Explanation(found.cause, "met NaN or inf on the GPU.", evidence)
+            return Explanation(found.cause, "found NaN or inf on the GPU.", evidence)
     else:
         operands = case.note(Operands)
         in_model = operands is not None and operands.module is not None
@@ -260,7 +272,10 @@ def left_on_cpu(case: Case) -> Explanation | None:
         return None
     evidence = list(map(describe_tensor, operands.tensors[:4]))
     deed = f"left `{stray.name}` on the CPU, where the call{at(case.where)} needs it on the GPU."
-    moved = "the module that holds it" if stray.parameter else "it"
+    if stray.parameter:
+        moved = "the module that holds it"
+    else:
+        moved = "it"
     fix = f"Move {moved} to the rank's GPU with `.to(device)`."
     return Explanation("user-error", deed, evidence, [fix], kind=case.where)
 
@@ -275,12 +290,16 @@ def dtypes(case: Case) -> Explanation | None:
         trained = [t for t in samples if t.requires_grad or "uniform" in case.text]
         deed = f"trained parameters in {' and '.join(dict.fromkeys(t.dtype for t in trained))}."
         evidence = list(map(describe_tensor, trained))
-        return Explanation("dtype-mismatch", deed, evidence, case.known.fixes) if trained else None
+        if not trained:
+            return None
+        return Explanation("dtype-mismatch", deed, evidence, case.known.fixes)
     words = _DTYPE_WORDS.findall(
         case.text.replace("long int", "long").replace("unsigned char", "byte")
     )
     said = [_DTYPES.get(word.lower(), word.lower()) for word in words]
-    tensors = [t for t in (operands.tensors if operands else ()) if t.dtype in said or not said]
+    tensors = []
+    if operands:
+        tensors = [t for t in operands.tensors if t.dtype in said or not said]
     if operands is None or not tensors:
         return None
     evidence = list(map(describe_tensor, tensors[:6]))

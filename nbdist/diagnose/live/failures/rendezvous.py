@@ -67,14 +67,16 @@ def _nobody_serves(state: RunState, lost: Meetings) -> Verdict:
     evidence = [*evidence[:4], f"The launcher's store is on port {first.launcher_port} here"]
     if first.client_only:
         evidence.append("As under torchrun, no rank serves one, so these would wait and time out")
-    fixes = [
-        "Drop `init_method`, so that the launcher's address is used."
-        if first.source == "init_method"
-        else "Leave MASTER_ADDR and MASTER_PORT to the launcher, or use `os.environ.setdefault`."
-    ]
+    if first.source == "init_method":
+        fixes = ["Drop `init_method`, so that the launcher's address is used."]
+    else:
+        fixes = [
+            "Leave MASTER_ADDR and MASTER_PORT to the launcher, or use `os.environ.setdefault`."
+        ]
     if first.local and len(sought) == 1 and len(lost) == len(state.ranks):
         fixes.append(f"Or launch with `torchrun --master-port {first.port}`.")
-    summary = f"{name_ranks(lost)} looked for peers at {first.host}:{first.port}, where none is."
+    address = f"{first.host}:{first.port}"
+    summary = f"{name_ranks(lost)} looked for peers at {address}, where there is none."
     sure: Confidence = "proven" if first.local else "likely"
     return _verdict(state, "rendezvous-failed", lost, summary, evidence, fixes, sure)
 

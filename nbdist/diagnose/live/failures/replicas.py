@@ -31,7 +31,9 @@ def behind(state: RunState, verdict: Verdict) -> Verdict:
     """Replace a verdict on a symptom with one on the models or gradients that caused it."""
     if verdict.cause == "dtype-mismatch":
         found = different_models(state, verdict.outcome)
-        return found if found and set(verdict.ranks) <= set(found.ranks) else verdict
+        if found and set(verdict.ranks) <= set(found.ranks):
+            return found
+        return verdict
     wrapping = verdict.stage == "distribute" and verdict.cause in ("native-crash", "user-error")
     if verdict.cause in _SYMPTOMS or wrapping or verdict.cause == "insufficient-evidence":
         return (
@@ -59,7 +61,9 @@ def _unused(state: RunState, note: GradientsMissing) -> Explanation:
         f"{name_ranks(ranks)}: no gradient for {some_names(names, 12)}"
         for names, ranks in list(fold(notes).items())[:4]
     ]
-    evidence.append(f"DDP has awaited them since the backward{at(note.where)} in step {note.step}")
+    evidence.append(
+        f"DDP has waited for them since the backward{at(note.where)} in step {note.step}"
+    )
     allow = _FIND_UNUSED[note.framework].format(True)
     if note.frozen:
         fixes = [f"They were frozen after DDP was built: freeze them before that, or {allow}."]
@@ -99,15 +103,19 @@ def marked_twice(case: Case) -> Explanation | None:
     note = case.note(MarkedTwice)
     if note is None:
         return None
-    name = f"`{note.parameter}`" if note.parameter else "a parameter"
+    if note.parameter:
+        name = f"`{note.parameter}`"
+    else:
+        name = "a parameter"
     evidence, fixes = [], []
     if note.reentrant:
         evidence.append("The second came from the inner backward of reentrant checkpointing")
-        fixes.append(
-            'Set `gradient_checkpointing_kwargs={"use_reentrant": False}`.'
-            if note.framework == "trainer"
-            else "Pass `use_reentrant=False` to checkpoint, or in gradient_checkpointing_kwargs."
-        )
+        if note.framework == "trainer":
+            fixes.append('Set `gradient_checkpointing_kwargs={"use_reentrant": False}`.')
+        else:
+            fixes.append(
+                "Pass `use_reentrant=False` to checkpoint, or in gradient_checkpointing_kwargs."
+            )
     if note.find_unused:
         evidence.append("find_unused_parameters is on, and marks what forward seems not to use")
         off = _FIND_UNUSED[note.framework].format(False)
@@ -123,7 +131,9 @@ def gave_up_waiting(case: Case) -> Explanation | None:
         return None
     named = re.search(r"Ranks? ([\d, ]+) failed to pass monitoredBarrier", case.text)
     waits = [wait for wait in left_unmatched(case.state) if case.rank.rank in wait.ranks]
-    late = [int(n) for n in re.findall(r"\d+", named[1])] if named else []
+    late = []
+    if named:
+        late = [int(n) for n in re.findall(r"\d+", named[1])]
     late = [rank for rank in late if rank < len(case.state.ranks)]
     late = late or [rank for wait in waits for rank in wait.missing]
     if not late:
@@ -197,7 +207,9 @@ def _first_differing(one: WrappedModel, other: WrappedModel) -> str | None:
         return None
     for ours, its in zip_longest(one.tensors, other.tensors):
         if ours is None or its is None or (ours.name, _form(ours)) != (its.name, _form(its)):
-            return str(its.name if ours is None or (its and its.name not in names) else ours.name)
+            if ours is None or (its and its.name not in names):
+                return str(its.name)
+            return str(ours.name)
     return None
 
 
@@ -206,7 +218,12 @@ def _forms(model: WrappedModel) -> list[str]:
 
 
 def _form(tensor: TensorFacts) -> str:
-    role = "buffer" if not tensor.parameter else "trainable" if tensor.requires_grad else "frozen"
+    if not tensor.parameter:
+        role = "buffer"
+    elif tensor.requires_grad:
+        role = "trainable"
+    else:
+        role = "frozen"
     return f"{list(tensor.shape)} {tensor.dtype}, {role}"
 
 

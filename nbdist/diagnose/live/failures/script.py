@@ -38,7 +38,7 @@ def deliberate_stop(case: Case) -> Explanation | None:
         evidence = [f"Its last output: {line}" for line in case.output.strip().splitlines()[-1:]]
     else:
         deed, evidence = f"exited{at(case.where)}, saying: {error.message}", []
-    fixes = ["The script stopped itself: mend the condition that leads to this line."]
+    fixes = ["The script stopped itself: fix the condition that leads to this line."]
     return Explanation("user-error", deed, evidence, fixes, kind=case.where)
 
 
@@ -49,7 +49,10 @@ def missing_name(case: Case) -> Explanation | None:
     if case.known is not None and case.known.cause != "version-mismatch":
         return None
     argument = note.kind == "argument"
-    thing = f"{note.owner}({note.name}=...)" if argument else f"{note.owner}.{note.name}"
+    if argument:
+        thing = f"{note.owner}({note.name}=...)"
+    else:
+        thing = f"{note.owner}.{note.name}"
     deed = f"used `{thing}`, which {note.library} does not have."
     if note.user is not None and note.kind != "attribute":
         package = note.user.split()[0]
@@ -57,7 +60,9 @@ def missing_name(case: Case) -> Explanation | None:
         return Explanation("version-mismatch", deed, [f"The call comes from {note.user}"], fixes)
     if instead := successor(note.owner, note.name):
         return Explanation("version-mismatch", deed, fixes=[f"Use {instead} instead."])
-    guess = [f"Did you mean `{note.similar}`?"] if note.similar else []
+    guess = []
+    if note.similar:
+        guess = [f"Did you mean `{note.similar}`?"]
     package = note.library.split()[0]
     if note.similar or note.kind == "attribute" or (argument and package in _KEEP_THEIR_ARGUMENTS):
         return ordinary(case, guess)
@@ -71,7 +76,9 @@ def _retired(case: Case) -> Explanation | None:
     if not raised_by_library or not _RETIRED.search(case.headline):
         return None
     instead = successor("torch", case.frames[-1].function)
-    fixes = [f"Use {instead} instead."] if instead else []
+    fixes = []
+    if instead:
+        fixes = [f"Use {instead} instead."]
     return Explanation("version-mismatch", f"raised {case.headline}", fixes=fixes)
 
 
@@ -79,9 +86,10 @@ def by_its_words(case: Case) -> Explanation | None:
     known = case.known
     if known is None:
         return None
-    plausible = (
-        case.sharded if known.cause == "sharded-param-access" else _UNMISTAKABLE.search(case.text)
-    )
+    if known.cause == "sharded-param-access":
+        plausible = case.sharded
+    else:
+        plausible = bool(_UNMISTAKABLE.search(case.text))
     if known.cause in _NEED_PROOF and not plausible:
         return None
     return Explanation(known.cause, f"raised {case.headline}", (), known.fixes, "likely")
@@ -89,14 +97,13 @@ def by_its_words(case: Case) -> Explanation | None:
 
 def ordinary(case: Case, fixes: list[str] | None = None) -> Explanation:
     where, kind = case.where, case.error and case.error.type
-    evidence = [f"{where} is `{where.code}`"] if where and where.code else []
-    mend = f"Mend {where}, then `%dist_restart`." if where else "Mend it, then `%dist_restart`."
-    in_frame = case.rank.failure is not None and case.rank.where == where
-    look = f"`%%dist -r {case.rank.rank}` runs in the frame that failed."
-    advice = [
-        *(_hints(case) or fixes or []),
-        f"{mend} {look}" if in_frame else mend,
-    ]
+    evidence = []
+    if where and where.code:
+        evidence = [f"{where} is `{where.code}`"]
+    fix = f"Fix {where or 'the error'}, then run `%dist_restart`."
+    if case.rank.failure is not None and case.rank.where == where:
+        fix += f" `%%dist -r {case.rank.rank}` runs in the frame that failed."
+    advice = [*(_hints(case) or fixes or []), fix]
     return Explanation(
         "user-error", f"raised {case.headline}", evidence, advice, kind=(kind, where)
     )

@@ -18,22 +18,27 @@ MAX_WORDINGS = 4
 
 
 def verdict_on(state: RunState, cases: list[Case], outcome: Outcome) -> Verdict:
-    """The first culprit leads. Ranks that broke for another reason go in `also`."""
+    """The first rank at fault comes first. Ranks that failed for another reason go in `also`."""
     alike: dict[object, list[tuple[Case, Explanation]]] = {}
     for case in cases:
         found = explain(case)
         alike.setdefault((found.cause, found.kind), []).append((case, found))
     main, *also = (_verdict(state, group, outcome) for group in alike.values())
     blamed = {*main.ranks, *(case.rank.rank for case in cases)}
-    evidence = [*main.evidence, *_consequences(state, blamed)] if outcome != "suspect" else None
-    return msgspec.structs.replace(main, evidence=evidence or main.evidence, also=also)
+    evidence = main.evidence
+    if outcome != "suspect":
+        evidence = [*main.evidence, *_consequences(state, blamed)]
+    return msgspec.structs.replace(main, evidence=evidence, also=also)
 
 
 def _verdict(state: RunState, group: list[tuple[Case, Explanation]], outcome: Outcome) -> Verdict:
     case, found = next((pair for pair in group if pair[1].confidence == "proven"), group[0])
     if found.ranks is not None:  # tell it from the first culprit's side, if that failed too
         case, found = next((p for p in group if p[0].rank.rank == found.ranks[0]), (case, found))
-    ranks = [case.rank.rank for case, _ in group] if found.ranks is None else list(found.ranks)
+    if found.ranks is None:
+        ranks = [case.rank.rank for case, _ in group]
+    else:
+        ranks = list(found.ranks)
     evidence = list(found.evidence)
     wordings = fold_messages({case.rank.rank: case.headline for case, _ in group if case.error})
     exits = case.error is not None and case.error.type == "SystemExit"
@@ -44,7 +49,11 @@ def _verdict(state: RunState, group: list[tuple[Case, Explanation]], outcome: Ou
         ]
         evidence += raised[:MAX_WORDINGS]
     sticky, restart = sticky_advice(case)
-    own = ranks[0] == case.rank.rank or found.ranks is None
+    where = found.where
+    stage = None
+    if ranks[0] == case.rank.rank or found.ranks is None:
+        where = where or case.where
+        stage = case.stage
     return finding(
         state,
         outcome,
@@ -54,8 +63,8 @@ def _verdict(state: RunState, group: list[tuple[Case, Explanation]], outcome: Ou
         evidence=[*evidence, *filter(None, [case.aftermath]), *sticky],
         fixes=[*restart, *(found.fixes or CAUSES[found.cause].fixes)],
         confidence=found.confidence,
-        where=found.where or (case.where if own else None),
-        stage=case.stage if own else None,
+        where=where,
+        stage=stage,
     )
 
 

@@ -43,9 +43,11 @@ def _findings(state: RunState) -> Iterator[Verdict | None]:
     lone = divergence = None
     if not any(_may_yet_average(state.ranks[rank], report) for rank, report in reports.items()):
         lone = lone_verdict(state, reports)
-        divergence = None if lone else divergence_verdict(state, reports)
+        if not lone:
+            divergence = divergence_verdict(state, reports)
     yield from (lone, divergence, neglect_verdict(state, reports, divergence))
-    yield None if lone else duplicates_verdict(state, reports)
+    if not lone:
+        yield duplicates_verdict(state, reports)
 
 
 def _reports(state: RunState) -> dict[int, FirstSteps]:

@@ -67,7 +67,10 @@ def divergence_verdict(state: RunState, reports: Reports) -> Verdict | None:
 def _first_split(reports: Reports) -> Split | None:
     distinct = dict.fromkeys(report.names for report in reports.values() if report.updates)
     layouts = {names: names.splitlines() for names in distinct}
-    shared = set.intersection(*map(set, layouts.values())) if layouts else set()
+    if layouts:
+        shared = set.intersection(*map(set, layouts.values()))
+    else:
+        shared = set()
     shared -= _private(reports)
     names = [name for name in next(iter(layouts.values()), []) if name in shared]
     places = {key: _places(layout, names) for key, layout in layouts.items()}
@@ -115,14 +118,21 @@ def _verdict(state: RunState, split: Split) -> Verdict:
     reason = next(filter(None, (explain(split) for explain in _EXPLANATIONS)), None)
     everyone = sorted(split.weights)
     ranks = minority(split.weights) or (reason and reason.strays) or everyone
-    whose = "the replicas' weights" if ranks == everyone else f"the weights of {name_ranks(ranks)}"
-    others = "" if ranks == everyone else " from the others'"
-    because = f", because {reason.because}" if reason else ""
+    if ranks == everyone:
+        what = "the replicas' weights differ"
+    else:
+        what = f"the weights of {name_ranks(ranks)} differ from the others'"
+    because = ""
+    if reason:
+        because = f", because {reason.because}"
     camps = list(fold(split.weights).values())
     evidence = [
-        f"{len(split.names):,} of {split.compared:,} trained tensors differ: {listed(split.names)}",
-        *(reason.evidence if reason else ()),
+        f"{len(split.names):,} of {split.compared:,} trained tensors differ: {listed(split.names)}"
     ]
+    fixes = [*CAUSES[CAUSE].fixes, _LOOK_CLOSER]
+    if reason:
+        evidence += reason.evidence
+        fixes = [reason.fix]
     if len(camps) < len(everyone):
         evidence.append(f"Equal among themselves: {listed(list(map(name_ranks, camps)))}")
     lines = split.reports[ranks[0]].lines
@@ -131,9 +141,9 @@ def _verdict(state: RunState, split: Split) -> Verdict:
         "suspect",
         CAUSE,
         ranks,
-        f"{whose} differ{others} after step {split.step}{because}.",
+        f"{what} after step {split.step}{because}.",
         evidence=evidence,
-        fixes=[reason.fix] if reason else [*CAUSES[CAUSE].fixes, _LOOK_CLOSER],
+        fixes=fixes,
         where=(reason and reason.where) or lines.step or lines.backward,
         stage=step_stage(split.first, split.step),
     )
@@ -153,7 +163,9 @@ def _why_unaveraged(report: FirstSteps, strays: list[int]) -> Reason | None:
     if report.wrapper != "DDP":
         because = "gradients were not averaged before that step"
         fix = "Average the gradients before every optimizer step."
-        return Reason(because, fix, lines.averaging, strays) if lines.averaging else None
+        if not lines.averaging:
+            return None
+        return Reason(because, fix, lines.averaging, strays)
     if lines.bypass is not None:
         return Reason(
             f"{lines.bypass} calls the module inside the DDP wrapper, so no gradient is averaged",
@@ -206,7 +218,9 @@ def _left_out_of_a_copy(split: Split) -> Reason | None:
     """Gradients that travel in one flat buffer are known only by their effect."""
     by_hand = not split.first.wrapper and split.first.lines.averaging
     partly = len(split.names) < split.compared
-    return _missed_by_hand(split.names, split.first) if by_hand and partly else None
+    if by_hand and partly:
+        return _missed_by_hand(split.names, split.first)
+    return None
 
 
 def _edited_weights(split: Split) -> Reason | None:
@@ -231,10 +245,13 @@ def _other_settings(split: Split) -> Reason | None:
         for text, ranks in list(settings.items())[:MAX_CAMPS]
     )
     lines = split.first.lines
+    where = lines.tuning
+    if not where and split.step > 1:
+        where = lines.retuning
     return Reason(
         "the optimizer's settings differ between ranks",
         "Give the optimizer the same settings on every rank, and step its scheduler on all.",
-        lines.tuning or (lines.retuning if split.step > 1 else None) or lines.optimizer,
+        where or lines.optimizer,
         split.ranks_whose(lambda update: update.retuned),
         evidence,
     )
@@ -271,7 +288,7 @@ def _different_start(split: Split) -> Reason | None:
     if len({split.reports[rank].start for rank in split.weights}) < 2:
         return None
     return Reason(
-        "they differed before it, and averaging gradients does not bring them together",
+        "they differed before it, and averaging gradients does not make them equal",
         "Broadcast rank 0's parameters before training, as DDP does, or build the model with the "
         "same seed on every rank.",
         split.first.lines.seed,

@@ -1,4 +1,4 @@
-"""Where a NaN or inf was born, as opposed to where the all-reduce took it."""
+"""Where a NaN or inf first appeared, before the all-reduce spread it to other ranks."""
 
 from msgspec.structs import replace
 
@@ -33,16 +33,18 @@ def non_finite_verdict(state: RunState) -> Verdict | None:
         return None
     ranks = sorted(born)
     note, everywhere = born[ranks[0]], len(born) == len(state.ranks)
-    when = (
-        f"step {note.step + 1}" if note.step or note.backward == 1 else f"backward {note.backward}"
-    )
+    if note.step or note.backward == 1:
+        when = f"step {note.step + 1}"
+    else:
+        when = f"backward {note.backward}"
     subject = {"loss": "the loss was", "gradient": "a gradient was", "weights": "the weights held"}
     evidence = [f"On rank {ranks[0]}, {note.harm or 'the step was skipped, but not on its peers'}"]
     if note.what == "gradient":
-        evidence.append("Its loss was finite, so backward made the number")
+        evidence.append("Its loss was finite, so the backward pass produced the value")
     if not everywhere and note.what != "weights":
         evidence.append("No other rank showed one before gradients were exchanged")
     unseen = note.what == "weights" and note.backward > 1
+    on_several = everywhere and len(born) > 1
     return finding(
         state,
         "suspect",
@@ -50,8 +52,8 @@ def non_finite_verdict(state: RunState) -> Verdict | None:
         ranks,
         f"{subject[note.what]} {note.value} on {name_ranks(ranks)}, first in {when}.",
         evidence=evidence,
-        fixes=[_fix(note, everywhere and len(born) > 1), TRACE],
-        confidence="likely" if unseen and everywhere and len(born) > 1 else "proven",
+        fixes=[_fix(note, on_several), TRACE],
+        confidence="likely" if unseen and on_several else "proven",
         where=note.where,
         stage=note.position,
     )
@@ -94,13 +96,18 @@ def with_birth(verdict: Verdict, rank: int, birth: Birth | None) -> Verdict:
 
 
 def _story(birth: Birth) -> str:
-    place = f"in {birth.module}" if birth.module else "outside any module"
-    place += f", at {birth.where}" if birth.where else ""
+    if birth.module:
+        place = f"in {birth.module}"
+    else:
+        place = "outside any module"
+    if birth.where:
+        place += f", at {birth.where}"
     if birth.came_in:
         return (
             f"the first {birth.value} was already in the data or the weights given to "
             f"{birth.operation} {place}"
         )
-    during = "the backward of an operation" if birth.in_backward else birth.operation
-    which = f" ({birth.operation})" if birth.in_backward else ""
-    return f"the first {birth.value} was made by {during}{which} {place}"
+    operation = birth.operation
+    if birth.in_backward:
+        operation = f"the backward of an operation ({birth.operation})"
+    return f"the first {birth.value} was made by {operation} {place}"

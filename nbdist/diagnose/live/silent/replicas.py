@@ -18,10 +18,15 @@ def replica_sets(reports: Reports) -> list[Reports]:
 def step_stage(report: FirstSteps, step: int = 1) -> str:
     if report.lines.step is None:  # the weights are updated by hand
         return "after_first_backward"
-    return "optimizer_step" if step == 1 else "training"
+    if step == 1:
+        return "optimizer_step"
+    return "training"
 
 
 def listed(names: Sequence[str], count: int | None = None) -> str:
     """Write `a, b, c and 4 more`."""
     more = (count or len(names)) - len(names[:NAMED])
-    return ", ".join(names[:NAMED]) + (f" and {more:,} more" if more else "")
+    shown = ", ".join(names[:NAMED])
+    if more:
+        return f"{shown} and {more:,} more"
+    return shown

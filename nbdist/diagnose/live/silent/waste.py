@@ -38,7 +38,9 @@ def lone_verdict(state: RunState, reports: Reports) -> Verdict | None:
 
 
 def _within(steps: int) -> str:
-    return "in the first step" if steps == 1 else f"in the first {steps} steps"
+    if steps == 1:
+        return "in the first step"
+    return f"in the first {steps} steps"
 
 
 def duplicates_verdict(state: RunState, reports: Reports) -> Verdict | None:
@@ -48,18 +50,27 @@ def duplicates_verdict(state: RunState, reports: Reports) -> Verdict | None:
     ranks = sorted(rank for camp in camps for rank in camp)
     first = reports[ranks[0]]
     feeds, lines = _telling(first.feeds), first.lines
-    equal = ["inputs"] * (feeds[0].inputs is not None) + ["loss"] * (not feeds[0].random)
-    count = "the first backward" if len(first.feeds) == 1 else f"{len(feeds)} backwards in a row"
+    equal = []
+    if feeds[0].inputs is not None:
+        equal.append("inputs")
+    if not feeds[0].random:
+        equal.append("loss")
+    if len(first.feeds) == 1:
+        count = "the first backward"
+    else:
+        count = f"{len(feeds)} backwards in a row"
     evidence = [f"The same {' and '.join(equal) or 'loss'}, bit for bit, before {count}"]
     if lines.loader is not None:
         evidence.append(f"The DataLoader made at {lines.loader} draws with a {first.sampler}")
+    summary = f"{listed(list(map(name_ranks, camps)))} are fed identical batches"
+    if len(camps) > 1:
+        summary += ", each set its own"
     return finding(
         state,
         "suspect",
         "duplicate-data",
         ranks,
-        f"{listed(list(map(name_ranks, camps)))} are fed identical batches"
-        f"{', each set its own' if len(camps) > 1 else ''}, so all but one add nothing.",
+        f"{summary}, so all but one add nothing.",
         evidence=evidence,
         fixes=[_sharding_fix(first)],
         where=lines.loader or lines.forward or lines.backward,
@@ -126,8 +137,15 @@ def neglect_verdict(state: RunState, reports: Reports, known: Verdict | None) ->
         return None
     because, fix = _explained(neglect)
     about_steps = neglect.reason in ("no gradients", "zero rate")
-    which = "None" if neglect.count == neglect.total else f"{neglect.count:,}"
-    verb = "is ever" if which == "None" else "is never" if which == "1" else "are never"
+    if neglect.count == neglect.total:
+        which, verb = "None", "is ever"
+    elif neglect.count == 1:
+        which, verb = "1", "is never"
+    else:
+        which, verb = f"{neglect.count:,}", "are never"
+    where = report.lines.step
+    if neglect.optimizer and not about_steps:
+        where = neglect.optimizer
     return finding(
         state,
         "suspect",
@@ -137,7 +155,7 @@ def neglect_verdict(state: RunState, reports: Reports, known: Verdict | None) ->
         evidence=[f"Unchanged on {name_ranks(ranks)}: {listed(neglect.names, neglect.count)}"],
         fixes=[fix],
         confidence="likely" if neglect.reason == "never stepped" else "proven",
-        where=(report.lines.step if about_steps else neglect.optimizer) or report.lines.step,
+        where=where,
         stage=step_stage(report),
     )
 
@@ -147,9 +165,10 @@ def _scaler_may_skip(state: RunState) -> bool:
 
 
 def _explained(neglect: Neglect) -> tuple[str, str]:
-    optimizer = (
-        f"the optimizer made at {neglect.optimizer}" if neglect.optimizer else "the optimizer"
-    )
+    if neglect.optimizer:
+        optimizer = f"the optimizer made at {neglect.optimizer}"
+    else:
+        optimizer = "the optimizer"
     stages = {"lora_wrap": "the adapter is added", "distribute": "the model is wrapped"}
     later = " and ".join(dict.fromkeys(stages[stage] for stage in neglect.later_stages))
     match neglect.reason:
@@ -166,8 +185,9 @@ def _explained(neglect: Neglect) -> tuple[str, str]:
             f"{optimizer} holds the parameters that the model had then",
             f"Make the optimizer after {later or 'layers are added or replaced'}.",
         )
+    them = "it" if neglect.count == 1 else "them"
     return (
-        f"{optimizer} does not hold {'it' if neglect.count == 1 else 'them'}",
+        f"{optimizer} does not hold {them}",
         f"Give it {neglect.names[0]} and the rest, once the model has all its layers; freeze what "
         "should not learn with requires_grad_(False).",
     )

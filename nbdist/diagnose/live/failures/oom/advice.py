@@ -45,12 +45,16 @@ class Plight:
     @property
     def trainable(self) -> int:
         training = self.note.build.moments is not None or self.note.held.of("gradients")
-        return min(self.note.build.trainable, self.weights) if training else 0
+        if not training:
+            return 0
+        return min(self.note.build.trainable, self.weights)
 
     @property
     def state(self) -> int:
         made = self.note.held.of("optimizer state")
-        return made if self.stage == "training" else self.trainable * (self.note.build.moments or 0)
+        if self.stage == "training":
+            return made
+        return self.trainable * (self.note.build.moments or 0)
 
     @property
     def buckets(self) -> int:
@@ -59,7 +63,9 @@ class Plight:
         if not build.replicated:
             return 0
         viewed = self.note.held.of("activations") and not self.note.held.of("DDP and FSDP buffers")
-        return 0 if viewed else min(build.trainable, self.weights)
+        if viewed:
+            return 0
+        return min(build.trainable, self.weights)
 
     @property
     def fixed(self) -> int:
@@ -86,7 +92,9 @@ class Plight:
     @property
     def leak(self) -> int:
         growth = self.note.growth
-        return growth.size if growth and growth.size >= 2 * WORTHWHILE * self.capacity else 0
+        if growth and growth.size >= 2 * WORTHWHILE * self.capacity:
+            return growth.size
+        return 0
 
 
 def advise(plight: Plight) -> list[str]:
@@ -114,14 +122,19 @@ def _of_the_batch(plight: Plight) -> Iterator[Saving]:
     if plight.fixed > plight.capacity or not plight.batch_bytes:
         return
     build, training = plight.note.build, plight.trainable
-    make_up = ", and accumulate gradients to make up for it" if training else ""
+    make_up = ""
+    if training:
+        make_up = ", and accumulate gradients to make up for it"
     yield (
         plight.batch_bytes / 2,
         f"Halve the batch size or the sequence length{make_up}: that saves about {{}} at this "
         "point. `%dist_bisect batch_size=1..64` finds the largest that fits.",
     )
     if training and not build.checkpointed and build.blocks > 2:
-        how = "`gradient_checkpointing=True`" if plight.trainer else "gradient checkpointing"
+        if plight.trainer:
+            how = "`gradient_checkpointing=True`"
+        else:
+            how = "gradient checkpointing"
         saved = plight.activations * (1 - 1 / build.blocks)
         yield saved, f"Turn on {how}: that saves up to {{}} of activations."
     if not training and plight.note.build.trainable:
@@ -134,7 +147,9 @@ def _of_the_model(plight: Plight) -> Iterator[Saving]:
         yield plight.buckets, "Pass `gradient_as_bucket_view=True` to DDP: that saves {}."
     if plight.ranks > 1 and not build.sharded:
         saved = (plight.fixed - plight.buckets) * (1 - 1 / plight.ranks) + plight.buckets
-        when = ", from the meta device" if plight.weights > plight.capacity else ""
+        when = ""
+        if plight.weights > plight.capacity:
+            when = ", from the meta device"
         advice = (
             f"Shard the model over the {plight.ranks} ranks with FSDP{when}: that saves about {{}}."
         )

@@ -1,5 +1,7 @@
 """Verdicts on a GPU whose memory went to somebody else: another process, or our other ranks."""
 
+from collections.abc import Sequence
+
 from nbdist.diagnose.live.failures.case import Case, Explanation
 from nbdist.diagnose.live.failures.oom.advice import Plight
 from nbdist.diagnose.memory import Occupancy, name_holders, use_gpus, ways_to_free
@@ -11,7 +13,7 @@ from nbdist.protocol.wording import name_ranks, size
 
 IDLE = 0.05
 
-NO_SMALLER_BATCH = "A smaller batch is not the cure."
+NO_SMALLER_BATCH = "A smaller batch will not fix this."
 SMALLER_BATCH = (
     "Or lower the batch size: `%dist_bisect batch_size=1..64` finds the largest that fits in what "
     "is free."
@@ -25,8 +27,11 @@ def crowded_out(
     batch_matters = plight is not None and plight.batch_matters
     if seen is not None and not case.state.shares_gpus and sum(seen.peers.values()) >= held / 2:
         return _piling(case, seen, batch_matters=batch_matters)
-    name = f"GPU {seen.gpu.index}" if seen else "its GPU"
-    strangers = _strangers(case, seen)[:3] if seen else ()
+    name = "its GPU"
+    strangers: Sequence[GpuProcess] = ()
+    if seen:
+        name = f"GPU {seen.gpu.index}"
+        strangers = _strangers(case, seen)[:3]
     evidence = [_describe(process, _older(case, seen)) for process in strangers]
     if not strangers:
         evidence.append("NVML does not show which process that is, as is usual in a container")
@@ -64,11 +69,13 @@ def _piling(case: Case, seen: Occupancy, *, batch_matters: bool) -> Explanation:
     else:
         fix = "This machine has one GPU, so run one rank on it"
     freed = f"{fix}: that frees {size(theirs)}."
+    if not batch_matters:
+        freed += f" {NO_SMALLER_BATCH}"
     return Explanation(
         "gpu-occupied",
-        f"piled onto {name} beside rank {sharers[0]}, and its memory ran out.",
+        f"shared {name} with rank {sharers[0]}, and its memory ran out.",
         evidence[:8],
-        [freed if batch_matters else f"{freed} {NO_SMALLER_BATCH}"],
+        [freed],
         ranks=sharers[1:],
         where=case.where,
         kind=name_ranks(sharers),
@@ -77,7 +84,9 @@ def _piling(case: Case, seen: Occupancy, *, batch_matters: bool) -> Explanation:
 
 def _gpus(case: Case, *, at_launch: bool = False) -> tuple[Gpu, ...]:
     node = case.state.nodes.get(case.rank.node)
-    sample = node and (node.first_sample if at_launch else node.sample)
+    if node is None:
+        return ()
+    sample = node.first_sample if at_launch else node.sample
     return sample.gpus if sample else ()
 
 
@@ -93,8 +102,13 @@ def _strangers(case: Case, seen: Occupancy) -> tuple[GpuProcess, ...]:
 
 def _describe(process: GpuProcess, older: tuple[GpuProcess, ...]) -> str:
     who = mask_text(process.command or "not visible from here")
-    amount = "an unknown amount" if process.used is None else size(process.used)
-    since = ", and was there before the launch" if process.pid in {p.pid for p in older} else ""
+    if process.used is None:
+        amount = "an unknown amount"
+    else:
+        amount = size(process.used)
+    since = ""
+    if process.pid in {p.pid for p in older}:
+        since = ", and was there before the launch"
     return f"pid {process.pid} ({who}) holds {amount}{since}"
 
 
@@ -118,4 +132,6 @@ def _move(case: Case, seen: Occupancy | None) -> list[str]:
         if gpu.total and gpu.used is not None and gpu.used < IDLE * gpu.total
         if seen and gpu.uuid != seen.gpu.uuid
     ][: sum(rank.node == case.rank.node for rank in case.state.ranks)]
-    return [use_gpus(free, by_bus=len({gpu.name for gpu in gpus}) > 1)] if free else []
+    if free:
+        return [use_gpus(free, by_bus=len({gpu.name for gpu in gpus}) > 1)]
+    return []

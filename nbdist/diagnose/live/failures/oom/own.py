@@ -39,7 +39,9 @@ def own_tensors(
     if plight.note.growth is not None:
         evidence.append(describe_growth(plight.note.growth))
     if plight.wanted > plight.capacity:
-        evidence.append("That one tensor is more than the whole: check the shapes at this line")
+        evidence.append(
+            "That one tensor is larger than all of the memory: check the shapes at this line"
+        )
     return Explanation("device-oom", f"{deed}.{_upshot(plight)}", evidence, fixes)
 
 
@@ -47,7 +49,7 @@ def fragmentation(case: Case, figures: Figures, held: str) -> Explanation:
     note, unused = case.note(RanOut), size(figures.unused or 0)
     deed = (
         f"ran out of memory through fragmentation, asking for {size(figures.wanted or 0)} in one "
-        f"piece while {unused} lay unused in smaller ones."
+        f"piece while {unused} was unused in smaller ones."
     )
     evidence = [f"It had {held}"]
     fixes = [
@@ -60,18 +62,28 @@ def fragmentation(case: Case, figures: Figures, held: str) -> Explanation:
 
 
 def _asking(figures: Figures, held: str | None) -> str:
-    asked = "" if figures.wanted is None else f", asking for {size(figures.wanted)} more"
-    return f"{asked} with {held}" if held else asked
+    if figures.wanted is None:
+        asked = ""
+    else:
+        asked = f", asking for {size(figures.wanted)} more"
+    if held:
+        return f"{asked} with {held}"
+    return asked
 
 
 def _upshot(plight: Plight) -> str:
     if plight.leak:
         return " Memory had been growing step after step."
     if plight.weights > plight.capacity:
-        return f" The weights alone need {size(plight.weights)}{' or more' * plight.building}."
+        if plight.building:
+            return f" The weights alone need {size(plight.weights)} or more."
+        return f" The weights alone need {size(plight.weights)}."
     if plight.fixed > plight.capacity:
-        what = "gradients and optimizer state" if plight.state else "and their gradients"
-        return f" The weights{',' * bool(plight.state)} {what} alone need {size(plight.fixed)}."
+        if plight.state:
+            what = "The weights, gradients and optimizer state"
+        else:
+            what = "The weights and their gradients"
+        return f" {what} alone need {size(plight.fixed)}."
     return ""
 
 
@@ -82,8 +94,12 @@ def _holdings(held: Breakdown) -> list[str]:
     notable = [f"{part} {size(count)}" for part, count in parts if count >= held.total / 100]
     lines = [f"Held then: {', '.join(notable)}"]
     for tensor in held.largest[:1]:
-        several = f"{tensor.count} × " if tensor.count > 1 else ""
-        origin = f", made at {tensor.made_at}" if tensor.made_at else ""
+        several = ""
+        if tensor.count > 1:
+            several = f"{tensor.count} × "
+        origin = ""
+        if tensor.made_at:
+            origin = f", made at {tensor.made_at}"
         lines.append(
             f"The largest: {several}{tensor.dtype} {list(tensor.shape)}, "
             f"{size(tensor.size * tensor.count)} of {tensor.part}{origin}"

@@ -63,12 +63,15 @@ def _own_memory(case: Case, figures: Figures, capacity: int, held: str) -> Expla
 
 
 def _too_large_alone(case: Case, figures: Figures, shares: Shares) -> bool:
-    """By this rank's own figures, or by another rank that ran out of as much with no neighbour."""
+    """By this rank's own figures, or by another rank that ran out of as much on an unshared GPU."""
     plight = plight_of(case, figures, shares.capacity)
-    if max(shares.tensors + (figures.wanted or 0), plight.fixed if plight else 0) > shares.capacity:
+    fixed = plight.fixed if plight else 0
+    if max(shares.tensors + (figures.wanted or 0), fixed) > shares.capacity:
         return True
     for rank in case.state.ranks:
-        theirs = _figures(rank.failure.error) if rank.failure else None
+        theirs = None
+        if rank.failure:
+            theirs = _figures(rank.failure.error)
         other = theirs and _shares(case, theirs, occupancy(case.state, rank, rank.memory.gpu))
         if (
             theirs
@@ -84,15 +87,22 @@ def _driver(case: Case) -> Explanation:
     refused = "The CUDA driver refused the memory, and not torch's allocator"
     reserved = case.rank.memory.reserved or 0
     seen, certain = _refusing_gpu(case)
-    total, free = (seen.gpu.total, seen.gpu.free) if seen else (None, None)
+    total = free = None
+    if seen:
+        total, free = seen.gpu.total, seen.gpu.free
     if seen is None or not total or free is None:
-        cause = "device-oom" if "first_forward" in case.rank.completed else "gpu-occupied"
+        if "first_forward" in case.rank.completed:
+            cause = "device-oom"
+        else:
+            cause = "gpu-occupied"
         evidence = [refused, "NVML does not show who holds the GPU"]
         return Explanation(cause, "ran out of GPU memory.", evidence, confidence="likely")
     if seen.gpu.uuid != case.rank.memory.gpu:
         reserved = 0
     own = seen.own or (reserved and reserved + CUDA_CONTEXT_BYTES)
-    partners = sum(seen.peers.values()) if case.state.shares_gpus else 0
+    partners = 0
+    if case.state.shares_gpus:
+        partners = sum(seen.peers.values())
     others, full = total - free - own - partners, _is_full(seen.gpu)
     evidence = [refused, f"GPU {seen.gpu.index} has {size(free)} free of {size(total)}"]
     if not full and case.passes("pin_memory"):
@@ -119,14 +129,19 @@ def _driver(case: Case) -> Explanation:
         f"cuBLAS and NCCL cannot use torch's cache: `torch.cuda.empty_cache()` before this line "
         f"gives them up to {size(reserved - tensors)}."
     )
-    fixes = [cache, *found.fixes] if reserved - tensors > CUDA_CONTEXT_BYTES else list(found.fixes)
+    if reserved - tensors > CUDA_CONTEXT_BYTES:
+        fixes = [cache, *found.fixes]
+    else:
+        fixes = list(found.fixes)
     return replace(found, evidence=[refused, *found.evidence], fixes=fixes)
 
 
 def _host(case: Case, figures: Figures) -> Explanation:
     node, wanted = case.state.nodes.get(case.rank.node), figures.wanted
     sample = node.sample if node else None
-    deed = "ran out of host RAM" + (f", asking for {size(wanted)}." if wanted else ".")
+    deed = "ran out of host RAM."
+    if wanted:
+        deed = f"ran out of host RAM, asking for {size(wanted)}."
     if sample is None:
         return Explanation("host-oom", deed)
     evidence = [
@@ -141,17 +156,24 @@ def _host(case: Case, figures: Figures) -> Explanation:
 
 def _occupancy(case: Case) -> Occupancy | None:
     note = case.note(RanOut)
-    uuid = note.allocator.gpu if note and note.allocator else case.rank.memory.gpu
+    uuid = case.rank.memory.gpu
+    if note and note.allocator:
+        uuid = note.allocator.gpu
     return occupancy(case.state, case.rank, uuid)
 
 
 def _refusing_gpu(case: Case) -> tuple[Occupancy | None, bool]:
     """The GPU that a driver's error is about, and whether no other could be."""
     note, node = case.note(RanOut), case.state.nodes.get(case.rank.node)
-    readable = {g.uuid: g for g in (node.sample.gpus if node and node.sample else ()) if g.total}
+    readable = {}
+    if node and node.sample:
+        readable = {gpu.uuid: gpu for gpu in node.sample.gpus if gpu.total}
     uuids: Sequence[str | None] = note.candidates if note else ()
     if not uuids:
-        uuids = [case.rank.memory.gpu] if case.rank.memory.reserved else list(readable)
+        if case.rank.memory.reserved:
+            uuids = [case.rank.memory.gpu]
+        else:
+            uuids = list(readable)
     candidates = [readable[uuid] for uuid in uuids if uuid in readable]
     likeliest = [gpu for gpu in candidates if _is_full(gpu)] or candidates[:1]
     if not likeliest:

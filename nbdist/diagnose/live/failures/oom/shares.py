@@ -62,20 +62,31 @@ def shares_of(figures: Figures, seen: Occupancy | None, *, sharing: bool) -> Sha
         return None
     outside = max(0, total - free - tensors - cache)
     # The error's own figure is of that very moment. NVML's may be from before the last allocations.
-    process = figures.process or (seen.own if seen else None) or 0
+    process = figures.process or 0
+    if not process and seen:
+        process = seen.own or 0
     measured = process > tensors + cache
-    context = process - tensors - cache if measured else CUDA_CONTEXT_BYTES
+    if measured:
+        context = process - tensors - cache
+    else:
+        context = CUDA_CONTEXT_BYTES
     alone = seen is not None and seen.own is not None and not (seen.peers or seen.strangers)
     if outside - context < ROUNDING or (alone and not measured):
         context, measured = outside, measured or alone
     name = f"GPU {seen.gpu.index}" if seen else "its GPU"
-    others_name = "other ranks" if seen and seen.peers and not seen.strangers else "other processes"
+    if seen and seen.peers and not seen.strangers:
+        others_name = "other ranks"
+    else:
+        others_name = "other processes"
     shares = Shares(name, total, free, tensors, cache, context, measured, others_name)
     if not sharing:
         return shares
     # Ranks grow together, so NVML's figure for them is too old. That for other processes is not.
-    strangers = sum(process.used or 0 for process in seen.strangers) if seen else 0
-    sharers = 1 + len(seen.peers) if seen else 1
+    strangers = 0
+    sharers = 1
+    if seen:
+        strangers = sum(process.used or 0 for process in seen.strangers)
+        sharers += len(seen.peers)
     partners = max(0, shares.others - strangers)
     return replace(shares, sharers=sharers, partners=partners, others_name="other processes")
 
