@@ -91,7 +91,10 @@ def report(file: str | os.PathLike[str], cluster: Cluster | None = None) -> Path
     """Write the run to a `.html` or `.md` file with its secrets masked, as `%dist_report` does."""
     from nbdist.views.report import write_cluster_report  # slow to import
 
-    core = launched() if cluster is None else core_of(cluster)
+    if cluster is None:
+        core = launched()
+    else:
+        core = core_of(cluster)
     return write_cluster_report(file, core, core.why())
 
 
@@ -109,7 +112,9 @@ def memory_limits(given: Size | Mapping[int, Size] | None) -> dict[int | None, i
 
 
 def _bytes(size: Size) -> int:
-    return parse_size(size) if isinstance(size, str) else size
+    if isinstance(size, str):
+        return parse_size(size)
+    return size
 
 
 def start(spec: LaunchSpec) -> ClusterCore:

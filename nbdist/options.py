@@ -94,7 +94,7 @@ def add_doctor_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--collectives",
         action="store_true",
-        help="also run a real all_reduce, and if it fails find the NCCL setting that mends it",
+        help="also run a real all_reduce, and if it fails find the NCCL setting that fixes it",
     )
 
 
@@ -142,13 +142,18 @@ def parse(
         if rest[0].startswith("-") and rest[0] != "-":
             length = _option_length(parser, rest[0])
             # The value of --srun is itself options.
-            options += ["=".join(rest[:length])] if rest[0] == "--srun" else rest[:length]
+            if rest[0] == "--srun":
+                options.append("=".join(rest[:length]))
+            else:
+                options += rest[:length]
             del rest[:length]
         elif len(positionals) < _positional_count(parser):
             positionals.append(rest.pop(0))
         else:
             break
-    return parser.parse_args(positionals + options), rest[1:] if rest[:1] == ["--"] else rest
+    if rest[:1] == ["--"]:
+        rest = rest[1:]
+    return parser.parse_args(positionals + options), rest
 
 
 def launch_options(namespace: argparse.Namespace) -> LaunchOptions:
@@ -178,7 +183,9 @@ def _option_length(parser: argparse.ArgumentParser, word: str) -> int:
     actions = parser._option_string_actions
     if word in actions:
         nargs = actions[word].nargs
-        return 1 + (nargs if isinstance(nargs, int) else 1)
+        if isinstance(nargs, int):
+            return 1 + nargs
+        return 2
     name = word.partition("=")[0]
     if name not in actions and word[:2] not in actions:  # the latter as in -n2
         parser.error(f"there is no option {name}, and a script's own options go after its name")

@@ -52,7 +52,9 @@ def bisect(
     )
     search = Bisection(prepare(span, command, options, cell=cell, steps=steps, replace=replace))
     search.resume()
-    return search if background else search.wait()
+    if background:
+        return search
+    return search.wait()
 
 
 def prepare(
@@ -76,7 +78,10 @@ def prepare(
         stop()
         _latest = BisectionCore(Reruns(api.launched(), cell, values, steps))
         return _latest
-    spec = resolve(command, options) if command else with_options(_last_launch(), options)
+    if command:
+        spec = resolve(command, options)
+    else:
+        spec = with_options(_last_launch(), options)
     check_ours(spec, "relaunch")
     trials = Relaunches(spec, values, steps, lambda trial: _open(trial, spec), _free_the_gpus)
     _make_room(replace=replace)
@@ -95,7 +100,9 @@ def stop() -> None:
 
 def _last_launch() -> LaunchSpec:
     cluster = api.launched()
-    return _opened[1] if _opened and _opened[0] is cluster else cluster.spec
+    if _opened and _opened[0] is cluster:
+        return _opened[1]
+    return cluster.spec
 
 
 def _make_room(*, replace: bool) -> None:

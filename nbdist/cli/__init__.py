@@ -9,8 +9,8 @@ from nbdist.errors import NbdistError
 from nbdist.protocol.version import __version__
 
 COMMANDS = {
-    "run": "run a script on its ranks, and say why it broke if it does",
-    "explain": "say why a run broke, from its log",
+    "run": "run a script on its ranks, and say why it failed if it does",
+    "explain": "say why a run failed, from its log",
     "doctor": "check the machine and a launch before it runs",
     "bisect": "find the largest batch size, or other value, that fits in memory",
     "estimate": "predict a model's peak memory without loading its weights",
@@ -22,7 +22,9 @@ COMMANDS = {
 
 def main(argv: Sequence[str] | None = None) -> int:
     """0 for the outcome `ok`, 1 for any other, and 2 for a wrong call or unreadable input."""
-    name, *words = (sys.argv[1:] if argv is None else argv) or [""]
+    if argv is None:
+        argv = sys.argv[1:]
+    name, *words = argv or [""]
     if name in ("-h", "--help", "--version"):
         print(f"nbdist {__version__}" if name == "--version" else _usage())
         return 0

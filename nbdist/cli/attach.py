@@ -71,7 +71,10 @@ def _watch_here(command: list[str], options: argparse.Namespace) -> Verdict:
         assert cluster.state.muster is not None
         progress = Progress(cluster, sys.stderr, sys.stderr)
         env = _environment(cluster.state.muster.address)
-        job = subprocess.Popen(command, env=env, stdout=sys.stderr if options.json else None)
+        job_output = None
+        if options.json:
+            job_output = sys.stderr
+        job = subprocess.Popen(command, env=env, stdout=job_output)
         signal.signal(signal.SIGINT, lambda *_: None)  # the terminal sends it to the job as well
         signal.signal(signal.SIGTERM, lambda number, _: job.send_signal(number))
         told = None
@@ -91,25 +94,36 @@ def _watch_here(command: list[str], options: argparse.Namespace) -> Verdict:
 
 
 def _with_status(verdict: Verdict, status: int, attached: bool) -> Verdict:
-    """The command has the last word on whether the job failed."""
+    """The command's exit status decides whether the job failed."""
     replace = msgspec.structs.replace
     if status == 0 and attached:
-        return verdict if verdict.outcome == "ok" else replace(verdict, outcome="suspect")
+        if verdict.outcome == "ok":
+            return verdict
+        return replace(verdict, outcome="suspect")
     if verdict.outcome in ("failed", "hung"):
         return verdict
-    ended = f"was ended by signal {-status}" if status < 0 else f"exited with status {status}"
-    seen = "no attached process failed" if attached else "none of its processes attached"
-    return Verdict(
-        outcome="failed" if status else "suspect",
-        cause="external-signal" if status < 0 else "insufficient-evidence",
-        confidence="proven" if status < 0 else "unknown",
-        summary=f"The command {ended}, and {seen}.",
-        fixes=[
-            "Read its own output above, or give that to nbdist explain."
-            if attached
-            else "A process attaches when it makes a process group, if its Python has nbdist "
+    if status < 0:
+        ended = f"was ended by signal {-status}"
+    else:
+        ended = f"exited with status {status}"
+    if attached:
+        seen = "no attached process failed"
+        fix = "Read its own output above, or give that to nbdist explain."
+    else:
+        seen = "none of its processes attached"
+        fix = (
+            "A process attaches when it makes a process group, if its Python has nbdist "
             "and keeps PYTHONPATH. Otherwise call nbdist.attach() in it."
-        ],
+        )
+    result = Verdict(
+        outcome="failed" if status else "suspect",
+        cause="insufficient-evidence",
+        confidence="unknown",
+        summary=f"The command {ended}, and {seen}.",
+        fixes=[fix],
         stages=verdict.stages,
         also=[verdict] if verdict.cause else [],
     )
+    if status < 0:
+        return replace(result, cause="external-signal", confidence="proven")
+    return result

@@ -33,7 +33,10 @@ def main(words: list[str]) -> int:
     # Tutorials call `torchrun` and `nbdist`, also when this environment is not activated.
     os.environ["PATH"] = os.pathsep.join([str(Path(sys.executable).parent), *os.get_exec_path()])
     lab = [sys.executable, "-m", "jupyterlab", f"--LabApp.default_url=/lab/tree/{first}"]
-    as_root = ["--allow-root"] if os.geteuid() == 0 else []
+    if os.geteuid() == 0:
+        as_root = ["--allow-root"]
+    else:
+        as_root = []
     os.execv(sys.executable, [*lab, *as_root, *for_lab])
 
 

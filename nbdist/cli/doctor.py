@@ -10,7 +10,7 @@ def main(words: list[str]) -> int:
     parser = Parser(
         prog="nbdist doctor",
         usage="nbdist doctor [OPTIONS] [COMMAND]",
-        description="Check the driver, the GPUs, the port, the room and the libraries for a "
+        description="Check the driver, the GPUs, the port, free space and the libraries for a "
         "launch, without running its script.",
         epilog="example: nbdist doctor torchrun --nproc-per-node 4 train.py",
     )

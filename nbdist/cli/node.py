@@ -45,4 +45,6 @@ def _node_rank(given: str | None) -> int | None:
         given = env.get("GROUP_RANK")
     if given is None and env.get("SLURM_STEP_NUM_NODES", "1") != "1":
         given = env.get("SLURM_NODEID")
-    return None if given is None else whole_number(given, "--node-rank")
+    if given is None:
+        return None
+    return whole_number(given, "--node-rank")

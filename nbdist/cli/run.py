@@ -16,7 +16,7 @@ from nbdist.views.report import check_report_path, write_cluster_report, write_r
 from nbdist.views.terminal import Progress
 from nbdist.views.text import step_text
 
-# After one rank fails, the others get this long to fail too, so that the culprits are complete.
+# After one rank fails, the others get this long to fail too, so that the verdict lists all.
 GRACE = 5.0
 
 
@@ -49,7 +49,11 @@ def main(words: list[str]) -> int:
 def _run(spec: LaunchSpec, options: argparse.Namespace) -> Verdict:
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     with ClusterCore(spec, prewarm=False, grace=GRACE) as cluster:
-        progress = Progress(cluster, sys.stderr if options.json else sys.stdout, sys.stderr)
+        if options.json:
+            out = sys.stderr
+        else:
+            out = sys.stdout
+        progress = Progress(cluster, out, sys.stderr)
         try:
             _to_the_end(cluster, progress)
             verdict = cluster.why()
@@ -73,11 +77,15 @@ def _to_the_end(cluster: ClusterCore, progress: Progress) -> None:
 
 
 def _interrupted(so_far: Verdict) -> Verdict:
+    if so_far.cause:
+        also = [so_far]
+    else:
+        also = []
     return msgspec.structs.replace(
         so_far,
         outcome="failed",
         cause="external-signal",
         ranks=[],
         summary="The run was interrupted before it ended.",
-        also=[so_far] if so_far.cause else [],
+        also=also,
     )

@@ -1,4 +1,4 @@
-"""A job that something else has started, whose processes come and go as they please."""
+"""A job that something else has started, whose processes may attach and exit at any time."""
 
 from msgspec.structs import replace
 
@@ -40,7 +40,10 @@ class AttachedSession(NetworkedSession):
         self._renumbered = 0
         self._kept: Verdict | None = None
         self._out_of_reach.clear()
-        lines = [] if spec.command else self._engine.instructions(())
+        if spec.command:
+            lines = []
+        else:
+            lines = self._engine.instructions(())
         self.record(run.Listening(str(self.address)))
         self.record(run.NodesAwaited([], lines))
         self._grow(spec.nproc)
@@ -114,17 +117,22 @@ class AttachedSession(NetworkedSession):
         self._send(node, Admit(knock.pid, plan))
 
     def _make_way(self) -> None:
-        """Once every process has gone, one that knocks begins a new job."""
+        """Once every process has gone, the next to attach begins a new job."""
         state = self.state
         came = [rank for rank in state.ranks if rank.phase != "absent"]
         if came and all(rank.exit for rank in came) and not (self.spec.command and state.verdict):
-            before = [f"The job before this one: {state.verdict.summary}"] if state.verdict else []
+            if state.verdict:
+                before = [f"The job before this one: {state.verdict.summary}"]
+            else:
+                before = []
             self.start(self.spec, warm=False, notices=before)
 
     def _place(self, knock: Knocked) -> int:
         """Its own number if that is free, so that ranks are called what their job calls them."""
         ranks = self.state.ranks
-        own = knock.rank if 0 <= (knock.rank or 0) < MOST_RANKS else None
+        own = None
+        if 0 <= (knock.rank or 0) < MOST_RANKS:
+            own = knock.rank
         if own is not None and (own >= len(ranks) or ranks[own].phase == "absent"):
             size = min(max(own + 1, knock.world_size or 0), MOST_RANKS)
             self._reserved = max(self._reserved, size)

@@ -59,23 +59,33 @@ def check_collectives(
     first = attempt(spec)
     if first.outcome == "ok":
         return None
-    fault = f"A small all_reduce {'hangs' if first.outcome == 'hung' else 'fails'}"
+    if first.outcome == "hung":
+        fault = "A small all_reduce hangs"
+    else:
+        fault = "A small all_reduce fails"
     evidence = [first.summary, *first.evidence]
     for names in _REMEDIES if spec.device == "cuda" else ():
         setting = " ".join(f"{name}=1" for name in names)
         retry = attempt(replace(spec, env=spec.env | dict.fromkeys(names, "1")))
-        evidence.append(f"With {setting}: {'it works' if retry.outcome == 'ok' else retry.outcome}")
+        if retry.outcome == "ok":
+            result = "it works"
+        else:
+            result = retry.outcome
+        evidence.append(f"With {setting}: {result}")
         if retry.outcome == "ok":
             return Verdict(
                 outcome=first.outcome,
                 cause="nccl-transport",
-                summary=f"{fault}, and {setting} mends it.",
+                summary=f"{fault}, and {setting} fixes it.",
                 evidence=evidence,
                 fixes=[f"Put {setting} before the command.", *map(_lasting_fix, names)],
             )
     # The script is ours and sound, so a vaguer cause than the transport's would mislead.
     known = first.cause not in (None, "user-error", "insufficient-evidence")
-    cause = "nccl-transport" if spec.device == "cuda" else "rendezvous-failed"
+    if spec.device == "cuda":
+        cause = "nccl-transport"
+    else:
+        cause = "rendezvous-failed"
     return Verdict(
         outcome=first.outcome,
         cause=first.cause if known else cause,
@@ -101,7 +111,9 @@ def _hung(cluster: ClusterCore, limit: float) -> Verdict:
 
 
 def _place(rank: RankState) -> str:
-    return "not past all_reduce" if rank.stages else "not past init_process_group"
+    if rank.stages:
+        return "not past all_reduce"
+    return "not past init_process_group"
 
 
 def _lasting_fix(name: str) -> str:

@@ -90,7 +90,10 @@ def _portraits(
     for rank in range(len(cluster.state.ranks)):
         reply = request.replies.get(rank)
         if reply is None or not reply.answered:
-            errors[rank] = "did not answer" if cluster.state.ranks[rank].alive else "gone"
+            if cluster.state.ranks[rank].alive:
+                errors[rank] = "did not answer"
+            else:
+                errors[rank] = "gone"
         elif reply.error is not None:
             errors[rank] = f"{reply.error.type}: {reply.error.message}"
         else:
@@ -151,7 +154,9 @@ def _measure(cluster: "ClusterCore", groups: list[Alike]) -> list[str]:
         differences = found[group.ranks[0]].values()
         group.differences = sorted(differences, key=lambda d: -(d.largest or 0.0))
     apart = f"{sentence(name_ranks(elsewhere))} and rank {lender} are on different machines"
-    return [f"{apart}, so the size of their differences is unavailable."] if elsewhere else []
+    if not elsewhere:
+        return []
+    return [f"{apart}, so the size of their differences is unavailable."]
 
 
 def _wanted(leaf: Leaf, wanted: dict[int, set[str]]) -> bool:

@@ -219,7 +219,9 @@ class ClusterCore:
         if baseline or trace_nan:
             from nbdist.cluster import reruns  # late: a rerun is a cluster of its own
 
-            return (reruns.with_baseline if baseline else reruns.with_nan_trace)(self)
+            if baseline:
+                return reruns.with_baseline(self)
+            return reruns.with_nan_trace(self)
         with self.lock:
             return verdict_so_far(self.state)
 
@@ -280,7 +282,9 @@ class ClusterCore:
                 return "; ".join(f"{name_ranks(r)}: {text}" for text, r in fold(errors).items())
             if silent and self.state.status in ("hung", "failed"):
                 return self.why().summary
-            return f"{sentence(name_ranks(silent))} did not answer." if silent else None
+            if not silent:
+                return None
+            return f"{sentence(name_ranks(silent))} did not answer."
 
     def debug(self, rank: int) -> None:
         planning.check_ours(self.spec, "open pdb in")
@@ -375,4 +379,6 @@ def _open_session(spec: LaunchSpec, *, prewarm: bool) -> Session:
     from nbdist.cluster.attached import AttachedSession
     from nbdist.cluster.remote import RemoteSession
 
-    return (AttachedSession if spec.attached else RemoteSession)(spec, prewarm=prewarm)
+    if spec.attached:
+        return AttachedSession(spec, prewarm=prewarm)
+    return RemoteSession(spec, prewarm=prewarm)

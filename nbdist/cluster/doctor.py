@@ -23,10 +23,16 @@ def examine(
     if not command and latest is not None and latest.spec.abilities.can_restart:
         own = latest.spec
         command, options = own.command, merged_options(own.options, options)
-        cell = own.program.target if own.program.kind == "cell" else None
+        cell = None
+        if own.program.kind == "cell":
+            cell = own.program.target
         remarks.append(f"This is about the last launch, {own.title}; give a command for another")
     spec, hardware = draft(command, options, cell=cell)
-    readings = full_readings(spec, hardware, latest.state.host_pids if latest else set())
+    if latest:
+        own_pids = latest.state.host_pids
+    else:
+        own_pids = set()
+    readings = full_readings(spec, hardware, own_pids)
     found = findings(readings)
     if collectives and (refusals(spec, hardware) or readings.cuda.error or readings.torch.error):
         remarks.append("The all_reduce was not tried, since these ranks cannot start")
@@ -34,6 +40,9 @@ def examine(
         # It is certain to stop the launch, so it goes before the findings that only may.
         found = sorted([*found, fault], key=lambda finding: finding.outcome == "suspect")
     elif collectives:
-        backend = "NCCL" if spec.device == "cuda" else "gloo"
+        if spec.device == "cuda":
+            backend = "NCCL"
+        else:
+            backend = "gloo"
         remarks.append(f"An all_reduce over {backend} gave the right sum on this machine's ranks")
     return conclude(readings, found, remarks)

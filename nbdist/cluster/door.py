@@ -1,4 +1,4 @@
-"""The socket on which the kernel listens to the network, and who may come through it."""
+"""The socket on which the kernel listens to the network, and its authentication."""
 
 import hmac
 import ipaddress
@@ -34,7 +34,10 @@ class Door:
             self.authenticator.recv_multipart()
         )
         known = mechanism == b"CURVE" and hmac.compare_digest(b"".join(key), self._node_key)
-        status = [b"200", b"OK"] if known else [b"400", b"wrong key"]
+        if known:
+            status = [b"200", b"OK"]
+        else:
+            status = [b"400", b"wrong key"]
         self.authenticator.send_multipart([version, request, *status, b"", b""])
 
     def refused_someone(self) -> bool:
@@ -49,7 +52,10 @@ def _bind(router: "zmq.Socket[bytes]", endpoint: Endpoint) -> Endpoint:
     try:
         router.bind(f"tcp://{number}")
     except zmq.ZMQError as error:
-        way_out = "another port" if error.errno == zmq.EADDRINUSE else "an address of this machine"
+        if error.errno == zmq.EADDRINUSE:
+            way_out = "another port"
+        else:
+            way_out = "an address of this machine"
         asked = endpoint if endpoint.port else endpoint.host
         raise NbdistError(
             f"nbdist cannot listen on {asked} ({zmq.strerror(error.errno or 0)}): "
@@ -57,4 +63,6 @@ def _bind(router: "zmq.Socket[bytes]", endpoint: Endpoint) -> Endpoint:
         ) from None
     port = int(router.getsockopt_string(zmq.LAST_ENDPOINT).rpartition(":")[2])
     everywhere = ipaddress.ip_address(number.host).is_unspecified
-    return Endpoint(socket.gethostname() if everywhere else number.host, port)
+    if everywhere:
+        return Endpoint(socket.gethostname(), port)
+    return Endpoint(number.host, port)

@@ -115,4 +115,8 @@ def arrivals_in(body: bytes, node: int) -> list[Arrival]:
 def _private_folder() -> Path:
     """Only its owner can enter it, and its path leaves room for a Unix socket's name."""
     short_enough = len(tempfile.gettempdir().encode()) < _MAX_SOCKET_PATH - 25
-    return Path(tempfile.mkdtemp(prefix="nbdist-", dir=None if short_enough else "/tmp"))
+    if short_enough:
+        parent = None
+    else:
+        parent = "/tmp"
+    return Path(tempfile.mkdtemp(prefix="nbdist-", dir=parent))

@@ -36,7 +36,9 @@ def memory_report(cluster: "ClusterCore", ranks: Iterable[int] | None) -> Memory
             if report.allocator is not None
         }
         gone = [rank.rank for rank in state.ranks if ranks is None and not rank.alive]
-    problem = sentence(f"{ranks_that(gone, 'is', 'are')} gone.") if gone else None
+    problem = None
+    if gone:
+        problem = sentence(f"{ranks_that(gone, 'is', 'are')} gone.")
     if request.errors or not (problem or len(reports) == len(replies)):
         problem = cluster.problem_with(request)
     if not reports:
@@ -52,7 +54,10 @@ def save_snapshots(cluster: "ClusterCore", file: Path, ranks: Iterable[int] | No
         raise NbdistError(f"--snapshot needs a file in a folder that exists, not {str(file)!r}.")
     snapshots, written = cluster.ask("memory_snapshot", bytes, ranks), []
     for rank, snapshot in snapshots.items():
-        path = file if len(snapshots) == 1 else file.with_stem(f"{file.stem}.rank{rank}")
+        if len(snapshots) == 1:
+            path = file
+        else:
+            path = file.with_stem(f"{file.stem}.rank{rank}")
         try:
             path.write_bytes(snapshot)
         except OSError as error:

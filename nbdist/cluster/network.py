@@ -89,7 +89,10 @@ class NetworkHub(Hub):
                 self._host.refused("A connection was refused: it has another key, or none.")
             else:
                 self._due = min(self._due, time.monotonic() + SECOND_LOOK)
-        arrivals = self._read() if self._socket in ready else []
+        if self._socket in ready:
+            arrivals = self._read()
+        else:
+            arrivals = []
         self._receive(arrivals)
         for node, _, _, event in arrivals:
             if isinstance(event, Farewell) and (peer := self._seated.pop(node, None)):
@@ -122,7 +125,10 @@ class NetworkHub(Hub):
                 arrivals += self._hear(identity, frames)
             except (wire.Malformed, msgspec.DecodeError, RecursionError, UnicodeError) as error:
                 peer = self._peers.get(identity)
-                sender = f"node {peer.index}" if peer else "a connection that has not joined"
+                if peer:
+                    sender = f"node {peer.index}"
+                else:
+                    sender = "a connection that has not joined"
                 self._host.refused(f"A message from {sender} was refused: {str(error)[:200]}.")
         return arrivals
 
@@ -140,7 +146,9 @@ class NetworkHub(Hub):
             self._host.returned(peer.index)
         if peer.line.owed > wire.MAX_FRAME:
             self._put(identity, peer.line.beat())
-        return arrivals_in(body, peer.index) if body else []
+        if not body:
+            return []
+        return arrivals_in(body, peer.index)
 
     def _greet(self, identity: bytes, frames: list[bytes]) -> None:
         if len(frames) != 3:
@@ -178,7 +186,9 @@ class NetworkHub(Hub):
             return "the notebook has a launch of its own, so run %dist_attach there first"
         free = [i for i in range(self._seats) if i not in self._seated or self._seated[i].gone]
         if hello.index is None:
-            return free[0] if free else "every node of this launch has joined"
+            if free:
+                return free[0]
+            return "every node of this launch has joined"
         if hello.index in free:
             return hello.index
         if hello.index in self._seated:

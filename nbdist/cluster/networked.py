@@ -25,7 +25,11 @@ class NetworkedSession(Session):
         self._present: set[int] = set()
         self._out_of_reach: set[int] = set()  # lost nodes that may come back with their ranks
         self._refusals: set[str] = set()
-        hub = NetworkHub(self._receive, self, None if spec.attached else spec.machines)
+        if spec.attached:
+            expected = None
+        else:
+            expected = spec.machines
+        hub = NetworkHub(self._receive, self, expected)
         try:
             self.address = hub.listen(spec.remote.listen)
             return hub, self._start_engine(spec, self.address, hub)

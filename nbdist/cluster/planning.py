@@ -23,7 +23,10 @@ def check_ranks(ranks: Iterable[int] | None, state: RunState) -> list[int]:
         ) from None
     unknown = [rank for rank in chosen if rank not in everyone]
     if unknown or not chosen:
-        named = f"no {name_ranks(unknown)}" if unknown else "no rank to run on"
+        if unknown:
+            named = f"no {name_ranks(unknown)}"
+        else:
+            named = "no rank to run on"
         raise NbdistError(f"There is {named}; this run has {name_ranks(everyone)}.")
     return chosen
 
@@ -39,10 +42,10 @@ def check_ours(spec: LaunchSpec, verb: str) -> None:
 def check_movable(spec: LaunchSpec, state: RunState) -> None:
     if spec.program.kind == "idle":
         raise NbdistError("These ranks have no script to step through; run cells with %%dist.")
-    if broken_off := [r.rank for r in state.ranks if r.pause and r.pause.reason == "broken off"]:
+    if interrupted := [r.rank for r in state.ranks if r.pause and r.pause.reason == "broken off"]:
         raise NbdistError(
-            f"The script was broken off on {name_ranks(broken_off)}, so it can be inspected but "
-            f"not continued; {restart_hint(state)} runs it again."
+            f"The script was interrupted in a collective on {name_ranks(interrupted)}, so it can "
+            f"be inspected but not continued; {restart_hint(state)} runs it again."
         )
     check_no_cell(state, range(len(state.ranks)))
 
@@ -90,8 +93,10 @@ def ranks_to_move(state: RunState, goal: Goal) -> list[int]:
         )
     if goal.stage is not None:
         staying = {r.rank for r in live if r.phase == "paused" and r.completed[-1:] == [goal.stage]}
+    elif goal.any_stage:
+        staying = _ahead(live)
     else:
-        staying = _ahead(live) if goal.any_stage else set()
+        staying = set()
     awaited = {rank for wait in state.waits for rank in wait.missing}
     if len(staying) == len(live) or staying & awaited:
         staying = set()
@@ -142,9 +147,14 @@ def collective_refusal(state: RunState) -> str | None:
     wait = next(iter(state.waits or left_unmatched(state)), None)
     if not inside and wait is None:
         return None
-    doing = f"inside the script's own {wait.call.op}" if wait else "still running the script"
+    if wait:
+        doing = f"inside the script's own {wait.call.op}"
+        busy_ranks = list(wait.ranks)
+    else:
+        doing = "still running the script"
+        busy_ranks = list(inside)
     return (
-        f"A collective is refused while {ranks_that(wait.ranks if wait else inside, 'is', 'are')} "
+        f"A collective is refused while {ranks_that(busy_ranks, 'is', 'are')} "
         f"{doing}: it could pair with the script's. Step on, or free them with %dist_interrupt."
     )
 

@@ -24,7 +24,7 @@ def check_beside(
 
 def _check(spec: LaunchSpec, state: RunState, lock: threading.Condition, report: Report) -> None:
     def started() -> bool:
-        """Only now are the last run's ranks gone, whose memory would pass for a stranger's."""
+        """The last run's ranks are gone now, so their memory is not taken for another job's."""
         return state.status != "starting" or any(rank.pid for rank in state.ranks)
 
     with lock:

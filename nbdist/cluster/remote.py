@@ -101,8 +101,17 @@ class RemoteSession(NetworkedSession):
 
     def _survey(self) -> Survey:
         spec, remote = self.spec, self._remote
-        scratch = Path(spec.env[SCRATCH_VARIABLE]).parent if SCRATCH_VARIABLE in spec.env else None
+        scratch = None
+        if SCRATCH_VARIABLE in spec.env:
+            scratch = Path(spec.env[SCRATCH_VARIABLE]).parent
         static = spec.rendezvous.backend == "static"  # another backend's endpoint is not the store
+        master_address = None
+        if static:
+            master_address = spec.rendezvous.address
+        if scratch:
+            scratch_files = _files_in(scratch)
+        else:
+            scratch_files = {}
         return Survey(
             run=self._run,
             interpreter=self._interpreter(spec.env),
@@ -111,16 +120,19 @@ class RemoteSession(NetworkedSession):
             cpu_chosen=remote.device == "cpu",
             machines=remote.machines,
             alone=len({node.host for node in self.state.nodes.values()}) == 1,
-            master_address=spec.rendezvous.address if static else None,
+            master_address=master_address,
             master_port=spec.master_port if static else None,
             serves_store=False,
             scratch=str(scratch) if scratch else None,
-            files=_files_in(scratch) if scratch else {},
+            files=scratch_files,
         )
 
     def _interpreter(self, env: dict[str, str]) -> cmd.Interpreter:
         spec = self.spec
-        python = "" if spec.python == sys.executable else spec.python
+        if spec.python == sys.executable:
+            python = ""
+        else:
+            python = spec.python
         return cmd.Interpreter(python, spec.python_flags, spec.cwd, env)
 
     # Starting
@@ -141,7 +153,10 @@ class RemoteSession(NetworkedSession):
             self.tell(notice)
         if (self.spec.device, self._remote.device) == ("cpu", "auto") and surveys[0].obstacle:
             why = surveys[0].obstacle
-            absent = "no node has a GPU for them." if why.cause == "no-gpu-visible" else why.summary
+            if why.cause == "no-gpu-visible":
+                absent = "no node has a GPU for them."
+            else:
+                absent = why.summary
             self.tell(f"The ranks run on the CPU: {absent}")
         self._leave_room(surveys)
         failures = {node: self._obstacle(node, survey) for node, survey in surveys.items()}
@@ -198,7 +213,10 @@ class RemoteSession(NetworkedSession):
 
     def clear(self) -> None:
         with self.lock:
-            self._clearing = set() if self._surveys is None else set(self._present)
+            if self._surveys is None:
+                self._clearing = set()
+            else:
+                self._clearing = set(self._present)
             self.cleared = not self._clearing
             for node in self._clearing:
                 self._send(node, cmd.Clear())

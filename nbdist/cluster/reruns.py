@@ -1,4 +1,4 @@
-"""Harmless reruns that add to a verdict: on one rank, or tracing a NaN to its birth."""
+"""Harmless reruns that add to a verdict: on one rank, or tracing a NaN to its origin."""
 
 import contextlib
 import tempfile
@@ -72,9 +72,9 @@ def with_nan_trace(cluster: ClusterCore, tell: Tell = print) -> Verdict:
                 rank = min(born)
                 asked = again.ask("non_finite_birth", object, [rank], backward=born[rank].backward)
                 return with_birth(verdict, rank, msgspec.convert(asked[rank], Birth | None))
-        missed = f"A rerun met no NaN or inf by step {step}"
+        missed = f"A rerun found no NaN or inf by step {step}"
         if (other := again.why()).outcome in ("failed", "hung"):
-            missed = f"A rerun broke before it met the number: {other.summary}"
+            missed = f"A rerun failed before the NaN or inf appeared: {other.summary}"
         else:
             missed += "; seed the script, so that it repeats"
     return msgspec.structs.replace(verdict, evidence=[*verdict.evidence, missed])
@@ -128,7 +128,9 @@ def _make_room(cluster: ClusterCore, nproc: int, tell: Tell) -> None:
 
 def has_room(state: RunState, nproc: int) -> bool:
     """Whether `nproc` more ranks fit beside these. What is unknown does not count as room."""
-    sample = state.nodes[0].sample if 0 in state.nodes else None
+    sample = None
+    if 0 in state.nodes:
+        sample = state.nodes[0].sample
     if sample is None:
         return False
     # One rank holds the whole of a model that several have sharded.

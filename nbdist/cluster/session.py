@@ -237,7 +237,10 @@ class Session:
     @contextlib.contextmanager
     def blocking(self) -> Iterator[None]:
         """Marks a call that keeps the kernel busy, so that the dashboard can say so."""
-        calls = self._blocked_since if threading.current_thread() is threading.main_thread() else []
+        if threading.current_thread() is threading.main_thread():
+            calls = self._blocked_since
+        else:
+            calls = []
         calls.append(time.monotonic())
         try:
             yield
@@ -296,7 +299,10 @@ class Session:
             for request in self._requests.values():
                 request.pending.discard(rank)
         elif isinstance(event, ev.Answered | ev.Caveat | ev.Displayed | ev.Output):
-            asked = self.state.ranks[rank].cell if isinstance(event, ev.Output) else event.request
+            if isinstance(event, ev.Output):
+                asked = self.state.ranks[rank].cell
+            else:
+                asked = event.request
             if asked in self._requests:
                 self._requests[asked].apply(rank, event)
         else:
@@ -356,7 +362,9 @@ class Session:
 
 
 def _run_started(spec: LaunchSpec) -> run.RunStarted:
-    world_size = spec.nproc if spec.abilities.owns_ranks else 0  # others are admitted one by one
+    world_size = 0  # attached ranks are admitted one by one
+    if spec.abilities.owns_ranks:
+        world_size = spec.nproc
     shares_gpus = bool(spec.shared_gpus)
     return run.RunStarted(
         spec.title, spec.command, spec.device, world_size, spec.abilities, shares_gpus

@@ -30,7 +30,10 @@ def check_stage(stage: str | None, spec: LaunchSpec, state: RunState) -> None:
     if stage in patterns or any(fnmatch.fnmatchcase(stage, pattern) for pattern in patterns):
         return
     close = difflib.get_close_matches(stage, patterns, n=1)
-    hint = f"did you mean {close[0]}?" if close else f"the stages are {', '.join(patterns)}."
+    if close:
+        hint = f"did you mean {close[0]}?"
+    else:
+        hint = f"the stages are {', '.join(patterns)}."
     raise NbdistError(f"There is no stage {stage!r}; {hint}")
 
 
@@ -41,7 +44,10 @@ def _patterns(spec: LaunchSpec, state: RunState) -> list[str]:
         folder = (folder / program.target).parent
     files = (file for depth in ("*.py", "*/*.py", "*/*/*.py") for file in folder.glob(depth))
     sources = [_read(file) for file in itertools.islice(files, _MAX_SOURCES)]
-    sources.append(program.target if program.kind == "cell" else "")
+    cell_source = ""
+    if program.kind == "cell":
+        cell_source = program.target
+    sources.append(cell_source)
     written = [name for text in sources if "nbdist" in text for name in _CUSTOM_STAGE.findall(text)]
     added = [re.sub(r"\{.*?\}", "*", name) or "*" for name in written]
     seen = [stage for rank in state.ranks for stage in rank.completed]

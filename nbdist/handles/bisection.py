@@ -62,7 +62,7 @@ class Bisection:
         self._core.pause()
 
     def resume(self) -> None:
-        """Go on with the search, and return at once."""
+        """Continue the search, and return at once."""
         self._core.resume()
 
     def stop(self) -> None:
@@ -79,5 +79,5 @@ class Bisection:
         return self
 
     def open(self, value: int | None = None, *, wait: bool = True) -> Cluster:
-        """Stop searching, and hold a failing trial where it broke. By default, that of `fails`."""
+        """Stop searching, and hold a failing trial where it failed. By default, that of `fails`."""
         return handle_for(self._core.open(value, wait))

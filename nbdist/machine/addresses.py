@@ -15,7 +15,9 @@ class Endpoint(NamedTuple):
     port: int = 0  # 0: any free port
 
     def __str__(self) -> str:
-        return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
+        if ":" in self.host:
+            return f"[{self.host}]:{self.port}"
+        return f"{self.host}:{self.port}"
 
     def resolved(self) -> "Endpoint":
         try:
@@ -30,10 +32,15 @@ class Endpoint(NamedTuple):
 
 
 def parse_endpoint(text: str, *, needs_port: bool = False) -> Endpoint:
-    match = _ADDRESS.fullmatch(text) if isinstance(text, str) else None
+    match = None
+    if isinstance(text, str):
+        match = _ADDRESS.fullmatch(text)
     port = int(match[3] or 0) if match else 0
     if not match or port > 65535 or (needs_port and not port):
-        form = "HOST:PORT, as the notebook shows it" if needs_port else "HOST or HOST:PORT"
+        if needs_port:
+            form = "HOST:PORT, as the notebook shows it"
+        else:
+            form = "HOST or HOST:PORT"
         raise NbdistError(f"{text!r} is not an address: write {form}.")
     return Endpoint(match[1] or match[2], port)
 
@@ -44,7 +51,10 @@ def is_loopback(number: str) -> bool:
 
 def source_towards(endpoint: Endpoint) -> str:
     """This machine's address on the route to a numeric one. Nothing is sent."""
-    family = socket.AF_INET6 if ":" in endpoint.host else socket.AF_INET
+    if ":" in endpoint.host:
+        family = socket.AF_INET6
+    else:
+        family = socket.AF_INET
     with socket.socket(family, socket.SOCK_DGRAM) as probe:
         probe.connect(endpoint)
         return str(probe.getsockname()[0])

@@ -40,11 +40,15 @@ def start_cuda() -> CudaStart:
 
 def cuda_version(number: int | None) -> tuple[int, int] | None:
     """12080 is 12.8."""
-    return (number // 1000, number % 1000 // 10) if number else None
+    if not number:
+        return None
+    return (number // 1000, number % 1000 // 10)
 
 
 def _name(library: ctypes.CDLL, code: int) -> str:
     name = ctypes.c_char_p()
     if hasattr(library, "cuGetErrorName"):
         library.cuGetErrorName(code, ctypes.byref(name))
-    return f" ({name.value.decode()})" if name.value else ""
+    if not name.value:
+        return ""
+    return f" ({name.value.decode()})"

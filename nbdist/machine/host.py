@@ -76,4 +76,6 @@ def _room(folder: str) -> Room | None:
     except OSError:
         return None
     # Some network file systems report no size at all.
-    return Room(folder, usage.total, usage.free) if usage.total else None
+    if not usage.total:
+        return None
+    return Room(folder, usage.total, usage.free)

@@ -45,7 +45,10 @@ def inspect_interpreter(python: str, env: Mapping[str, str], *names: str) -> Int
             command, env=env, stdin=subprocess.DEVNULL, capture_output=True, timeout=_TIME_LIMIT
         )
     except (OSError, subprocess.TimeoutExpired) as error:
-        reason = error.strerror if isinstance(error, OSError) else "it does not answer"
+        if isinstance(error, OSError):
+            reason = error.strerror
+        else:
+            reason = "it does not answer"
         raise NbdistError(f"{python} cannot be run ({reason}): check its path.") from None
     try:
         packages, search_path = ast.literal_eval(done.stdout.splitlines()[-1].decode())

@@ -30,7 +30,9 @@ class Keys:
 
 def key_file() -> Path:
     named = os.environ.get(KEY_VARIABLE)
-    return Path(named).expanduser().absolute() if named else Path.home() / ".config/nbdist/key"
+    if named:
+        return Path(named).expanduser().absolute()
+    return Path.home() / ".config/nbdist/key"
 
 
 def load_keys(*, create: bool = False) -> Keys:
@@ -40,7 +42,10 @@ def load_keys(*, create: bool = False) -> Keys:
             _create(file)
         mode, secret = file.stat().st_mode, file.read_bytes().strip()
     except OSError as error:
-        way_out = "" if create else "copy it from the notebook's machine with `scp -p`, or "
+        if create:
+            way_out = ""
+        else:
+            way_out = "copy it from the notebook's machine with `scp -p`, or "
         raise NbdistError(
             f"The key {file} cannot be used ({error.strerror}): {way_out}set {KEY_VARIABLE} "
             "to another path."

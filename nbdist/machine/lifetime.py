@@ -1,4 +1,4 @@
-"""Ties between the lives of processes. Only Linux has them; elsewhere they do nothing."""
+"""Ties a process's lifetime to its parent or children. Does nothing outside Linux."""
 
 import ctypes
 import signal

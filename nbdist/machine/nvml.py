@@ -32,7 +32,10 @@ class GpuReader:
             count = pynvml.nvmlDeviceGetCount()
         except pynvml.NVMLError as error:
             missing = error.value == pynvml.NVML_ERROR_LIBRARY_NOT_FOUND
-            self.unavailable = NO_LIBRARY if missing else _failure(error)
+            if missing:
+                self.unavailable = NO_LIBRARY
+            else:
+                self.unavailable = _failure(error)
             count = 0
         else:
             self.unavailable = None if count else NO_GPU
@@ -65,7 +68,9 @@ def _failure(error: pynvml.NVMLError) -> str:
 
 def text(value: str | bytes) -> str:
     """Older releases of nvidia-ml-py return bytes."""
-    return value.decode(errors="replace") if isinstance(value, bytes) else value
+    if isinstance(value, bytes):
+        return value.decode(errors="replace")
+    return value
 
 
 def _memory(handle: Any) -> tuple[int, int, int]:

@@ -59,8 +59,12 @@ def _named(process: GpuProcess) -> GpuProcess:
     # The command tells this process from one with the same pid on another machine.
     if process.pid != os.getpid() or process.command != command_of(process.pid):
         return process
-    shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
-    return replace(process, command=KERNEL) if hasattr(shell, "kernel") else process
+    shell = None
+    if "IPython" in sys.modules:
+        shell = sys.modules["IPython"].get_ipython()
+    if hasattr(shell, "kernel"):
+        return replace(process, command=KERNEL)
+    return process
 
 
 def _resident(process: psutil.Process) -> int:

@@ -73,7 +73,10 @@ def _own_modules(tree: ast.Module, root: Path, folder: Path) -> Iterator[Path]:
         if isinstance(node, ast.Import):
             names = [alias.name for alias in node.names]
         elif isinstance(node, ast.ImportFrom):
-            base = folder.joinpath(*[".."] * (node.level - 1)).resolve() if node.level else root
+            if node.level:
+                base = folder.joinpath(*[".."] * (node.level - 1)).resolve()
+            else:
+                base = root
             names = [f"{node.module or ''}.{alias.name}" for alias in node.names]
             names.append(node.module or "")
         for stem in (base.joinpath(*name.split(".")) for name in names):

@@ -15,7 +15,10 @@ _ESTABLISHED, _RETRANSMITTING = "01", "01:"
 def stalled_peers(pids: Iterable[int]) -> tuple[str, ...]:
     """The addresses to which these processes send in vain. Only Linux says."""
     stalled = dict(_stalled_sockets())
-    held = {target for pid in pids for target in _open_files(pid)} if stalled else set()
+    if stalled:
+        held = {target for pid in pids for target in _open_files(pid)}
+    else:
+        held = set()
     return tuple(sorted({peer for inode, peer in stalled.items() if f"socket:[{inode}]" in held}))
 
 

@@ -55,7 +55,10 @@ def _first_missing(torch: types.ModuleType, name: str) -> MissingName | None:
             return None
         if member is _ABSENT:
             similar = difflib.get_close_matches(part, set(dir(parent)) - {part}, n=1, cutoff=0.8)
-            return MissingName(f"{path}.{part}", f"{path}.{similar[0]}" if similar else None)
+            suggestion = None
+            if similar:
+                suggestion = f"{path}.{similar[0]}"
+            return MissingName(f"{path}.{part}", suggestion)
         if not isinstance(member, types.ModuleType):
             return None
         parent, path = member, f"{path}.{part}"
@@ -67,7 +70,9 @@ def _member(module: types.ModuleType, name: str) -> object:
         member = getattr(module, name)
         # torch.eig and its like are still there, only to say that they were removed.
         stub = getattr(member, "__module__", None) == "torch._linalg_utils"
-        return _ABSENT if stub and module.__name__ == "torch" else member
+        if stub and module.__name__ == "torch":
+            return _ABSENT
+        return member
     try:
         return importlib.import_module(f"{module.__name__}.{name}")
     except ModuleNotFoundError as error:

@@ -35,7 +35,10 @@ def visible_gpus(value: str | None, gpus: Sequence[Gpu]) -> Visibility:
     entries = value.rstrip(",").split(",")
     if value.startswith("MIG-") and gpus:
         return Visibility(value, instances=len({e for e in entries if e.startswith("MIG-")}))
-    find = _by_uuid if value.startswith("GPU-") else _by_index
+    if value.startswith("GPU-"):
+        find = _by_uuid
+    else:
+        find = _by_index
     chosen: list[Gpu] = []
     for entry in entries:
         found = find(entry, gpus)
@@ -52,11 +55,17 @@ def _by_index(entry: str, gpus: Sequence[Gpu]) -> Gpu | str:
     if not digits:
         return f"{entry!r} is not a GPU's number"
     index = int(digits[1])
-    return gpus[index] if 0 <= index < len(gpus) else f"there is no GPU {index}"
+    if 0 <= index < len(gpus):
+        return gpus[index]
+    return f"there is no GPU {index}"
 
 
 def _by_uuid(entry: str, gpus: Sequence[Gpu]) -> Gpu | str:
     found = [gpu for gpu in gpus if entry.startswith("GPU-") and (gpu.uuid or "").startswith(entry)]
     if len(found) == 1:
         return found[0]
-    return f"{entry!r} begins the UUID of {'several GPUs' if found else 'no GPU'}"
+    if found:
+        matches = "several GPUs"
+    else:
+        matches = "no GPU"
+    return f"{entry!r} begins the UUID of {matches}"

@@ -35,7 +35,10 @@ def parse_ranks(text: str | None) -> list[int] | None:
     ranks: list[int] = []
     for part in text.split(","):
         ends = re.fullmatch(r"\s*(\d{1,6})(?:-(\d{1,6}))?\s*", part)
-        span = range(int(ends[1]), int(ends[2] or ends[1]) + 1) if ends else ()
+        if ends:
+            span = range(int(ends[1]), int(ends[2] or ends[1]) + 1)
+        else:
+            span = range(0)
         if not span:
             raise NbdistError(f"Ranks are written as in 0,2-3, not {text!r}.")
         ranks += span
@@ -47,7 +50,9 @@ class CellMagics(DistMagics):
     @cell_magic
     @documented_by(DIST)
     def dist(self, line: str, cell: str) -> None:
-        ranks = parse_ranks(self.parse(DIST, line).ranks) if line else None
+        ranks = None
+        if line:
+            ranks = parse_ranks(self.parse(DIST, line).ranks)
         cluster, output = self.cluster, CellOutput(live=hasattr(self.shell, "kernel"))
         told = len(cluster.state.notices)
         try:

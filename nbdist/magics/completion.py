@@ -27,7 +27,10 @@ def _complete(_: Any, event: Any) -> list[str] | None:
         choices = list(actions[words[-2]].choices or ())
     elif any(action.metavar == "STAGE" for action in parser._actions):
         cluster = api.latest()
-        choices = stage_names(cluster.spec, cluster.state) if cluster else list(STAGES)
+        if cluster:
+            choices = stage_names(cluster.spec, cluster.state)
+        else:
+            choices = list(STAGES)
     else:
         return None
     # IPython replaces only its own idea of the word, which may start after a dash.

@@ -10,7 +10,7 @@ from nbdist.views.notebook import show_verdict
 
 DOCTOR = magic_parser(
     "%dist_doctor [OPTIONS] [COMMAND]",
-    "Check the driver, the GPUs, the port, the room and the libraries for a launch, without "
+    "Check the driver, the GPUs, the port, free space and the libraries for a launch, without "
     "running its script. COMMAND is by default that of the last launch.",
     "%dist_doctor torchrun --nproc-per-node 4 train.py",
 )

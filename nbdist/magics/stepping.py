@@ -122,7 +122,10 @@ class SteppingMagics(DistMagics):
         searches.stop()
         self.cluster.stop()
         self._refresh_saved()
-        stopped = "Stopped" if self.cluster.state.abilities.owns_ranks else "Stopped watching"
+        if self.cluster.state.abilities.owns_ranks:
+            stopped = "Stopped"
+        else:
+            stopped = "Stopped watching"
         print(f"{stopped} {self.cluster.state.title}.")
 
     @line_magic
@@ -139,7 +142,10 @@ class SteppingMagics(DistMagics):
         with contextlib.suppress(KeyboardInterrupt):
             yield
         with cluster.lock:
-            for notice in cluster.state.notices[told if cluster.state is state else 0 :]:
+            first_new = 0
+            if cluster.state is state:
+                first_new = told
+            for notice in cluster.state.notices[first_new:]:
                 print(notice, flush=True)
             show_step(cluster.state)
             if cluster.state.verdict is not None:

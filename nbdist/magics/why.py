@@ -12,7 +12,7 @@ from nbdist.views.notebook import show_verdict
 
 WHY = magic_parser(
     "%dist_why [OPTIONS]",
-    "Show the verdict on the run so far: which rank broke, at which stage and line, why, and "
+    "Show the verdict on the run so far: which rank failed, at which stage and line, why, and "
     "what to change.",
     "%dist_why --json",
 )
@@ -41,7 +41,10 @@ class WhyMagics(DistMagics):
     def dist_why(self, line: str) -> None:
         options = self.parse(WHY, line)
         tell = functools.partial(print, file=sys.stderr if options.json else None, flush=True)
-        verdict = options.rerun(self.cluster, tell) if options.rerun else self.cluster.why()
+        if options.rerun:
+            verdict = options.rerun(self.cluster, tell)
+        else:
+            verdict = self.cluster.why()
         if options.json:
             print(json.dumps(verdict.to_dict()))
         else:

@@ -42,11 +42,18 @@ class Crew:
         self.folder.mkdir(exist_ok=True)
         os.chdir(order.interpreter.cwd)
         with store or store_listener(order.plans[0].env["MASTER_ADDR"], order.port) as listener:
-            port = {"MASTER_PORT": str(listener.getsockname()[1] if listener else order.port)}
+            if listener:
+                master_port = listener.getsockname()[1]
+            else:
+                master_port = order.port
+            port = {"MASTER_PORT": str(master_port)}
             for plan in order.plans:
                 program = self._as_file(plan.program)
                 plan = msgspec.structs.replace(plan, env=plan.env | port, program=program)
-                served = [listener.fileno()] if listener and plan.rank == 0 else []
+                if listener and plan.rank == 0:
+                    served = [listener.fileno()]
+                else:
+                    served = []
                 try:
                     self._start_rank(plan, served, source)
                 except CannotFork as reason:
@@ -63,8 +70,12 @@ class Crew:
             return source.fork(fds + store, check=not self.ranks)
 
         log = self.folder / f"rank{plan.rank}.log"
-        process = RankProcess(plan.rank, log, functools.partial(warm, source) if source else cold)
-        process.warm, self.ranks[plan.rank] = source is not None, process
+        if source:
+            process = RankProcess(plan.rank, log, functools.partial(warm, source))
+        else:
+            process = RankProcess(plan.rank, log, cold)
+        process.warm = source is not None
+        self.ranks[plan.rank] = process
         process.send(Assignment(plan, str(self.folder)))
         self._emit(plan.rank, ev.Spawned(process.pid, str(log)))
 
@@ -108,7 +119,10 @@ class PortInUse(Exception):
 def store_listener(address: str, port: int | None) -> socket.socket:
     """Opened here, so that the port is certain and peers can queue before rank 0 serves it."""
     try:
-        family = socket.AF_INET6 if ":" in address else socket.AF_INET
+        if ":" in address:
+            family = socket.AF_INET6
+        else:
+            family = socket.AF_INET
         return socket.create_server((address, port or 0), family=family, backlog=4096)
     except OSError as error:
         if error.errno == errno.EADDRINUSE:

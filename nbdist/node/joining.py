@@ -1,4 +1,4 @@
-"""The lives of nodes that join a notebook over the network."""
+"""Entry points of the nodes that join a notebook over the network."""
 
 import os
 import socket
@@ -30,11 +30,13 @@ def launch_ranks(address: Endpoint, index: int | None, patience: float) -> NoRet
     _say(f"joining the notebook at {address}; without it for {patience:g} s, this node ends.")
     ending = _serve(RemoteNode(uplink.socket, folder, address), folder, uplink)
     _say(ending or "The notebook has stopped the launch.")
-    os._exit(2 if uplink.refused else int(ending is not None))
+    if uplink.refused:
+        os._exit(2)
+    os._exit(0 if ending is None else 1)
 
 
 def watch_processes() -> NoReturn:
-    """The arguments are the notebook's address, and the listener at which processes knock."""
+    """The arguments are the notebook's address, and the listener to which processes attach."""
     door = socket.socket(fileno=int(sys.argv[2]))
     try:
         hello = Hello(socket.gethostname(), os.getpid(), attaching=True)

@@ -30,7 +30,9 @@ class Node(NodeLoop[RankProcess]):
         end_descendants()
 
     def _processes(self) -> list[RankProcess]:
-        return list(self._crew.ranks.values()) if self._crew else []
+        if not self._crew:
+            return []
+        return list(self._crew.ranks.values())
 
     def _attend(self, ready: set[object]) -> None:
         if self._woken.fileno() in ready:

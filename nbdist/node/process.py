@@ -28,7 +28,9 @@ class RankLink:
         self._unframer = framing.Unframer()
 
     def readable(self) -> list[int]:
-        return [self.link.fileno()] if self.link.fileno() >= 0 else []
+        if self.link.fileno() >= 0:
+            return [self.link.fileno()]
+        return []
 
     def send(self, message: object) -> None:
         """Never blocks: a rank that is stopped or stuck must not stop its node."""

@@ -69,9 +69,14 @@ class RemoteNode(Node):
         try:
             self._copy_scratch(survey)
             several = survey.machines > 1
-            address = source_towards(self._notebook.resolved()) if several else LOOPBACK
+            if several:
+                address = source_towards(self._notebook.resolved())
+            else:
+                address = LOOPBACK
             self._choose_interface(address, survey)
-            store = self._open_store(address, survey) if survey.serves_store else None
+            store = None
+            if survey.serves_store:
+                store = self._open_store(address, survey)
             self._emit(None, describe_machine(survey, self._own(survey.interpreter, {}), store))
         except PortInUse as error:
             self._emit(None, ev.LaunchFailed("port-in-use", f"On {host}: {error}"))
@@ -96,7 +101,7 @@ class RemoteNode(Node):
         if misleading and (interface := interface_of(address)):
             self._defaults["GLOO_SOCKET_IFNAME"] = interface
             text = (
-                "A host's name does not lead to its network address, so nbdist set "
+                "A host's name does not resolve to its network address, so nbdist set "
                 f"GLOO_SOCKET_IFNAME={interface} there. Gloo needs that without nbdist too."
             )
             self._emit(None, ev.Notice(text))
@@ -113,7 +118,10 @@ class RemoteNode(Node):
             self._emit(None, ev.Notice(text))
         # Behind a service's address or a name that is loopback only here, do as torchrun does.
         everywhere = not found.here or (found.loopback and not survey.alone)
-        number = "" if everywhere else Endpoint(name).resolved().host
+        if everywhere:
+            number = ""
+        else:
+            number = Endpoint(name).resolved().host
         self._store = store_listener(number, survey.master_port)
         return name, self._store.getsockname()[1]
 
@@ -132,7 +140,9 @@ class RemoteNode(Node):
                 (copy / name).write_bytes(os.fsencode(self._here(os.fsdecode(content))))
 
     def _here(self, text: str) -> str:
-        return text.replace(*self._moved) if self._moved else text
+        if self._moved:
+            return text.replace(*self._moved)
+        return text
 
     def _program(self, program: Program) -> Program:
         args = tuple(map(self._here, program.args))

@@ -69,7 +69,11 @@ class Sampler:
                 self._at_start = self._at_start or sample
                 self._sampled.notify_all()
             time.sleep(LEAST_INTERVAL)
-            self._wake.wait(BUSY_INTERVAL if time.monotonic() < self.busy_until else IDLE_INTERVAL)
+            if time.monotonic() < self.busy_until:
+                interval = BUSY_INTERVAL
+            else:
+                interval = IDLE_INTERVAL
+            self._wake.wait(interval)
             self._wake.clear()
 
     def _sample(self) -> Sampled:

@@ -23,7 +23,10 @@ _LIBRARIES = (*MAIN, "deepspeed", "nvidia-nccl-cu12", "nvidia-nccl-cu13")
 def describe_machine(
     order: Survey, python: cmd.Interpreter, store: tuple[str, int] | None
 ) -> Surveyed:
-    package = [order.program.target.partition(".")[0]] if order.program.kind == "module" else []
+    if order.program.kind == "module":
+        package = [order.program.target.partition(".")[0]]
+    else:
+        package = []
     interpreter = inspect_interpreter(python.python, python.env, *package)
     for name in {"nbdist", "torch"} - interpreter.packages.keys():
         raise NbdistError(f"{name} is not installed for {python.python}: install it there.")
@@ -34,11 +37,13 @@ def describe_machine(
         facts["the number of visible GPUs"] = str(hardware.visible.count)
     if digest := _digest(order.program, Path(python.cwd), interpreter):
         facts[SCRIPT] = digest
+    if hardware.torch.hip:
+        obstacle = None
+    else:
+        obstacle = next(gpu_obstacles(order.nproc or 1, hardware), None)
     return Surveyed(
         gpus=hardware.visible.count if usable else 0,
-        obstacle=None
-        if hardware.torch.hip
-        else next(gpu_obstacles(order.nproc or 1, hardware), None),
+        obstacle=obstacle,
         occupant=_occupant(hardware, order.nproc),
         facts=facts,
         addresses=tuple(number for number in _interfaces() if not is_loopback(number)),
@@ -70,13 +75,17 @@ def _digest(program: Program, cwd: Path, interpreter: Interpreter) -> str | None
             )
     elif program.kind == "module":
         package, *parts = program.target.split(".")
-        root = cwd / package if (cwd / package).is_dir() else interpreter.packages.get(package)
-        target = Path(root or cwd / package, *parts)
+        root = cwd / package
+        if not root.is_dir():
+            root = Path(interpreter.packages.get(package) or root)
+        target = Path(root, *parts)
     else:
         return None
     files = (target, Path(f"{target}.py"), target / "__main__.py")
     file = next(filter(Path.is_file, files), None)
-    return f"SHA-256 {hashlib.sha256(file.read_bytes()).hexdigest()[:12]}" if file else None
+    if not file:
+        return None
+    return f"SHA-256 {hashlib.sha256(file.read_bytes()).hexdigest()[:12]}"
 
 
 def _occupant(hardware: Hardware, nproc: int | None) -> str | None:

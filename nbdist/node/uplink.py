@@ -82,13 +82,23 @@ class Uplink:
         while self._inner.poll(0):
             self._send(self._line.wrap(self._inner.recv()))
         self._send(self._line.wrap(self._last_words))
-        self._context.destroy(linger=0 if self.ending else int(LAST_WORDS_DEADLINE * 1000))
+        if self.ending:
+            linger_ms = 0
+        else:
+            linger_ms = int(LAST_WORDS_DEADLINE * 1000)
+        self._context.destroy(linger=linger_ms)
 
     def _relay(self) -> None:
         room = self.index is not None and self._line.backlog < MOST_BACKLOG
-        sources = [self._dealer, self._monitor, *[self._inner] * room]
+        sources = [self._dealer, self._monitor]
+        if room:
+            sources.append(self._inner)
         watched = [(source, zmq.POLLIN) for source in sources]
-        ready = dict(zmq.zmq_poll(watched, 10 if self._owes_hello else 200))
+        if self._owes_hello:
+            timeout_ms = 10
+        else:
+            timeout_ms = 200
+        ready = dict(zmq.zmq_poll(watched, timeout_ms))
         if self._monitor in ready:
             self._notice(recv_monitor_message(self._monitor)["event"])
         if self._owes_hello:
@@ -144,7 +154,10 @@ class Uplink:
             self._send(self._line.beat())
         self._silent += elapsed
         if self._silent > self._patience:
-            what = "did not answer in" if self.index is None else "has been gone for"
+            if self.index is None:
+                what = "did not answer in"
+            else:
+                what = "has been gone for"
             self._end(f"The notebook at {self._address} {what} {duration(self._patience)}.")
 
     def _end(self, why: str, *, refused: bool = False) -> None:

@@ -74,7 +74,10 @@ class WarmSource:
             reply = Forked(None, "preloading the libraries failed")
         if reply.pid is None:
             self.discard()
-            self._lasting_flaw = reply.refusal if reply.lasting else None
+            if reply.lasting:
+                self._lasting_flaw = reply.refusal
+            else:
+                self._lasting_flaw = None
             raise CannotFork(reply.refusal)
         return reply.pid
 
@@ -104,4 +107,6 @@ def _imports_of(program: Program) -> list[str]:
             names.append(statement.module)
     # An optimizer or DDP imports this when it is first built, which takes each rank seconds.
     trains = any(word in ast.dump(tree) for word in ("optim", "DistributedDataParallel"))
-    return [*names, "torch._dynamo"] if trains else names
+    if trains:
+        return [*names, "torch._dynamo"]
+    return names

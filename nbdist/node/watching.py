@@ -145,7 +145,7 @@ def _answers_dump_signal(guest: Guest) -> bool:
 
 
 def turn_away(door: socket.socket, unanswered: Sequence[socket.socket], why: str) -> None:
-    """Tell all who have knocked why they will not be watched."""
+    """Tell each process that asked to attach why it will not be watched."""
     links = list(unanswered)
     door.setblocking(False)
     with door, contextlib.suppress(OSError):

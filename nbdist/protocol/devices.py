@@ -12,4 +12,6 @@ NEW_PROCESS_BYTES = 2 * CUDA_CONTEXT_BYTES
 
 
 def backend_for(device: DeviceKind) -> str:
-    return "nccl" if device == "cuda" else "gloo"
+    if device == "cuda":
+        return "nccl"
+    return "gloo"

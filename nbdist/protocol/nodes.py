@@ -112,6 +112,6 @@ class Caller(Note, frozen=True):
 
 
 class Vanished(Note, frozen=True):
-    """An attached process ended without a word. Only its parent can know its exit status."""
+    """An attached process exited without reporting. Only its parent can know its exit status."""
 
     oom_kill: bool

@@ -23,7 +23,11 @@ def read_dump(file: Path, start: int) -> list[Stack]:
         entries = [(_unescaped(f), int(n), name) for f, n, name in _FRAME.findall(body)]
         frames = tuple(frame_at(*entry) for entry in entries[::-1] if not is_plumbing(entry[0]))
         if index == 0 or not any(name == "_run" and is_plumbing(f) for f, _, name in entries):
-            stack = Stack("MainThread" if index == 0 else f"thread {address}", frames)
+            if index == 0:
+                thread_name = "MainThread"
+            else:
+                thread_name = f"thread {address}"
+            stack = Stack(thread_name, frames)
             faulted = crashed and kind == "Current thread" and frames
             stacks.insert(0 if faulted else len(stacks), stack)
     return stacks

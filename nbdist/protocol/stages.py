@@ -130,4 +130,6 @@ def position(completed: Sequence[str], current: str | None) -> str:
         return current
     if "optimizer_step" in completed:
         return "training"
-    return f"after_{completed[-1]}" if completed else "startup"
+    if completed:
+        return f"after_{completed[-1]}"
+    return "startup"

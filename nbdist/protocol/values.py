@@ -17,7 +17,9 @@ def pack(value: Any) -> Any:
     if value is None or isinstance(value, bool | bytes):
         return value
     if isinstance(value, int):
-        return int(value) if abs(value) < 2**63 else ["int", hex(value)]
+        if abs(value) < 2**63:
+            return int(value)
+        return ["int", hex(value)]
     if isinstance(value, float):
         return float(value)
     if isinstance(value, str | os.PathLike):

@@ -18,7 +18,7 @@ class Verdict(msgspec.Struct, frozen=True, kw_only=True):
     outcome: Outcome
     cause: str | None = None
     confidence: Confidence = "proven"
-    ranks: list[int] = []  # the culprits, first failure first, never their victims
+    ranks: list[int] = []  # the ranks that caused it, first failure first; no others
     stage: str | None = None
     location: Location | None = None
     summary: str

@@ -11,7 +11,7 @@ from nbdist.protocol.framing import MAX_MESSAGE
 HELLO, WELCOME, REFUSED, DATA = b"hello", b"welcome", b"refused", b"data"
 
 BEAT = 1.0  # seconds between signs of life, in both directions
-MAX_FRAME = 2**20  # all that a stranger can make the listener hold
+MAX_FRAME = 2**20  # all that an unauthenticated peer can make the listener hold
 MAX_BODY = MAX_MESSAGE + 64 * MAX_FRAME
 
 _COUNTS = struct.Struct("!QQ")

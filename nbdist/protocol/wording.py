@@ -24,7 +24,11 @@ def rank_list(ranks: Iterable[int]) -> str:
 def name_ranks(ranks: Iterable[int]) -> str:
     """Write `rank 3` or `ranks 0-2, 5`."""
     distinct = set(ranks)
-    return f"{'rank' if len(distinct) == 1 else 'ranks'} {rank_list(distinct)}"
+    if len(distinct) == 1:
+        noun = "rank"
+    else:
+        noun = "ranks"
+    return f"{noun} {rank_list(distinct)}"
 
 
 def ranks_that(ranks: Iterable[int], singular: str, plural: str) -> str:
@@ -61,7 +65,9 @@ def sentence(text: str) -> str:
 
 
 def clip(text: str, width: int) -> str:
-    return text if len(text) <= width else text[: width - 1] + "…"
+    if len(text) <= width:
+        return text
+    return text[: width - 1] + "…"
 
 
 def counted(count: int, noun: str) -> str:
@@ -79,13 +85,22 @@ def signal_name(number: int) -> str:
 
 def size(count: float, *, signed: bool = False) -> str:
     """Write bytes as `14.1 GiB`."""
-    sign = "-" if count < 0 else "+" if signed else ""
+    if count < 0:
+        sign = "-"
+    elif signed:
+        sign = "+"
+    else:
+        sign = ""
     amount = float(abs(count))
     for unit in ("B", "KiB", "MiB", "GiB", "TiB"):
         if amount < 1024 or unit == "TiB":
             break
         amount /= 1024
-    return f"{sign}{amount:.{0 if unit == 'B' or amount >= 100 else 1}f} {unit}"
+    if unit == "B" or amount >= 100:
+        decimals = 0
+    else:
+        decimals = 1
+    return f"{sign}{amount:.{decimals}f} {unit}"
 
 
 def duration(seconds: float) -> str:
@@ -94,4 +109,6 @@ def duration(seconds: float) -> str:
         return f"{seconds:.1f} s"
     if seconds < 180:
         return f"{seconds:.0f} s"
-    return f"{seconds / 60:.0f} min" if seconds < 7200 else f"{seconds / 3600:.1f} h"
+    if seconds < 7200:
+        return f"{seconds / 60:.0f} min"
+    return f"{seconds / 3600:.1f} h"

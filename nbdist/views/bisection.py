@@ -44,8 +44,10 @@ def print_trials(search: BisectionCore, stream: TextIO) -> None:
 
 
 def conclusion_text(search: BisectionCore) -> str:
-    verdict = [verdict_text(search.verdict)] if search.verdict else []
-    return "\n".join([*search.findings(), *verdict])
+    lines = list(search.findings())
+    if search.verdict:
+        lines.append(verdict_text(search.verdict))
+    return "\n".join(lines)
 
 
 def bisection_text(search: BisectionCore) -> str:
@@ -57,8 +59,9 @@ def bisection_text(search: BisectionCore) -> str:
 
 def sections(search: BisectionCore, *, live: bool) -> dict[str, Html]:
     subject, status = search.subject, search.status
-    doing = f"trying {search.trying}" if search.trying else ""
-    badge = f"{'PAUSING' if search.pausing else status.upper()} {doing}".strip()
+    badge = "PAUSING" if search.pausing else status.upper()
+    if search.trying:
+        badge += f" trying {search.trying}"
     heading = (
         tag("b.name", str(subject.range)),
         tag("span.faint", subject.title),
@@ -93,16 +96,22 @@ def chart(search: BisectionCore) -> dict[str, Any]:
     latest = {rank: u.limit for t in trials for rank, u in enumerate(t.usage) if u.limit}
     peaks = [peak for trial in trials for peak in trial.peak_bytes if peak]
     top = max([*peaks, min(latest.values(), default=1)])
-    unit, scale = ("GiB", 2**30) if top > 2**31 else ("MiB", 2**20)
-    # GPUs differ by a few bytes, which must not pile up lines; a far limit must not flatten all.
+    if top > 2**31:
+        unit, scale = ("GiB", 2**30)
+    else:
+        unit, scale = ("MiB", 2**20)
+    # GPUs differ by a few bytes, which must not add a line each; a far limit must not flatten all.
     limits = {size(limit): limit for limit in latest.values() if limit < 1.1 * top}
+    axis_top = None
+    if trials:
+        axis_top = 1.2 * top / scale
     return {
         "name": span.name,
         "unit": unit,
         "range": [span.low, span.high],
         "bracket": [search.fits or span.low, search.fails or span.high],
         "trying": search.trying,
-        "top": 1.2 * top / scale if trials else None,
+        "top": axis_top,
         "limits": [{"at": at / scale, "text": f"limit {text}"} for text, at in limits.items()],
         "trials": [
             {
@@ -121,16 +130,26 @@ def _findings(search: BisectionCore) -> Html:
         return Html()
     answer, *rest = search.findings()
     good = search.fits is not None and search.status == "done"
-    tone = "good" if good else "bad" if search.status in ("done", "failed") else "quiet"
+    if good:
+        tone = "good"
+    elif search.status in ("done", "failed"):
+        tone = "bad"
+    else:
+        tone = "quiet"
     lines = [tag("p.title", tag("b", prose(answer))), *(tag("p", prose(line)) for line in rest)]
-    verdict = html.verdict_html(search.verdict) if search.verdict else None
+    verdict = None
+    if search.verdict:
+        verdict = html.verdict_html(search.verdict)
     return joined(tag("div.verdict", lines, data_tone=tone), verdict)
 
 
 def _table(search: BisectionCore, *, live: bool) -> Html:
     if not search.trials:
         relaunches = search.subject.opens
-        return tag("p.faint", "The first trial also imports the libraries." if relaunches else "")
+        note = ""
+        if relaunches:
+            note = "The first trial also imports the libraries."
+        return tag("p.faint", note)
     names = (search.subject.range.name, "outcome", "peak", "time")
     rows = (_row(trial, opens=live and search.subject.opens) for trial in search.trials)
     return tag("table.figures", tag("tr", (tag("th", name) for name in names)), rows)
@@ -141,7 +160,7 @@ def _row(trial: Trial, *, opens: bool) -> Html:
     outcome = (tag("span.symbol", SYMBOLS[tone], data_tone=tone), " ", _outcome(trial))
     cells: Sequence[Any] = [str(trial.value), outcome, _peak(trial), duration(trial.seconds)]
     if opens and trial.outcome != "ok":
-        purpose = "Run this trial again, and hold its ranks where it broke"
+        purpose = "Run this trial again, and keep its ranks where it failed"
         button = tag("button", "Open", data_search="open", data_value=trial.value, title=purpose)
         cells = [*cells, button]
     return tag("tr", (tag("td", cell) for cell in cells))
@@ -168,4 +187,6 @@ def _peak(trial: Trial) -> str:
     highest = _highest(trial)
     if highest is None:
         return "unknown"
-    return f"≥ {size(highest)}" if trial.outcome == "oom" else size(highest)
+    if trial.outcome == "oom":
+        return f"≥ {size(highest)}"
+    return size(highest)

@@ -72,7 +72,9 @@ class BisectionDisplay:
     def refresh(self) -> None:
         search = self._search
         with self._publishing:
-            hint = _BUSY if self.kernel_busy else ""
+            hint = ""
+            if self.kernel_busy:
+                hint = _BUSY
             traits = {
                 **bisection.sections(search, live=not self.kernel_busy),
                 "chart": bisection.chart(search),
@@ -89,10 +91,14 @@ class BisectionDisplay:
         if self.kernel_busy:
             return []
         if search.status == "searching":
-            return ["resume" if search.pausing else "pause", "stop", "try"]
+            if search.pausing:
+                return ["resume", "stop", "try"]
+            return ["pause", "stop", "try"]
         if search.status == "paused":
             return ["resume", "stop", "try"]
-        return ["try"] if search.status == "done" else ["resume", "try"]
+        if search.status == "done":
+            return ["try"]
+        return ["resume", "try"]
 
     def _copy(self) -> dict[str, str]:
         board = bisection.board(bisection.sections(self._search, live=False))

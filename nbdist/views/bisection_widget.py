@@ -9,7 +9,7 @@ from nbdist.views.widget import PlotWidget, hiding_copy
 
 _BUTTONS = {
     "pause": "Let this trial end, and start no other",
-    "resume": "Go on with the search",
+    "resume": "Continue the search",
     "stop": "Abandon this trial, and keep the bracket found so far",
 }
 

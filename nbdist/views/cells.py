@@ -45,8 +45,9 @@ def _key(reply: Reply) -> tuple[tuple[str, ...], str]:
 
 def _printed(reply: Reply) -> list[str]:
     dropped = reply.output.dropped
-    omitted = [f"… {dropped:,} earlier lines are in the rank's log"] if dropped else []
-    return omitted + reply.output.lines()
+    if dropped:
+        return [f"… {dropped:,} earlier lines are in the rank's log", *reply.output.lines()]
+    return reply.output.lines()
 
 
 def _text(lines: list[str]) -> Iterator[Bundle]:

@@ -51,13 +51,21 @@ def _values(comparison: Comparison) -> Rows:
 
 
 def _value(group: Alike) -> list[str]:
-    more = ", …" if len(group.devices) > MAX_DEVICES else ""
+    more = ""
+    if len(group.devices) > MAX_DEVICES:
+        more = ", …"
+    nans = ""
+    if group.devices:
+        nans = f"{group.nans:,}"
+    infs = ""
+    if group.infs:
+        infs = f"{group.infs:,}"
     return [
         name_ranks(group.ranks),
         group.summary,
         ", ".join(group.devices[:MAX_DEVICES]) + more,
-        f"{group.nans:,}" if group.devices else "",
-        f"{group.infs:,}" if group.infs else "",
+        nans,
+        infs,
         _number(group.largest_difference),
     ]
 
@@ -81,4 +89,6 @@ def _without_empty_columns(rows: Rows) -> Rows:
 
 
 def _number(value: float | None) -> str:
-    return "" if value is None else f"{value:.6g}"
+    if value is None:
+        return ""
+    return f"{value:.6g}"

@@ -58,8 +58,13 @@ class Controls(NoControls):
     def view(self) -> dict[str, Any]:
         """What the page needs to draw the buttons. Call it under the cluster's lock."""
         acting, waiting = self._acting.locked(), self._cluster.waiting
-        hint = "A cell is waiting: use the kernel's interrupt (■)" if waiting and not acting else ""
-        enabled = [] if acting or waiting else self._applicable()
+        hint = ""
+        if waiting and not acting:
+            hint = "A cell is waiting: use the kernel's interrupt (■)"
+        if acting or waiting:
+            enabled = []
+        else:
+            enabled = self._applicable()
         return {"enabled": enabled, "hint": hint, "pause": self._cluster.pause_id}
 
     def moment(self) -> tuple[int, bool]:
@@ -96,11 +101,18 @@ class Controls(NoControls):
             return []
         running = any(rank.phase == "running" or rank.cell is not None for rank in state.ranks)
         movable = state.status == "paused" and self._cluster.spec.program.kind != "idle"
-        moves = ["step", "continue"] if movable else []
+        actions = []
+        if movable:
+            actions += ["step", "continue"]
+        if running:
+            actions.append("interrupt")
+        if state.abilities.can_restart:
+            actions.append("restart")
+        actions.append("stop")
         # A question would wait for the missing nodes, and keep every button grey until then.
-        questions = () if state.muster and state.muster.awaited else _QUESTIONS
-        restart = ["restart"] if state.abilities.can_restart else []
-        return [*moves, *(["interrupt"] if running else []), *restart, "stop", *questions]
+        if not (state.muster and state.muster.awaited):
+            actions += _QUESTIONS
+        return actions
 
     def _run(self, action: str) -> None:
         try:

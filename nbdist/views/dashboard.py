@@ -123,7 +123,10 @@ class Dashboard:
             threading.Thread(target=self._search, args=arguments, daemon=True).start()
         elif "filter" in message:
             rank, text = message["filter"]["rank"], message["filter"]["text"]
-            self._filter = {"only": int(rank) if rank.isdecimal() else None, "containing": text}
+            only = None
+            if rank.isdecimal():
+                only = int(rank)
+            self._filter = {"only": only, "containing": text}
         elif "page" in message:
             self._pages.add(message["page"])
             self._plotly_wanted |= message["needs_plotly"]
@@ -204,7 +207,8 @@ class Dashboard:
         )
         earlier, saved_at, saved_text = self._saved
         save = save or milestone != earlier
-        if not save and time.monotonic() - saved_at < (30 if self._pages else 1):
+        save_interval = 30 if self._pages else 1
+        if not save and time.monotonic() - saved_at < save_interval:
             return None
         text = status_text(state)
         self._saved = (milestone, time.monotonic(), text)
@@ -217,8 +221,12 @@ class Dashboard:
             tabs=f"{self._key}-copy",
         )
         beside_widget = self._widget is not None and not _is_over(state)
+        if beside_widget:
+            element = "div.nbdist-understudy"
+        else:
+            element = "div"
         page = tag(
-            "div.nbdist-understudy" if beside_widget else "div",
+            element,
             html.styled(board, board=True),
             data_nbdist_copy=self._key,
         )
@@ -256,4 +264,6 @@ def _rest(state: RunState, cost: float) -> float:
     moving = [rank for rank in state.ranks if rank.busy and rank.rank not in waiting]
     if any(rank.step <= STEADY_AFTER for rank in moving):
         return max(GLANCE, 30 * cost)
-    return max(1, 100 * cost) if moving or waiting else max(2, 200 * cost)
+    if moving or waiting:
+        return max(1, 100 * cost)
+    return max(2, 200 * cost)

@@ -44,12 +44,16 @@ def _headline(estimate: Estimate) -> str:
     if estimate.fits:
         return f"✓ It fits in {card} with {size(spare)} to spare: the peak is {peak}."
     if estimate.peak_bytes <= estimate.gpu_memory:
-        return f"✗ With overhead it may miss {card} by {size(-spare)}: the peak is {peak}."
+        return f"✗ With overhead it may exceed {card} by {size(-spare)}: the peak is {peak}."
     return f"✗ It does not fit in {card}: the peak is {peak}."
 
 
 def _setup(estimate: Estimate) -> str:
     work, peak = estimate.workload, estimate.peak
+    if work.nproc > 1:
+        ranks = f"{work.strategy.upper()} over {work.nproc} ranks"
+    else:
+        ranks = "1 rank"
     facts = [
         work.model,
         f"{_count(peak.parameters)} parameters, {_count(peak.trainable)} trainable",
@@ -57,7 +61,7 @@ def _setup(estimate: Estimate) -> str:
         f"LoRA r={work.lora_r}" if work.lora_r else "",
         f"batch {work.batch_size} × {work.seq_len} tokens",
         "checkpointing" if work.checkpointing else "",
-        f"{work.strategy.upper()} over {work.nproc} ranks" if work.nproc > 1 else "1 rank",
+        ranks,
     ]
     return " · ".join(filter(None, facts))
 
@@ -65,7 +69,9 @@ def _setup(estimate: Estimate) -> str:
 def _count(parameters: int) -> str:
     if parameters >= 1e9:
         return f"{parameters / 1e9:.3g}B"
-    return f"{parameters / 1e6:.3g}M" if parameters >= 1e6 else f"{parameters / 1e3:.3g}k"
+    if parameters >= 1e6:
+        return f"{parameters / 1e6:.3g}M"
+    return f"{parameters / 1e3:.3g}k"
 
 
 def _rows(estimate: Estimate) -> list[tuple[str, str, str]]:
@@ -77,9 +83,14 @@ def _rows(estimate: Estimate) -> list[tuple[str, str, str]]:
 
 def _notes(estimate: Estimate) -> list[str]:
     work = estimate.workload
-    nccl = f", {size(COMMUNICATOR_BYTES)} for NCCL" if work.nproc > 1 else ""
+    nccl = ""
+    if work.nproc > 1:
+        nccl = f", {size(COMMUNICATOR_BYTES)} for NCCL"
     on_gpu = work.device == "cuda"
-    kernels = "as a GPU's kernels would run it" if on_gpu else "with the CPU's kernels"
+    if on_gpu:
+        kernels = "as a GPU's kernels would run it"
+    else:
+        kernels = "with the CPU's kernels"
     notes = [
         f"Overhead on a GPU, assumed and not in the peak: {size(estimate.overhead_bytes)} "
         f"({size(CUDA_CONTEXT_BYTES)} for the CUDA context{nccl}, "

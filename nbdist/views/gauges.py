@@ -35,7 +35,9 @@ class Gauge:
     def reading(self) -> str:
         if self.used is None:
             return "unavailable"
-        return size(self.used) + (f" of {size(self.total)}" if self.total else "")
+        if self.total:
+            return f"{size(self.used)} of {size(self.total)}"
+        return size(self.used)
 
 
 @dataclass(frozen=True)
@@ -53,7 +55,10 @@ def gauges(state: RunState) -> Gauges:
     on_host, host_notes = _host_gauges(state)
     samples = [node.sample for node in state.nodes.values() if node.sample]
     if state.device == "cpu":
-        why = "the ranks run on CPU" if on_gpus or not samples else "no GPU, so ranks run on CPU"
+        if on_gpus or not samples:
+            why = "the ranks run on CPU"
+        else:
+            why = "no GPU, so ranks run on CPU"
     else:
         reason = next((sample.no_gpus for sample in samples if sample.no_gpus), "no reading yet")
         why = f"GPU readings are unavailable ({reason})"
@@ -117,12 +122,17 @@ def _gpu_gauges(state: RunState) -> tuple[list[Gauge], list[str]]:
 
 def _rest(used: Sequence[int | None], noun: str) -> list[str]:
     known = [count for count in used if count is not None]
-    amounts = f", using {spread(known, size)}" if known else ""
-    return [f"{counted(len(used), noun)}{amounts}"] if used else []
+    if not used:
+        return []
+    if not known:
+        return [counted(len(used), noun)]
+    return [f"{counted(len(used), noun)}, using {spread(known, size)}"]
 
 
 def _on(state: RunState, node: NodeState | None, name: str) -> str:
-    return f"{node.host} {name}" if node and len(state.nodes) > 1 else name
+    if node and len(state.nodes) > 1:
+        return f"{node.host} {name}"
+    return name
 
 
 def _gpu_gauge(state: RunState, node: NodeState, gpu: Gpu) -> Gauge:
@@ -138,23 +148,29 @@ def _gpu_gauge(state: RunState, node: NodeState, gpu: Gpu) -> Gauge:
     living = [r for r in ours if r.rank in listed or not (r.exit or node.cleared)]
     ranks = listed | {rank.rank for rank in ours if not node.cleared}
     limits = [rank.memory.limit for rank in living if rank.memory.limit]
-    stale = ["its node is lost, so this is an old reading"] if _is_lost(state, node) else []
+    problems = []
+    if _is_lost(state, node):
+        problems.append("its node is lost, so this is an old reading")
     reasons: dict[str, list[str]] = {}
     for reading, reason in gpu.unavailable.items():
         reasons.setdefault(reason, []).append(reading)
+    for why, readings in reasons.items():
+        if len(readings) > 3:
+            problems.append(why)
+        else:
+            problems.append(f"{', '.join(readings)} unavailable: {why}")
+    rank_names = ""
+    if ranks:
+        rank_names = brief_ranks(ranks)
     return Gauge(
         name=_on(state, node, f"GPU {gpu.index}"),
-        detail=" · ".join(filter(None, [brief_ranks(ranks) if ranks else "", gpu.name])),
+        detail=" · ".join(filter(None, [rank_names, gpu.name])),
         used=gpu.used,
         total=gpu.total,
         shares=_gpu_shares(gpu, living) if gpu.used is not None else [],
         utilisation=gpu.utilisation,
         limit=sum(limits) or None,
-        problems=stale
-        + [
-            why if len(readings) > 3 else f"{', '.join(readings)} unavailable: {why}"
-            for why, readings in reasons.items()
-        ],
+        problems=problems,
     )
 
 
@@ -179,8 +195,13 @@ def _gpu_shares(gpu: Gpu, ours: Sequence[RankState]) -> list[Share]:
     shares = [share for share in shares if share.bytes > 0]
     rest = (gpu.used or 0) - sum(share.bytes for share in shares)
     known = gpu.processes is not None and not unmatched and all(p.used for p in processes)
-    label = "driver" if known else "context, driver or other processes"
-    return [*shares, Share("unknown", label, rest)] if rest > 0 else shares
+    if known:
+        label = "driver"
+    else:
+        label = "context, driver or other processes"
+    if rest > 0:
+        return [*shares, Share("unknown", label, rest)]
+    return shares
 
 
 def _tensor_shares(ours: Sequence[RankState]) -> list[Share]:
@@ -197,7 +218,9 @@ def _other_shares(processes: Sequence[GpuProcess]) -> Iterator[Share]:
         if process.command == KERNEL:
             yield Share("other", KERNEL, process.used or 0)
             continue
-        command = f" ({clip(mask_text(process.command), 40)})" if process.command else ""
+        command = ""
+        if process.command:
+            command = f" ({clip(mask_text(process.command), 40)})"
         yield Share("other", f"pid {process.pid}{command}", process.used or 0)
     if rest := largest[3:]:
         yield Share("other", f"{len(rest)} more", sum(process.used or 0 for process in rest))
@@ -209,7 +232,10 @@ def _host_gauges(state: RunState) -> tuple[list[Gauge], list[str]]:
     samples = [node.sample for node in state.nodes.values() if node.sample]
     if samples:
         tightest = min(samples, key=lambda sample: sample.host_available)
-        which = "The host" if len(samples) == 1 else "The fullest host"
+        if len(samples) == 1:
+            which = "The host"
+        else:
+            which = "The fullest host"
         free, total = size(tightest.host_available), size(tightest.host_total)
         notes.append(f"{which} has {free} of {total} available")
     return [_host_gauge(state, rank) for rank in shown], notes
@@ -217,12 +243,19 @@ def _host_gauges(state: RunState) -> tuple[list[Gauge], list[str]]:
 
 def _host_gauge(state: RunState, rank: RankState) -> Gauge:
     name = _on(state, state.nodes.get(rank.node), f"rank {rank.rank}")
-    detail = f"pid {rank.pid}" if rank.pid else ""
+    detail = ""
+    if rank.pid:
+        detail = f"pid {rank.pid}"
     if rank.resident is None:
         return Gauge(name, detail, None, None)
     if not rank.alive:
         return Gauge(name, "last reading", rank.resident, None, [Share("host", "", rank.resident)])
-    tensors = (rank.memory.allocated or 0) if state.device == "cpu" else 0
-    rest = Share("host", "the rest" if tensors else "", max(rank.resident - tensors, 0))
-    shares = [Share("tensors", "tensors", tensors), rest] if tensors else [rest]
+    tensors = 0
+    if state.device == "cpu":
+        tensors = rank.memory.allocated or 0
+    rest = max(rank.resident - tensors, 0)
+    if tensors:
+        shares = [Share("tensors", "tensors", tensors), Share("host", "the rest", rest)]
+    else:
+        shares = [Share("host", "", rest)]
     return Gauge(name, detail, rank.resident, None, shares, limit=rank.memory.limit)

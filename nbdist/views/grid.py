@@ -42,7 +42,9 @@ class Grid:
 
 
 def short_name(stage: str) -> str:
-    return STAGES[stage].short_name if stage in STAGES else stage
+    if stage in STAGES:
+        return STAGES[stage].short_name
+    return stage
 
 
 def grid(state: RunState) -> Grid:
@@ -82,8 +84,14 @@ def _groups(state: RunState, waits: Mapping[int, Wait]) -> list[list[int]]:
     def likeness(rank: RankState) -> Hashable:
         suspect, wait = rank.rank in suspects, id(waits.get(rank.rank))
         moving = rank.phase == "running" and not suspect and rank.rank not in waits
-        ending = activity(rank, None) if rank.phase in ("failed", "dead") else None
-        place = (len(rank.stages), rank.position, None if moving else rank.where)
+        ending = None
+        if rank.phase in ("failed", "dead"):
+            ending = activity(rank, None)
+        if moving:
+            line = None
+        else:
+            line = rank.where
+        place = (len(rank.stages), rank.position, line)
         return (rank.phase, rank.cell is None, suspect, wait, ending, place)
 
     groups = fold({rank.rank: likeness(rank) for rank in state.ranks}).values()
@@ -94,7 +102,9 @@ def _row(state: RunState, members: list[int], stages: list[str], waits: Mapping[
     ranks = [state.ranks[rank] for rank in members]
     slowest = min(ranks, key=lambda rank: rank.step)
     wait = waits.get(slowest.rank)
-    tone = "warn" if wait and slowest.alive and not slowest.failure else TONES[slowest.phase]
+    tone = TONES[slowest.phase]
+    if wait and slowest.alive and not slowest.failure:
+        tone = "warn"
     seconds = _longest_times(ranks)
     return Row(
         label=brief_ranks(members),
@@ -128,11 +138,15 @@ def _cell(state: RunState, rank: RankState, stage: str, seconds: float | None) -
     if seconds is None:
         return Cell("quiet")
     times = rank.completed.count(stage)
-    return Cell("good", duration(seconds) + (f" ×{times}" if times > 1 else ""))
+    if times > 1:
+        return Cell("good", f"{duration(seconds)} ×{times}")
+    return Cell("good", duration(seconds))
 
 
 def _hosts(state: RunState, ranks: Sequence[RankState]) -> str:
     nodes = {rank.node for rank in ranks if rank.pid is not None} & state.nodes.keys()
     if len(state.nodes) < 2 or not nodes:
         return ""
-    return state.nodes[nodes.pop()].host if len(nodes) == 1 else counted(len(nodes), "node")
+    if len(nodes) == 1:
+        return state.nodes[nodes.pop()].host
+    return counted(len(nodes), "node")

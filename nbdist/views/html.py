@@ -17,7 +17,9 @@ from nbdist.views.situations import Situation
 
 def styled(*content: Content, board: bool = False) -> Html:
     """A fragment that carries its own styles. The last two classes keep MathJax off any `$`."""
-    sheets = asset("findings.css"), asset("board.css") if board else None
+    sheets = [asset("findings.css")]
+    if board:
+        sheets.append(asset("board.css"))
     return tag("div.nbdist.tex2jax_ignore.mathjax_ignore", tag("style", sheets), content)
 
 
@@ -25,9 +27,12 @@ def verdict_html(verdict: Verdict, *, also: bool = False) -> Html:
     tone = TONES[verdict.outcome]
     rows = [("Evidence", verdict.evidence), ("Fix", verdict.fixes)]
     chips = [tag("span", label) for label in verdict_labels(verdict)]
+    prefix = ""
+    if also:
+        prefix = "Also: "
     card = tag(
         "div.verdict",
-        tag("p.title", _symbol(tone), tag("b", "Also: " if also else "", prose(verdict.summary))),
+        tag("p.title", _symbol(tone), tag("b", prefix, prose(verdict.summary))),
         tag("p.chips", spaced(chips, joined(tag("i", " ·"), " "))),
         _pairs(
             (name, [tag("div", prose(line)) for line in lines]) for name, lines in rows if lines
@@ -43,7 +48,9 @@ def situations_html(found: Sequence[Situation], *, folded: bool = False) -> Html
 
 def sections(state: RunState) -> dict[str, Html]:
     """The parts of the board. A live one is sent only those that changed."""
-    verdicts = [*([state.verdict] if state.verdict else []), *state.warnings]
+    verdicts = list(state.warnings)
+    if state.verdict:
+        verdicts.insert(0, state.verdict)
     stages = [situation for situation in situations.standing(state) if situation.facts]
     return {
         "heading": _heading(state),
@@ -124,8 +131,11 @@ def _heading(state: RunState) -> Html:
 
 def _notices(state: RunState) -> Html:
     command = mask_text(state.command)
+    command_line = None
+    if command and command != state.title:
+        command_line = tag("p.command", command)
     return joined(
-        tag("p.command", command) if command and command != state.title else None,
+        command_line,
         (tag("p.notice", tag("b", "Note "), prose(mask_text(notice))) for notice in state.notices),
     )
 
@@ -142,10 +152,15 @@ def _row(row: Row, stages: Sequence[str]) -> Html:
         tag("td", tag("span.step", _symbol(c.tone), c.time, data_tone=c.tone), data_stage=stage)
         for stage, c in zip(stages, row.cells, strict=True)
     )
-    where = tag("code", str(row.where), title=row.where.code.strip()) if row.where else None
+    where = None
+    if row.where:
+        where = tag("code", str(row.where), title=row.where.code.strip())
+    host = None
+    if row.host:
+        host = tag("span.faint", row.host)
     return tag(
         "tr",
-        tag("th", spaced([row.label, tag("span.faint", row.host) if row.host else None])),
+        tag("th", spaced([row.label, host])),
         cells,
         tag("td.now", _symbol(row.tone), spaced([row.activity, where]), data_tone=row.tone),
     )
@@ -164,7 +179,9 @@ def _gauges(found: Gauges) -> Html:
 
 
 def _gauge(gauge: Gauge, scale: int) -> Html:
-    busy = f"{gauge.utilisation}% busy" if gauge.utilisation is not None else None
+    busy = None
+    if gauge.utilisation is not None:
+        busy = f"{gauge.utilisation}% busy"
     detail = tag("span.faint", spaced([busy, gauge.detail], " · "))
     bar = [
         tag("span", data_holder=share.holder, style=f"width:{share.bytes / scale:.1%}")
@@ -178,10 +195,13 @@ def _gauge(gauge: Gauge, scale: int) -> Html:
     if gauge.limit:
         bar.append(tag("span.limit", style=f"left:{min(gauge.limit / scale, 1):.1%}"))
         keys.append(tag("span", tag("i.limit"), f"limit on tensor bytes {size(gauge.limit)}"))
+    legend = None
+    if keys:
+        legend = tag("p.keys", spaced(keys))
     return tag(
         "div.gauge",
         tag("p", spaced([tag("b", gauge.name), detail, tag("span.reading", gauge.reading)])),
         tag("div.bar", bar),
-        tag("p.keys", spaced(keys)) if keys else None,
+        legend,
         (tag("p.small", _symbol("warn"), problem) for problem in gauge.problems),
     )

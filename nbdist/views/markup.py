@@ -27,7 +27,10 @@ def tag(selector: str, *content: Content, **attributes: object) -> Html:
         for key, value in {"class": " ".join(classes) or None, **attributes}.items()
         if value is not None
     )
-    closing = "" if name in ("img", "input", "meta") else f"{joined(*content)}</{name}>"
+    if name in ("img", "input", "meta"):
+        closing = ""
+    else:
+        closing = f"{joined(*content)}</{name}>"
     return Html(f"<{name}{written}>{closing}")
 
 

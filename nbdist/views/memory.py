@@ -40,7 +40,10 @@ def groups_of(report: MemoryReport) -> Groups:
 def fullest(groups: Groups) -> tuple[str, Breakdown]:
     """The fullest moment that is broken down, and what to call it."""
     ranks, own = max(groups, key=lambda group: _height(group[1]))
-    moment = f"at the peak ({own.peak.position})" if own.peak else "now"
+    if own.peak:
+        moment = f"at the peak ({own.peak.position})"
+    else:
+        moment = "now"
     return f"{name_ranks(ranks)}, {moment}", own.peak or own.now
 
 
@@ -48,7 +51,8 @@ def memory_text(report: MemoryReport) -> str:
     groups = groups_of(report)
     title, largest = _largest(groups)
     lines = [*_warnings(groups), *aligned(_parts(report, groups))]
-    lines += ["", title, *aligned(largest)] if largest[1:] else []
+    if largest[1:]:
+        lines += ["", title, *aligned(largest)]
     return "\n".join([*lines, "", *_notes(report, groups)]).rstrip()
 
 
@@ -56,17 +60,24 @@ def memory_html(report: MemoryReport) -> Html:
     groups = groups_of(report)
     (title, largest), (head, *parts) = _largest(groups), _parts(report, groups)
     rows = map(_part_row, parts)
+    largest_table = None
+    if largest[1:]:
+        largest_table = tag("div.memory-largest", tag("p", title), html.table(largest))
     return joined(
         tag("style", asset("memory.css")),
         (tag("p.verdict", prose(warning), data_tone="warn") for warning in _warnings(groups)),
         tag("table.memory-parts", tag("tr", (tag("th", name) for name in head)), rows),
-        tag("div.memory-largest", tag("p", title), html.table(largest)) if largest[1:] else None,
+        largest_table,
         (tag("p.memory-note", prose(note)) for note in _notes(report, groups)),
     )
 
 
 def _part_row(row: list[str]) -> Html:
-    return tag("tr.sum" if row[0].startswith("all ") else "tr", (tag("td", cell) for cell in row))
+    if row[0].startswith("all "):
+        element = "tr.sum"
+    else:
+        element = "tr"
+    return tag(element, (tag("td", cell) for cell in row))
 
 
 def _height(own: RankReport) -> int:
@@ -75,7 +86,10 @@ def _height(own: RankReport) -> int:
 
 def _columns(report: MemoryReport, groups: Groups) -> Iterator[tuple[str, Column]]:
     for ranks, own in groups:
-        limit = {} if own.limit is None else {"limit on tensor bytes": own.limit}
+        if own.limit is None:
+            limit = {}
+        else:
+            limit = {"limit on tensor bytes": own.limit}
         beside = report.beside.get(ranks[0], {})
         yield f"{name_ranks(ranks)} now", {**_column(own.now, own.now.total), **beside, **limit}
         if own.peak_bytes is not None:
@@ -83,7 +97,11 @@ def _columns(report: MemoryReport, groups: Groups) -> Iterator[tuple[str, Column
 
 
 def _column(held: Breakdown | None, total: int) -> Column:
-    return dict([*(held.parts.items() if held else ()), ("all tensors", total)])
+    column: dict[str, int | None] = {}
+    if held:
+        column.update(held.parts.items())
+    column["all tensors"] = total
+    return column
 
 
 def _parts(report: MemoryReport, groups: Groups) -> Rows:
@@ -99,26 +117,39 @@ def _parts(report: MemoryReport, groups: Groups) -> Rows:
 def _amount(column: Column, name: str) -> str:
     if name not in column:
         return ""
-    return "unavailable" if (count := column[name]) is None else size(count)
+    if (count := column[name]) is None:
+        return "unavailable"
+    return size(count)
 
 
 def _largest(groups: Groups) -> tuple[str, Rows]:
     moment, held = fullest(groups)
     rows = [["size", "tensors", "part", "module", "made at"], *map(_tensor_row, held.largest)]
     located = any(tensor.made_at for tensor in held.largest)
-    return f"The largest tensors of {moment}", [row if located else row[:-1] for row in rows]
+    if not located:
+        rows = [row[:-1] for row in rows]
+    return f"The largest tensors of {moment}", rows
 
 
 def _tensor_row(tensor: LargeTensor) -> list[str]:
     several, line = tensor.count > 1, tensor.made_at
     kind = f"{tensor.dtype} {list(tensor.shape)}"
     owner = re.sub(r"^(base_model\.|model\.)+", "", tensor.owner)
+    if several:
+        description = f"{tensor.count} × {kind}"
+    else:
+        description = kind
+    if several and owner:
+        owner += ", …"
+    source = ""
+    if line:
+        source = f"{line}  {line.code[:60]}"
     return [
         size(tensor.size * tensor.count),
-        f"{tensor.count} × {kind}" if several else kind,
+        description,
         tensor.part,
-        owner + (", …" if several and owner else ""),
-        f"{line}  {line.code[:60]}" if line else "",
+        owner,
+        source,
     ]
 
 

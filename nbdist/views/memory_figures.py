@@ -31,8 +31,9 @@ def memory_figures(groups: Groups) -> list[Figure]:
     moment, held = fullest(groups)
     if not held.total:
         return []
-    bars = [_bars(groups)] if any(own.stages for _, own in groups) else []
-    return [*bars, _treemap(moment, held)]
+    if any(own.stages for _, own in groups):
+        return [_bars(groups), _treemap(moment, held)]
+    return [_treemap(moment, held)]
 
 
 def _figure(title: str, data: list[dict[str, Any]], **layout: Any) -> Figure:
@@ -54,13 +55,18 @@ def _bars(groups: Groups) -> Figure:
         seen = Counter[str]()
         for stage in own.stages:
             seen[stage.position] += 1
-            again = f" ({seen[stage.position]})" if seen[stage.position] > 1 else ""
+            again = ""
+            if seen[stage.position] > 1:
+                again = f" ({seen[stage.position]})"
             bars[escape(stage.position) + again, name_ranks(ranks)] = stage
     for ranks, own in groups:
         bars["now", name_ranks(ranks)] = own.now
         bars["peak", name_ranks(ranks)] = own.peak or own.now
     tallest = max(bar.total for bar in bars.values())
-    unit, scale = ("GiB", 2**30) if tallest >= 2**31 else ("MiB", 2**20)
+    if tallest >= 2**31:
+        unit, scale = ("GiB", 2**30)
+    else:
+        unit, scale = ("MiB", 2**20)
     stages, ranks_shown = (list(labels) for labels in zip(*bars, strict=True))
     data = [
         {
@@ -127,4 +133,6 @@ def _treemap(moment: str, held: Breakdown) -> Figure:
 
 def _box_colour(path: tuple[str, ...], parts: Counter[Part]) -> str:
     part = next(iter(parts))
-    return _COLOURS[part] if path[-1] == part else "#334155"
+    if path[-1] == part:
+        return _COLOURS[part]
+    return "#334155"

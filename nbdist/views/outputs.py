@@ -53,5 +53,7 @@ def _title(state: RunState, ranks: list[int], cut: bool) -> str:
     first = state.ranks[ranks[0]]
     if not cut:
         return brief_ranks(ranks)
-    log = f", all in {first.log}" if first.log and not state.stopped else ""
+    log = ""
+    if first.log and not state.stopped:
+        log = f", all in {first.log}"
     return f"{brief_ranks(ranks)} (the end of {counted(first.output.count, 'line')}{log})"

@@ -80,26 +80,39 @@ def subtitle(state: RunState) -> str:
     parts = [counted(len(state.ranks), "rank")]
     if len(state.nodes) > 1:
         parts.append(counted(len(state.nodes), "node"))
-    return " · ".join([*parts, state.backend + (" on CPU" if state.device == "cpu" else "")])
+    if state.device == "cpu":
+        parts.append(f"{state.backend} on CPU")
+    else:
+        parts.append(state.backend)
+    return " · ".join(parts)
 
 
 def progress(state: RunState) -> str:
     """What follows the status: `in first_forward`, `after lora_wrap`, `at step 40`."""
     status = state.status
     if status in ("failed", "hung"):
-        first = state.ranks[state.broken[0]].position if state.broken else None
+        first = None
+        if state.broken:
+            first = state.ranks[state.broken[0]].position
         stage = (state.verdict and state.verdict.stage) or first
-        return during(stage) if stage else ""
+        if not stage:
+            return ""
+        return during(stage)
     if status == "paused":
         return pause_place(next(rank for rank in state.ranks if rank.phase == "paused"))
     if status == "running" and state.ranks:
         slowest = min(state.ranks, key=lambda rank: (rank.step, len(rank.stages)))
-        return f"step {slowest.step:,}" if slowest.step else during(slowest.position)
+        if slowest.step:
+            return f"step {slowest.step:,}"
+        return during(slowest.position)
     return ""
 
 
 def pause_place(rank: RankState) -> str:
-    reason = rank.pause.reason if rank.pause else "interrupt"
+    if rank.pause:
+        reason = rank.pause.reason
+    else:
+        reason = "interrupt"
     if reason == "start":
         return "before the first line"
     if reason == "stage" and rank.stages:
@@ -107,8 +120,10 @@ def pause_place(rank: RankState) -> str:
     if reason == "breakpoint":
         return "on a breakpoint"
     if reason == "broken off":
-        return "in a collective that was broken off"
-    return f"after step {rank.step:,}" if rank.position == "training" else during(rank.position)
+        return "in a collective that was interrupted"
+    if rank.position == "training":
+        return f"after step {rank.step:,}"
+    return during(rank.position)
 
 
 def activity(rank: RankState, wait: Wait | None) -> str:
@@ -116,11 +131,15 @@ def activity(rank: RankState, wait: Wait | None) -> str:
     if rank.failure is not None:
         return rank.failure.error.type
     if rank.phase == "dead":
-        return f"died: {exit_text(rank.exit.code)}" if rank.exit else "lost"
+        if rank.exit:
+            return f"died: {exit_text(rank.exit.code)}"
+        return "lost"
     if rank.suspended:
         return "suspended by a signal or a debugger"
     if wait is not None:
-        whom = f" for {brief_ranks(wait.missing)}" if wait.missing else ""
+        whom = ""
+        if wait.missing:
+            whom = f" for {brief_ranks(wait.missing)}"
         return f"waiting{whom} in {call_name(wait.call)}"
     if rank.cell is not None:
         return "running a cell"
@@ -139,8 +158,12 @@ def wait_text(state: RunState, wait: Wait) -> str:
     if not missing:
         return f"{waiting} in {call_name(wait.call)}"
     phases, places = {rank.phase for rank in missing}, {at(rank.where) for rank in missing}
-    phase = _ABSENCES.get(phases.pop(), "") if len(phases) == 1 else ""
-    place = places.pop() if len(places) == 1 else ""
+    phase = ""
+    if len(phases) == 1:
+        phase = _ABSENCES.get(phases.pop(), "")
+    place = ""
+    if len(places) == 1:
+        place = places.pop()
     return f"{waiting} for {brief_ranks(wait.missing)}{phase}{place} ({call_name(wait.call)})"
 
 
@@ -153,4 +176,6 @@ def verdict_labels(verdict: Verdict) -> list[str]:
         labels.append(during(verdict.stage))
     if verdict.location:
         labels.append(str(Frame(verdict.location.file, verdict.location.line, "")))
-    return [*labels, verdict.confidence] if verdict.cause else labels
+    if verdict.cause:
+        return [*labels, verdict.confidence]
+    return labels

@@ -72,8 +72,12 @@ class Plotter:
         limits = sorted({rank.memory.limit for rank in state.ranks if rank.memory.limit})
         peak = max([*limits, *(count or 0 for _, counts in readings for count in counts), 1])
         unit, scale = next(u for u in _UNITS if peak >= 2 * u[1] or u[1] == 1)
+        if state.timeline.of_tensors:
+            title = "Tensor memory"
+        else:
+            title = "Host memory"
         return Plot(
-            title="Tensor memory" if state.timeline.of_tensors else "Host memory",
+            title=title,
             unit=unit,
             top=round(1.15 * peak / scale, 2),
             x=[*(place[time] for time, _ in readings), 1.0],
@@ -106,10 +110,13 @@ def _counts(point: Point, ranks: int) -> tuple[int | None, ...]:
 
 
 def _moved(before: tuple[int | None, ...], after: tuple[int | None, ...]) -> bool:
-    return any(
-        old != new if old is None or new is None else abs(new - old) > NOISE * old
-        for old, new in zip(before, after, strict=True)
-    )
+    return any(_differs(old, new) for old, new in zip(before, after, strict=True))
+
+
+def _differs(old: int | None, new: int | None) -> bool:
+    if old is None or new is None:
+        return old != new
+    return abs(new - old) > NOISE * old
 
 
 def _thinned(readings: list[_Reading]) -> list[_Reading]:
@@ -125,15 +132,23 @@ def _places(times: list[float], marks: list[float]) -> dict[float, float]:
     """Where each time falls on the axis. The last stretch is the present."""
     knots = sorted({*times, *marks})
     gaps = [min(later - earlier, LONGEST_GAP) for earlier, later in pairwise(knots)]
-    startup = knots.index(marks[0]) if marks else 0  # imports take long, and tell little
+    # Startup is compressed, because imports take long and show little.
+    startup = 0
+    if marks:
+        startup = knots.index(marks[0])
     if spent := sum(gaps[:startup]):
         allowed = min(spent, max(sum(gaps[startup:]) / 3, LONGEST_GAP))
         gaps[:startup] = [gap * allowed / spent for gap in gaps[:startup]]
     room = MARK_ROOM * max(sum(gaps), 4 * LONGEST_GAP) / (1 - MARK_ROOM * len(marks))
-    places, last_mark = {knots[0]: room if knots[0] in marks else 0.0}, 0.0
+    places = {knots[0]: room if knots[0] in marks else 0.0}
+    last_mark = 0.0
     for (earlier, later), gap in zip(pairwise(knots), gaps, strict=True):
-        last_mark = places[earlier] if earlier in marks else last_mark
-        places[later] = max(places[earlier] + gap, last_mark + room if later in marks else 0.0)
+        if earlier in marks:
+            last_mark = places[earlier]
+        earliest = 0.0
+        if later in marks:
+            earliest = last_mark + room
+        places[later] = max(places[earlier] + gap, earliest)
     width = places[knots[-1]] + room
     return {time: round(place / width, 4) for time, place in places.items()}
 
@@ -150,16 +165,16 @@ def _lines(state: RunState, readings: list[_Reading], scale: int) -> list[Line]:
     names, blamed = ["highest rank", "median", "lowest"], set()
     if len(state.ranks) <= UNFOLDED_RANKS:
         names, blamed = [f"rank {rank.rank}" for rank in state.ranks], culprits(state)
-    blamed = blamed if len(blamed) == 1 else set()
+    if len(blamed) != 1:
+        blamed = set()
     columns = zip(*(counts for _, counts in readings), strict=True)
-    return [
-        Line(
-            name,
-            _COLOURS[index],
-            "" if index in blamed else _DASHES[index % len(_DASHES)],
-            3.2 if index in blamed else 1.8,
-            [None if count is None else round(count / scale, 2) for count in column],
-        )
-        for index, (name, column) in enumerate(zip(names, columns, strict=True))
-        if any(count is not None for count in column)
-    ]
+    lines = []
+    for index, (name, column) in enumerate(zip(names, columns, strict=True)):
+        if all(count is None for count in column):
+            continue
+        values = [None if count is None else round(count / scale, 2) for count in column]
+        if index in blamed:
+            lines.append(Line(name, _COLOURS[index], "", 3.2, values))
+        else:
+            lines.append(Line(name, _COLOURS[index], _DASHES[index % len(_DASHES)], 1.8, values))
+    return lines

@@ -60,8 +60,13 @@ def write_report(
     """
     file = check_report_path(path)
     mask = _masker(environment or {})
-    setting = _setting(environment) if environment is not None else ""
-    write = _page if file.suffix.lower() == ".html" else _markdown
+    setting = ""
+    if environment is not None:
+        setting = _setting(environment)
+    if file.suffix.lower() == ".html":
+        write = _page
+    else:
+        write = _markdown
     content = write(verdict, state, {"Stacks": stacks or "", "Environment": setting}, mask)
     try:
         file.write_text(content, encoding="utf-8", errors="replace")
@@ -98,7 +103,8 @@ def _masker(environment: Mapping[str, str]) -> Callable[[str], str]:
 
     def mask(words: str) -> str:
         for secret in sorted(secrets, key=len, reverse=True):
-            words = words.replace(secret, MASK) if len(secret) >= 8 else words
+            if len(secret) >= 8:
+                words = words.replace(secret, MASK)
         return mask_user(mask_text(words), user)
 
     return mask

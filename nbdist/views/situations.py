@@ -36,7 +36,10 @@ def situations(state: RunState) -> list[Situation]:
 
 def failures(state: RunState) -> list[Situation]:
     culprits = set(state.verdict.ranks if state.verdict else ())
-    victims = set(state.broken) - culprits if culprits else set()
+    if culprits:
+        victims = set(state.broken) - culprits
+    else:
+        victims = set()
     order = {rank: (rank in victims, index) for index, rank in enumerate(state.broken)}
     told = {rank: _failure(state.ranks[rank], victim=rank in victims) for rank in state.broken}
     traces = fold_messages({rank: trace for rank, (_, _, trace) in told.items()})
@@ -93,8 +96,13 @@ def _capped(found: list[Situation]) -> list[Situation]:
 
 def _who(state: RunState, ranks: Sequence[int]) -> str:
     nodes = {state.ranks[rank].node for rank in ranks}
-    node = state.nodes.get(nodes.pop()) if len(nodes) == 1 and len(state.nodes) > 1 else None
-    return sentence(brief_ranks(ranks)) + (f" on {node.host}" if node else "")
+    node = None
+    if len(nodes) == 1 and len(state.nodes) > 1:
+        node = state.nodes.get(nodes.pop())
+    who = sentence(brief_ranks(ranks))
+    if node:
+        return f"{who} on {node.host}"
+    return who
 
 
 def _failure(rank: RankState, *, victim: bool) -> tuple[Tone, str, str]:
@@ -131,16 +139,23 @@ def _place(rank: RankState) -> Hashable:
 
 def _standing(state: RunState, ranks: Sequence[RankState]) -> Situation:
     first, who = ranks[0], _who(state, [rank.rank for rank in ranks])
-    tone, verb = TONES[first.phase], "is" if len(ranks) == 1 else "are"
+    tone = TONES[first.phase]
+    verb = "is" if len(ranks) == 1 else "are"
     if first.phase == "paused":
         title = f"{who} paused {pause_place(first)}{at(first.where)}"
         after_stage = first.pause and first.pause.reason == "stage" and first.stages
-        return Situation(tone, title, _stage_facts(state, ranks) if after_stage else ())
+        if after_stage:
+            return Situation(tone, title, _stage_facts(state, ranks))
+        return Situation(tone, title, ())
     if first.phase == "finished":
-        steps = f" after {counted(first.step, 'step')}" if first.step else ""
+        steps = ""
+        if first.step:
+            steps = f" after {counted(first.step, 'step')}"
         return Situation(tone, f"{who} finished{steps}{at(first.where)}")
     if first.phase == "running":
-        where = first.where if all(rank.where == first.where for rank in ranks) else None
+        where = None
+        if all(rank.where == first.where for rank in ranks):
+            where = first.where
         return Situation(tone, f"{who} {verb} running {during(first.position)}{at(where)}")
     return Situation(tone, f"{who} {verb} {activity(first, None)}")
 
@@ -149,7 +164,10 @@ def _stage_facts(state: RunState, ranks: Sequence[RankState]) -> tuple[tuple[str
     ends = {rank.rank: rank.stages[-1] for rank in ranks}
     facts = [("time", spread((end.seconds for end in ends.values()), duration))]
     if changes := [end.memory_change for end in ends.values() if end.memory_change is not None]:
-        kind = "of tensors" if state.device == "cuda" else "on the host"
+        if state.device == "cuda":
+            kind = "of tensors"
+        else:
+            kind = "on the host"
         change = spread(changes, lambda count: size(count, signed=True))
         facts.append(("memory", f"{change} {kind}"))
     for name in dict.fromkeys(name for end in ends.values() for name in end.facts):

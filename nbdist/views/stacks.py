@@ -39,19 +39,28 @@ def _tree(frames: Frames, indent: str) -> Iterator[str]:
         frames = {rank: rest[1:] for rank, rest in frames.items()}
     for index, (frame, branch) in enumerate(branches.items()):
         last = index == len(branches) - 1
-        here = "" if frame else ", in the line above"
-        yield f"{indent}  {'└' if last else '├'}─ {name_ranks(branch)}{here}"
-        yield from _tree(branch, f"{indent}  {' ' if last else '│'}")
+        label = name_ranks(branch)
+        if not frame:
+            label += ", in the line above"
+        if last:
+            connector, margin = "└", " "
+        else:
+            connector, margin = "├", "│"
+        yield f"{indent}  {connector}─ {label}"
+        yield from _tree(branch, f"{indent}  {margin}")
 
 
 def _by_first_frame(frames: Frames) -> dict[Frame | None, dict[int, tuple[Frame, ...]]]:
     branches: dict[Frame | None, dict[int, tuple[Frame, ...]]] = defaultdict(dict)
     for rank in sorted(frames):
-        branches[frames[rank][0] if frames[rank] else None][rank] = frames[rank]
+        first = next(iter(frames[rank]), None)
+        branches[first][rank] = frames[rank]
     return branches
 
 
 def _line(frame: Frame) -> str:
+    if frame.user and frame.code:
+        return f"{frame} in {frame.function}:  {frame.code}"
     if frame.user:
-        return f"{frame} in {frame.function}" + (f":  {frame.code}" if frame.code else "")
+        return f"{frame} in {frame.function}"
     return f"({frame.file.rpartition('-packages/')[2]}:{frame.line} in {frame.function})"

@@ -48,7 +48,10 @@ class Progress:
             self._ended[occurrence] += 1
             if self._ended[occurrence] == len(state.ranks):
                 change = event.memory_change
-                memory = "" if change is None else f", {size(change, signed=True)}"
+                if change is None:
+                    memory = ""
+                else:
+                    memory = f", {size(change, signed=True)}"
                 self.say(f"✓ {event.stage} ({duration(event.seconds)}{memory})")
         elif isinstance(event, ev.Joined | QueueChanged):
             self._tell_of_nodes()
@@ -72,14 +75,18 @@ class Progress:
     def _tell_of_nodes(self) -> None:
         for situation in gathering(self._cluster.state):
             if situation.title != self._gathering:
-                lines = "" if self._gathering else situation.trace
+                if self._gathering:
+                    lines = ""
+                else:
+                    lines = situation.trace
                 self._gathering = situation.title
                 self.say(f"{situation.title}\n{lines}".rstrip())
 
     def _pass_on(self, rank: int, output: ev.Output) -> None:
         text = self._unfinished.get((rank, output.stream), "") + output.text
         end = max(text.rfind("\n"), text.rfind("\r")) + 1
-        end = len(text) if len(text) - end > MAX_UNFINISHED else end
+        if len(text) - end > MAX_UNFINISHED:
+            end = len(text)
         self._write(output.stream, text[:end])
         self._unfinished[rank, output.stream] = text[end:]
 

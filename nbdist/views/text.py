@@ -35,7 +35,9 @@ def step_text(state: RunState) -> str:
 
 def status_text(state: RunState) -> str:
     """All that the dashboard shows, but for the plot."""
-    findings = [*state.warnings, *([state.verdict] if state.verdict else [])]
+    findings = list(state.warnings)
+    if state.verdict:
+        findings.append(state.verdict)
     paragraphs = [
         heading_text(state),
         grid_text(state),
@@ -49,8 +51,10 @@ def status_text(state: RunState) -> str:
 
 def heading_text(state: RunState) -> str:
     status = f"{state.status.upper()} {progress(state)}".rstrip()
-    command = [state.command] if state.command not in ("", state.title) else []
-    lines = [*command, *(f"Note: {notice}" for notice in state.notices)]
+    lines = []
+    if state.command not in ("", state.title):
+        lines.append(state.command)
+    lines += [f"Note: {notice}" for notice in state.notices]
     return "\n".join([f"{state.title} · {subtitle(state)} · {status}", *map(mask_text, lines)])
 
 
@@ -59,7 +63,10 @@ def grid_text(state: RunState) -> str:
     rows = [["", *map(short_name, found.stages), "now"]]
     for row in found.rows:
         cells = [f"{SYMBOLS[cell.tone]} {cell.time}".rstrip() for cell in row.cells]
-        label = f"{row.label} ({row.host})" if row.host else row.label
+        if row.host:
+            label = f"{row.label} ({row.host})"
+        else:
+            label = row.label
         rows.append([label, *cells, f"{row.activity}  {row.where or ''}"])
     return "\n".join(aligned(rows))
 
@@ -78,7 +85,9 @@ def output_text(state: RunState, lines: int) -> str:
 
 def _situation_text(situation: Situation) -> str:
     lines = [f"{SYMBOLS[situation.tone]} {situation.title}", *_labelled(situation.facts)]
-    return "\n".join([*lines, indent(situation.trace, "  ")] if situation.trace else lines)
+    if situation.trace:
+        lines.append(indent(situation.trace, "  "))
+    return "\n".join(lines)
 
 
 def _labelled(rows: Iterable[tuple[str, str]]) -> list[str]:

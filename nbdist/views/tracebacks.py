@@ -12,9 +12,14 @@ _PACKAGE = re.compile(r"(?:site|dist)-packages/([^/.]+)")
 
 def error_text(error: Error) -> str:
     """A traceback in Python's layout, the deepest cause first."""
-    lines = ["Traceback (most recent call last):"] if error.frames else []
+    lines = []
+    if error.frames:
+        lines.append("Traceback (most recent call last):")
     lines += frame_lines(error.frames)
-    lines.append(f"{error.type}: {error.message}" if error.message else error.type)
+    if error.message:
+        lines.append(f"{error.type}: {error.message}")
+    else:
+        lines.append(error.type)
     if error.cause is not None:
         lines = [error_text(error.cause), "", "That led to:", "", *lines]
     return "\n".join(lines)
@@ -25,13 +30,18 @@ def frame_lines(frames: Sequence[Frame]) -> list[str]:
     lines: list[str] = []
     for user, run in groupby(frames[:-1], key=lambda frame: frame.user):
         alike = list(run)
-        lines += _in_full(alike) if user else [_folded(alike)]
+        if user:
+            lines += _in_full(alike)
+        else:
+            lines.append(_folded(alike))
     return [*lines, *_in_full(frames[-1:])]
 
 
 def exit_text(code: int) -> str:
     """Write `SIGSEGV` or `exit status 3`."""
-    return f"exit status {code}" if code >= 0 else signal_name(-code)
+    if code >= 0:
+        return f"exit status {code}"
+    return signal_name(-code)
 
 
 def _in_full(frames: Sequence[Frame]) -> Iterator[str]:

@@ -47,7 +47,10 @@ class PlotWidget(ipywidgets.Widget):
 
     def show(self, display_id: str, *, update: bool = False) -> None:
         bundle = self._view._repr_mimebundle_()
-        data, metadata = bundle if isinstance(bundle, tuple) else (bundle or {}, {})
+        if isinstance(bundle, tuple):
+            data, metadata = bundle
+        else:
+            data, metadata = (bundle or {}, {})
         shown = {**data, "text/plain": ""}
         display(shown, raw=True, metadata=metadata, display_id=display_id, update=update)
 
@@ -62,7 +65,8 @@ class PlotWidget(ipywidgets.Widget):
 
         A page that has not asked may not be listening yet, and only the view's messages wait.
         """
-        (self if asked else self._view).send({"plotly": True}, [_plotly_js()])
+        sender = self if asked else self._view
+        sender.send({"plotly": True}, [_plotly_js()])
 
 
 class DashboardWidget(PlotWidget):

@@ -55,8 +55,8 @@ def test_an_all_reduce_that_hangs(monkeypatch):
 @pytest.mark.parametrize(
     ("needed", "summary"),
     [
-        ({"NCCL_IB_DISABLE"}, "hangs, and NCCL_IB_DISABLE=1 mends it"),
-        ({"NCCL_IB_DISABLE", "NCCL_P2P_DISABLE"}, "NCCL_P2P_DISABLE=1 NCCL_IB_DISABLE=1 mends it"),
+        ({"NCCL_IB_DISABLE"}, "hangs, and NCCL_IB_DISABLE=1 fixes it"),
+        ({"NCCL_IB_DISABLE", "NCCL_P2P_DISABLE"}, "NCCL_P2P_DISABLE=1 NCCL_IB_DISABLE=1 fixes it"),
         ({"A_NEW_CABLE"}, "no script of yours"),
     ],
 )
