@@ -23,7 +23,11 @@ def main(words: list[str]) -> int:
         raise NbdistError(f"nbdist estimate takes one model, so leave out {rest[0]!r}.")
     as_json = vars(options).pop("json")
     found = estimate(**vars(options))
-    print(estimate_text(found), file=sys.stderr if as_json else sys.stdout)
+    if as_json:
+        out = sys.stderr
+    else:
+        out = sys.stdout
+    print(estimate_text(found), file=out)
     if as_json:
         print(json.dumps(found.to_dict()))
     return 0

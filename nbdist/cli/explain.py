@@ -33,4 +33,6 @@ def main(words: list[str]) -> int:
 
 
 def _source(name: str) -> str | IO[bytes]:
-    return sys.stdin.buffer if name == "-" else name
+    if name == "-":
+        return sys.stdin.buffer
+    return name

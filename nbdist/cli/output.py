@@ -15,7 +15,11 @@ def add_output_options(parser: argparse.ArgumentParser) -> None:
 
 def print_verdict(verdict: Verdict, *, as_json: bool) -> int:
     """Returns the exit status."""
-    print(verdict_text(verdict), file=sys.stderr if as_json else sys.stdout)
+    if as_json:
+        out = sys.stderr
+    else:
+        out = sys.stdout
+    print(verdict_text(verdict), file=out)
     if as_json:
         print(json.dumps(verdict.to_dict()))
     return int(verdict.outcome != "ok")

@@ -78,13 +78,18 @@ def _read_python(request: Request, python: str, words: list[str]) -> list[str]:
     while words and words[0].startswith("-") and words[0] != "-m":
         flag, *words = words
         if joined := re.fullmatch(r"(-[bBEIOPqRsuv]+)m|-m(.+)", flag):
-            words = [joined[1], "-m", *words] if joined[1] else ["-m", joined[2], *words]
+            if joined[1]:
+                words = [joined[1], "-m", *words]
+            else:
+                words = ["-m", joined[2], *words]
         elif flag in ("-W", "-X") and words:
             request.python_flags.append(flag + words.pop(0))
         elif _PYTHON_SWITCHES.fullmatch(flag) or re.fullmatch("-[WX].+", flag):
             request.python_flags.append(flag)
         else:
-            raise NbdistError(f"nbdist cannot honour python's {flag}: give a script or -m MODULE.")
+            raise NbdistError(
+                f"nbdist does not support python's {flag}: use a script or -m MODULE."
+            )
     return words
 
 

@@ -32,15 +32,23 @@ def read_small_file(path: str) -> bytes:
 def _parse(path: str, content: bytes) -> object:
     import yaml
 
-    language = "JSON" if path.endswith(".json") else "YAML"
+    if path.endswith(".json"):
+        language = "JSON"
+    else:
+        language = "YAML"
     try:
         # Given bytes, both find the encoding by themselves.
-        return json.loads(content) if language == "JSON" else yaml.safe_load(content)
+        if language == "JSON":
+            return json.loads(content)
+        return yaml.safe_load(content)
     except yaml.MarkedYAMLError as error:
-        line = error.problem_mark.line + 1 if error.problem_mark else 1
-        problem = f"mend line {line} ({error.problem})"
+        if error.problem_mark:
+            line = error.problem_mark.line + 1
+        else:
+            line = 1
+        problem = f"fix line {line} ({error.problem})"
     except yaml.YAMLError:
         problem = "save it as UTF-8 text"
     except (ValueError, RecursionError) as error:
-        problem = f"mend it ({error})"
+        problem = f"fix it ({error})"
     raise NbdistError(f"{path} is not valid {language}: {problem}.")

@@ -26,7 +26,10 @@ class Hardware:
 
 
 def survey(interpreter: Interpreter, env: Mapping[str, str], *, cpu_chosen: bool) -> Hardware:
-    inventory = Inventory() if cpu_chosen else take_inventory(env)  # no wait for a broken driver
+    if cpu_chosen:
+        inventory = Inventory()  # no wait for a broken driver
+    else:
+        inventory = take_inventory(env)
     visible = visible_gpus(env.get("CUDA_VISIBLE_DEVICES"), inventory.gpus)
     return Hardware(interpreter, torch_build(interpreter), inventory, visible)
 
@@ -113,13 +116,18 @@ def _all_hidden(hardware: Hardware) -> Verdict:
 
 def _too_many_ranks(nproc: int, hardware: Hardware) -> Verdict:
     count, present = hardware.visible.count, len(hardware.inventory.gpus)
-    widen = ", or list more GPUs in CUDA_VISIBLE_DEVICES" if present > count else ""
+    widen = ""
+    if present > count:
+        widen = ", or list more GPUs in CUDA_VISIBLE_DEVICES"
+    if count == 1:
+        visible_text = "1 GPU is visible."
+    else:
+        visible_text = f"{count} GPUs are visible."
     return Verdict(
         outcome="failed",
         cause="too-many-ranks",
         ranks=list(range(count, nproc)),
-        summary=f"{nproc} ranks need a GPU each, but only "
-        + ("1 GPU is visible." if count == 1 else f"{count} GPUs are visible."),
+        summary=f"{nproc} ranks need a GPU each, but only {visible_text}",
         evidence=visibility_evidence(hardware),
         fixes=[f"Launch with -n {count}{widen}.", OR_SHARE, _OR_CPU],
     )
@@ -140,8 +148,13 @@ def _cpu_build(hardware: Hardware) -> Verdict:
 
 def visibility_evidence(hardware: Hardware) -> list[str]:
     visible = hardware.visible
-    setting = "is not set" if visible.value is None else f"is {visible.value!r}"
-    problem = f": {visible.problem}" if visible.problem else ""
+    if visible.value is None:
+        setting = "is not set"
+    else:
+        setting = f"is {visible.value!r}"
+    problem = ""
+    if visible.problem:
+        problem = f": {visible.problem}"
     return [_listing(hardware.inventory), f"CUDA_VISIBLE_DEVICES {setting}{problem}"]
 
 

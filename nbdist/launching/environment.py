@@ -23,7 +23,9 @@ def own_variables(spec: LaunchSpec) -> dict[str, str]:
     """Those that win over what a rank inherits."""
     # Without ACCELERATE_USE_CPU, each rank's Trainer silently trains alone.
     on_cpu = {"ACCELERATE_USE_CPU": "true", "CUDA_VISIBLE_DEVICES": ""}
-    return _shared(spec.env) | (on_cpu if spec.device == "cpu" else {})
+    if spec.device == "cpu":
+        return _shared(spec.env) | on_cpu
+    return _shared(spec.env)
 
 
 def _shared(env: dict[str, str]) -> dict[str, str]:
@@ -49,7 +51,10 @@ def default_variables(spec: LaunchSpec) -> dict[str, str]:
     """Those that give way to what a rank inherits."""
     env = {}
     if spec.machines == 1:
-        env["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
+        if sys.platform == "darwin":
+            env["GLOO_SOCKET_IFNAME"] = "lo0"
+        else:
+            env["GLOO_SOCKET_IFNAME"] = "lo"
         if spec.device == "cuda":
             env["NCCL_SOCKET_IFNAME"] = env["GLOO_SOCKET_IFNAME"]
         if spec.shared_gpus:

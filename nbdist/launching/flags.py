@@ -20,7 +20,9 @@ class Flags:
 
     def take_number(self, name: str, lowest: int = 0) -> int | None:
         value = self.take(name)
-        return None if value is None else whole_number(value, self.written[name], lowest)
+        if value is None:
+            return None
+        return whole_number(value, self.written[name], lowest)
 
 
 @dataclass(frozen=True)
@@ -44,7 +46,10 @@ class Grammar:
                 raise NbdistError(f"{self.launcher}'s {written} takes no value: remove ={value}.")
             if name in self.valued and not equals:
                 value = self._value(written, rest)
-            flags.values[name] = "true" if name in self.switches else value
+            if name in self.switches:
+                flags.values[name] = "true"
+            else:
+                flags.values[name] = value
             flags.written[name] = written
         if not rest:
             raise NbdistError(f"{self.launcher} has nothing to run: end the line with a script.")
@@ -64,13 +69,18 @@ class Grammar:
         if self.abbreviations and len(longer) == 1:
             return longer[0]
         close = difflib.get_close_matches(name, known, n=1)
-        advice = f"did you mean --{close[0]}?" if close else "a script's flags go after its name."
+        if close:
+            advice = f"did you mean --{close[0]}?"
+        else:
+            advice = "a script's flags go after its name."
         raise NbdistError(f"nbdist knows no {self.launcher} flag {written}: {advice}")
 
 
 def flag_name(word: str) -> str:
     """`--nproc-per-node=2` gives `nproc_per_node`, and anything but a long flag gives nothing."""
-    return word[2:].partition("=")[0].replace("-", "_") if word.startswith("--") else ""
+    if not word.startswith("--"):
+        return ""
+    return word[2:].partition("=")[0].replace("-", "_")
 
 
 def whole_number(value: object, what: str, lowest: int = 0) -> int:
@@ -81,7 +91,10 @@ def whole_number(value: object, what: str, lowest: int = 0) -> int:
 
 def port_number(value: object, what: str) -> int | None:
     """A port, or None where any free one will do."""
-    port = 0 if value is None else whole_number(value, what)
+    if value is None:
+        port = 0
+    else:
+        port = whole_number(value, what)
     if port > 65535:
         raise NbdistError(f"{what} must be a port, at most 65535, not {port}.")
     return port or None

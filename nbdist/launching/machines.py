@@ -34,7 +34,10 @@ def remote_launch(request: Request, options: LaunchOptions) -> Remote | None:
     if options.srun is not None and engine != "slurm":
         raise NbdistError("--srun is for Slurm: leave it out, or pass --engine slurm.")
     srun = _srun_words(options.srun or "")
-    machines = _machines(request, options, srun if engine == "slurm" else None)
+    srun_options = None
+    if engine == "slurm":
+        srun_options = srun
+    machines = _machines(request, options, srun_options)
     if machines == 1 and engine == "torchrun" and not (options.engine or options.listen):
         return None
     if engine == "slurm":
@@ -45,6 +48,10 @@ def remote_launch(request: Request, options: LaunchOptions) -> Remote | None:
             "or an SSH tunnel."
         )
     asked = re.search(r"\b(?:join_)?timeout=([0-9]{1,9})", request.rendezvous.settings)
+    if asked:
+        join_timeout = float(asked[1])
+    else:
+        join_timeout = options.hang_timeout or JOIN_TIMEOUT
     return Remote(
         engine=engine,
         listen=_listen(options),
@@ -53,7 +60,7 @@ def remote_launch(request: Request, options: LaunchOptions) -> Remote | None:
         device=request.device,
         nproc=request.nproc,
         share_gpu=may_share(request, options),
-        join_timeout=float(asked[1]) if asked else options.hang_timeout or JOIN_TIMEOUT,
+        join_timeout=join_timeout,
     )
 
 
@@ -81,7 +88,9 @@ def settled(spec: LaunchSpec, gpus: list[int]) -> LaunchSpec:
     on_gpus = remote.device == "cuda" or (remote.device == "auto" and any(gpus))
     for_gpus = default_ranks(max(1, min(gpus)), share=remote.share_gpu)
     each = remote.nproc or (for_gpus if on_gpus else 2)
-    wanted = 0 if on_gpus or remote.device == "cpu" else remote.nproc
+    wanted = remote.nproc
+    if on_gpus or remote.device == "cpu":
+        wanted = 0
     nproc = each * remote.machines
     spec = replace(spec, device="cuda" if on_gpus else "cpu", nproc=nproc, gpus_wanted=wanted)
     if remote.share_gpu:
@@ -90,7 +99,9 @@ def settled(spec: LaunchSpec, gpus: list[int]) -> LaunchSpec:
 
 
 def _listen(options: LaunchOptions) -> Endpoint:
-    return Endpoint(LOOPBACK) if options.listen is None else parse_endpoint(options.listen)
+    if options.listen is None:
+        return Endpoint(LOOPBACK)
+    return parse_endpoint(options.listen)
 
 
 def _machines(request: Request, options: LaunchOptions, srun: list[str] | None) -> int:

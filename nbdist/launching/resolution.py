@@ -52,9 +52,15 @@ def draft(
     check_options(options)
     words = _words(command)
     request = Request(env=dict(options.env))
-    program = read_command(request, words) if cell is None else _read_cell(request, words, cell)
+    if cell is None:
+        program = read_command(request, words)
+    else:
+        program = _read_cell(request, words, cell)
     _overrule(request, options)
-    remote = None if here else remote_launch(request, options)
+    if here:
+        remote = None
+    else:
+        remote = remote_launch(request, options)
     _settle_rendezvous(request, local=remote is None)
     interpreter = _check_interpreter(request, program)
     no_gpus_here = request.device == "cpu" or remote is not None
@@ -63,9 +69,15 @@ def draft(
         device, nproc = _fit_machine(request, hardware, share=may_share(request, options))
         check_count(nproc, options)
     else:  # a guess, until the nodes have joined
-        device = "cpu" if request.device == "cpu" else "cuda"
+        if request.device == "cpu":
+            device = "cpu"
+        else:
+            device = "cuda"
         nproc = remote.machines * (request.nproc or DEFAULT_CPU_RANKS)
         check_count(nproc, options, remote.machines)
+    gpus_wanted: int | None = 0
+    if (device, request.device) == ("cpu", "auto"):
+        gpus_wanted = request.nproc
     spec = LaunchSpec(
         program=program,
         command=shlex.join(words),
@@ -80,7 +92,7 @@ def draft(
         master_port=request.port,
         rendezvous=request.rendezvous,
         local_rank_flag=request.local_rank_flag,
-        gpus_wanted=request.nproc if (device, request.device) == ("cpu", "auto") else 0,
+        gpus_wanted=gpus_wanted,
         notices=tuple(request.notices),
         remote=remote,
     )
@@ -93,7 +105,9 @@ def with_options(spec: LaunchSpec, given: LaunchOptions) -> LaunchSpec:
     """The launch, with the options that were given again in place of its own."""
     own, options = spec.options, merged_options(spec.options, given)
     if any(getattr(options, name) != getattr(own, name) for name in _LAYOUT_OPTIONS):
-        cell = spec.program.target if spec.program.kind == "cell" else None
+        cell = None
+        if spec.program.kind == "cell":
+            cell = spec.program.target
         return resolve(spec.command, options, cell=cell)
     check_count(spec.nproc, options, spec.machines)
     return replace(spec, options=options, env=spec.env | given.env)
@@ -113,7 +127,9 @@ def _fit_machine(request: Request, hardware: Hardware, *, share: bool) -> tuple[
     device = choose_device(request, hardware)
     if request.launcher == "accelerate":
         _fit_accelerate(request, device, hardware)
-    gpus = hardware.visible.count if device == "cuda" else 0
+    gpus = 0
+    if device == "cuda":
+        gpus = hardware.visible.count
     return device, request.nproc or default_ranks(gpus, share=share) or DEFAULT_CPU_RANKS
 
 
@@ -143,7 +159,9 @@ def _read_cell(request: Request, words: list[str], cell: str) -> Program:
         )
     read_command(request, words[:start])
     args = words[start:]
-    return Program("cell", cell, tuple(args[1:] if args[:1] == ["--"] else args))
+    if args[:1] == ["--"]:
+        args = args[1:]
+    return Program("cell", cell, tuple(args))
 
 
 def _overrule(request: Request, options: LaunchOptions) -> None:
@@ -167,7 +185,10 @@ def _settle_rendezvous(request: Request, *, local: bool) -> None:
             f"{rendezvous.machines}: set its node rank below that."
         )
     # A launcher overwrites inherited values, so with one only those on the line count.
-    env = request.env if request.launcher else request.environment
+    if request.launcher:
+        env = request.env
+    else:
+        env = request.environment
     request.port = request.port or port_number(env.get("MASTER_PORT") or None, "MASTER_PORT")
     address = rendezvous.address or env.get("MASTER_ADDR")
     request.rendezvous = replace(rendezvous, address=address)
@@ -183,7 +204,9 @@ def _settle_rendezvous(request: Request, *, local: bool) -> None:
 
 
 def _check_interpreter(request: Request, program: Program) -> Interpreter:
-    package = program.target.partition(".")[0] if program.kind == "module" else None
+    package = None
+    if program.kind == "module":
+        package = program.target.partition(".")[0]
     python = request.python or sys.executable
     interpreter = inspect_interpreter(python, request.environment, *filter(None, [package]))
     for name in ("nbdist", "torch"):

@@ -94,7 +94,9 @@ class LaunchSpec:
 
     @property
     def machines(self) -> int:
-        return self.remote.machines if self.remote else 1
+        if self.remote:
+            return self.remote.machines
+        return 1
 
     @property
     def attached(self) -> bool:

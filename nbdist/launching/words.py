@@ -64,7 +64,9 @@ def _expand(pieces: list[re.Match[str]]) -> list[str]:
 
 def _home(written: str, value: str) -> str:
     expandable = written.startswith("~") and value.isprintable()
-    return os.path.expanduser(value) if expandable else value  # noqa: PTH111 (Path drops a final /)
+    if expandable:
+        return os.path.expanduser(value)  # noqa: PTH111 (Path drops a final /)
+    return value
 
 
 def _text(piece: re.Match[str]) -> str:

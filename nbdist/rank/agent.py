@@ -48,7 +48,10 @@ class Agent:
         while True:
             self._pulses.heartbeat()
             stopped = self._gate.place is not None and not self._unanswered
-            wait = 1.0 if stopped else max(0.0, next_beat - time.monotonic())
+            if stopped:
+                wait = 1.0
+            else:
+                wait = max(0.0, next_beat - time.monotonic())
             if incoming.poll(wait * 1000):
                 try:
                     command = context.link.receive()

@@ -59,7 +59,7 @@ def _own_runtime() -> "AttachedRuntime | None":
 
 
 def _complain(feature: str, error: Exception) -> None:
-    print(f"nbdist: {feature} failed, and the job runs on unwatched: {error!r}", file=sys.stderr)
+    print(f"nbdist: {feature} failed, and the job continues unwatched: {error!r}", file=sys.stderr)
 
 
 def hook_ray_workers(runtime_env: dict[str, Any] | None) -> dict[str, Any]:

@@ -28,7 +28,10 @@ def bundle_of(value: Any) -> dict[str, Any]:
     bundle = {"text/plain": text}
     if not isinstance(value, type):
         for mime, data in _rich_forms(value).items():
-            sendable = base64.b64encode(data).decode() if isinstance(data, bytes) else data
+            if isinstance(data, bytes):
+                sendable = base64.b64encode(data).decode()
+            else:
+                sendable = data
             if sendable and len(sendable) <= MAX_RICH and "widget" not in mime:
                 bundle[mime] = sendable
     return bundle
@@ -48,7 +51,9 @@ def _rich_forms(value: Any) -> dict[str, Any]:
 
 
 def _data(result: Any) -> Any:
-    return result[0] if isinstance(result, tuple) else result  # it may come with metadata
+    if isinstance(result, tuple):  # it may come with metadata
+        return result[0]
+    return result
 
 
 @contextlib.contextmanager

@@ -64,7 +64,9 @@ class Cells(Hooks):
             return None
         in_place = (entry for entry in list(self._asks.values()) if not entry[1])
         ask, aside = self._asks.get(threading.get_ident()) or next(in_place, (None, False))
-        return (ask and ask.refusal) or (_ASIDE if aside else None)
+        if ask and ask.refusal:
+            return ask.refusal
+        return _ASIDE if aside else None
 
     @contextlib.contextmanager
     def answering(self, ask: Ask, *, aside: bool) -> Iterator[None]:
@@ -117,7 +119,9 @@ class Cells(Hooks):
         name = f"<cell {next(self._numbers)}>"
         linecache.cache[name] = (len(code), None, code.splitlines(keepends=True), name)
         tree: Any = compile(code, name, "exec", ast.PyCF_ONLY_AST)
-        last = tree.body.pop() if tree.body and isinstance(tree.body[-1], ast.Expr) else None
+        last = None
+        if tree.body and isinstance(tree.body[-1], ast.Expr):
+            last = tree.body.pop()
         exec(compile(tree, name, "exec"), namespace)
         return last and eval(compile(ast.Expression(last.value), name, "eval"), namespace)
 
@@ -125,7 +129,10 @@ class Cells(Hooks):
     def cell(self, code: str) -> None:
         with self.as_cell() as namespace, new_figures() as figures:
             value = self.execute(code, namespace)
-            shown = [] if value is None or code.rstrip().endswith(";") else [value]
+            if value is None or code.rstrip().endswith(";"):
+                shown = []
+            else:
+                shown = [value]
             self._display(*shown, *(figure for figure in figures() if figure is not value))
 
     @question
@@ -156,6 +163,8 @@ class Cells(Hooks):
 
     def _take_over_display(self, module: ModuleType) -> None:
         def display(original: Any, /, *values: Any, **options: Any) -> Any:
-            return (self._display if self.interruptible else original)(*values, **options)
+            if self.interruptible:
+                return self._display(*values, **options)
+            return original(*values, **options)
 
         wrap(module, "display", display)

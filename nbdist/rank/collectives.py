@@ -72,8 +72,8 @@ class Collectives(Hooks):
             return None
         op, stages = signature.op, self._stages
         peer = signature.peer
-        if peer is not None:
-            peer = group.ranks[peer] if 0 <= peer < len(group.ranks) else peer
+        if peer is not None and 0 <= peer < len(group.ranks):
+            peer = group.ranks[peer]
         on_nccl = signature.gpu is not None and group.backend != "gloo"
         tag = 0 if on_nccl else signature.tag  # NCCL pairs messages by their order alone
         lane = (group.key, op, peer, tag) if op in ("send", "recv") else (group.key,)
@@ -84,6 +84,9 @@ class Collectives(Hooks):
         asynchronous = signature.asynchronous
         if asynchronous is None:
             asynchronous = _called_asynchronously(entry)
+        position = ""
+        if self._context.in_script:
+            position = stages.position()
         call = Collective(
             group.key,
             self._counts[lane],
@@ -98,11 +101,12 @@ class Collectives(Hooks):
             origin=origin or ("backward" if stages.in_backward else ""),
             where=where,
             guarded=guarded,
-            position=stages.position() if self._context.in_script else "",
+            position=position,
         )
         self._log.write(call)
         self.unsent.append(call)
-        self.last, self.last_thread = call, None if stages.in_backward else threading.get_ident()
+        thread = None if stages.in_backward else threading.get_ident()
+        self.last, self.last_thread = call, thread
         if self._context.in_script:
             self._note_exception(call)
             self._context.notify("before_collective", call, signature.tensors)

@@ -90,7 +90,9 @@ class Comparing(Observer):
 
 
 def _unobserved() -> contextlib.AbstractContextManager[None]:
-    return unobserved() if "torch" in sys.modules else contextlib.nullcontext()
+    if "torch" in sys.modules:
+        return unobserved()
+    return contextlib.nullcontext()
 
 
 def _is_tensor(value: Any) -> bool:
@@ -98,13 +100,22 @@ def _is_tensor(value: Any) -> bool:
 
 
 def _flatten(value: Any, path: str = "", depth: int = 0) -> Iterator[tuple[str, Any]]:
-    children = _children(value) if depth < MAX_DEPTH else None
+    children = None
+    if depth < MAX_DEPTH:
+        children = _children(value)
     if not children:
         yield path, _as_tensor(value)
         return
     for key, child in children.items():
-        name = key if isinstance(key, str) and key else repr(key)
-        yield from _flatten(child, f"{path}.{name}" if path else name, depth + 1)
+        if isinstance(key, str) and key:
+            name = key
+        else:
+            name = repr(key)
+        if path:
+            child_path = f"{path}.{name}"
+        else:
+            child_path = name
+        yield from _flatten(child, child_path, depth + 1)
 
 
 def _children(value: Any) -> Mapping[Any, Any] | None:
@@ -137,7 +148,9 @@ def _as_tensor(value: Any) -> Any:
     if not (numpy and isinstance(value, numpy.ndarray | numpy.generic)):
         return value
     numeric = torch and value.ndim and value.dtype.kind in "biufc"
-    return torch.from_numpy(value.copy()) if torch and numeric else value.tolist()
+    if torch and numeric:
+        return torch.from_numpy(value.copy())
+    return value.tolist()
 
 
 def _leaf(path: str, value: Any) -> Leaf:
@@ -147,7 +160,9 @@ def _leaf(path: str, value: Any) -> Leaf:
         text = f"{{{', '.join(sorted(map(repr, value)))}}}"
     else:
         text = _ADDRESS.sub("", repr(value))
-    shown = " ".join(text[:MAX_TEXT].splitlines()) + "…" * (len(text) > MAX_TEXT)
+    shown = " ".join(text[:MAX_TEXT].splitlines())
+    if len(text) > MAX_TEXT:
+        shown += "…"
     if isinstance(value, bool) or not isinstance(value, int | float) or abs(value) >= 2**63:
         return Leaf(path, _digest(text), shown, infs=int(text in ("inf", "-inf")))
     return Leaf(path, _digest(text), shown, float(value), nans=int(math.isnan(value)))
@@ -164,7 +179,10 @@ def _tensor_leaf(path: str, tensor: Any) -> Leaf:
     for chunk in map(_on_host, elements.split(CHUNK)):
         digest.update(ctypes.string_at(chunk.data_ptr(), chunk.nbytes))
         if chunk.is_floating_point() or chunk.is_complex():
-            numbers = chunk.float() if chunk.element_size() == 1 else chunk
+            if chunk.element_size() == 1:
+                numbers = chunk.float()
+            else:
+                numbers = chunk
             nans, infs = nans + int(numbers.isnan().sum()), infs + int(numbers.isinf().sum())
     if 0 < len(elements) <= SHOWN_ELEMENTS:
         shown = (f"{x:.6g}" if isinstance(x, float) else str(x) for x in elements.tolist())
@@ -175,7 +193,9 @@ def _tensor_leaf(path: str, tensor: Any) -> Leaf:
 
 def _elements(tensor: Any) -> Any:
     part = local(tensor)
-    return (part.dequantize() if part.is_quantized else part.to_dense()).reshape(-1)
+    if part.is_quantized:
+        return part.dequantize().reshape(-1)
+    return part.to_dense().reshape(-1)
 
 
 def _on_host(elements: Any) -> Any:
@@ -187,13 +207,18 @@ def _on_host(elements: Any) -> Any:
 def _largest_difference(ours: Any, theirs: Any) -> float:
     """NaNs are counted elsewhere, and left out here."""
     torch = sys.modules["torch"]
-    wide = torch.complex128 if ours.is_complex() or theirs.is_complex() else torch.float64
+    if ours.is_complex() or theirs.is_complex():
+        wide = torch.complex128
+    else:
+        wide = torch.float64
     gaps = (ours.to(wide) - theirs.to(wide)).abs()
     return float(gaps.nan_to_num(nan=0.0, posinf=math.inf).max())
 
 
 def _summary(value: Any, parts: int, tensors: list[Any]) -> str:
-    counts = [f"{parts - len(tensors):,} values"] * (parts > len(tensors))
+    counts = []
+    if parts > len(tensors):
+        counts.append(f"{parts - len(tensors):,} values")
     if tensors:
         dtypes = "/".join(sorted({short_dtype(tensor) for tensor in tensors}))
         elements = sum(tensor.numel() for tensor in tensors)

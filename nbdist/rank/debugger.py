@@ -57,7 +57,11 @@ class Debugger(Observer):
         debugger.setup(None if error else frame, error and error.__traceback__)
         debugger.stack = [e for e in debugger.stack if not is_plumbing(e[0].f_code.co_filename)]
         ours = [index for index, entry in enumerate(debugger.stack) if entry[0] is frame]
-        debugger._select_frame(ours[-1] if ours else len(debugger.stack) - 1)
+        if ours:
+            innermost = ours[-1]
+        else:
+            innermost = len(debugger.stack) - 1
+        debugger._select_frame(innermost)
         return str(debugger.stdout.getvalue())
 
     def _command(self, line: str) -> tuple[str, str]:
@@ -67,7 +71,7 @@ class Debugger(Observer):
         if not moves:
             return debugger.stdout.getvalue(), "prompt"
         if gate.final:
-            return "The script cannot run on from here; it can only be inspected.\n", "prompt"
+            return "The script cannot continue from here; it can only be inspected.\n", "prompt"
         for frame, _ in debugger.stack:
             frame.f_trace = debugger.trace_dispatch
         debugger.botframe = debugger.stack[0][0].f_back

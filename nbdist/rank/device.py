@@ -24,7 +24,9 @@ def started_cuda() -> ModuleType | None:
     """`torch.cuda`, if the script has already initialised it."""
     cuda = sys.modules.get("torch.cuda")
     is_initialized = getattr(cuda, "is_initialized", None)  # absent while torch is being imported
-    return cuda if is_initialized is not None and is_initialized() else None
+    if is_initialized is not None and is_initialized():
+        return cuda
+    return None
 
 
 def is_sticky(error: Exception) -> bool:
@@ -103,7 +105,9 @@ class Device:
             return self.index
         reserved = {index: cuda.memory_reserved(index) for index in range(cuda.device_count())}
         busiest = max(reserved, key=reserved.__getitem__, default=None)
-        return busiest if busiest is not None and reserved[busiest] else self.index
+        if busiest is not None and reserved[busiest]:
+            return busiest
+        return self.index
 
     def _cuda_memory(self, cuda: ModuleType, index: int | None) -> RankMemory:
         if index is None:

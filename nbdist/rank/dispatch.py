@@ -36,7 +36,9 @@ class Dispatch(Observer):
     def _dispatch(self, name: str, operator: Any, names: list[str], keys: Any, *args: Any) -> Any:
         given = dict(zip(names, args, strict=False))  # trailing defaults are left out
         group = self._unbox(given["process_group"])
-        member = self.rank.groups.membership(group) if self.rank.attached else None
+        member = None
+        if self.rank.attached:
+            member = self.rank.groups.membership(group)
         if member is not None:
             self.rank.gate.stop_if_broken_off()
             if refusal := self.rank.cells.refusal():

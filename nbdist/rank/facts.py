@@ -34,7 +34,10 @@ _WRAPPERS: dict[str, Wrapper] = {
 def facts_of(objects: StageObjects, *, read_tensors: bool) -> dict[str, Fact]:
     read = READERS.get(objects.name or "")
     try:
-        facts = read(objects, read_tensors) if read else {}
+        if read:
+            facts = read(objects, read_tensors)
+        else:
+            facts = {}
     except Exception as error:  # models are the user's own, and may be anything
         facts = {"facts": Fact(f"unavailable: {type(error).__name__}: {error}"[:200], None)}
     return {name: Fact(f, f) if isinstance(f, str) else f for name, f in facts.items()}
@@ -83,7 +86,10 @@ def _shapes(value: Any, depth: int = 0) -> str:
 def _group(_: StageObjects, __: bool) -> Facts:
     dist, cuda = sys.modules["torch.distributed"], started_cuda()
     backend = str(dist.get_backend())
-    device = "not set yet" if "nccl" in backend else "cpu"
+    if "nccl" in backend:
+        device = "not set yet"
+    else:
+        device = "cpu"
     return {
         "backend": backend,
         "world size": Fact(str(dist.get_world_size()), None),
@@ -119,8 +125,12 @@ def _wrapper(objects: StageObjects, _: bool) -> Facts:
     parameters = list(model.parameters())
     bases = {base.__name__ for base in type(model).__mro__}
     sharded = any(hasattr(parameter, "_local_tensor") for parameter in parameters)
+    if sharded and "FSDPModule" in bases:
+        wrapper_name = "fully_shard"
+    else:
+        wrapper_name = type(model).__name__
     return {
-        "wrapper": "fully_shard" if sharded and "FSDPModule" in bases else type(model).__name__,
+        "wrapper": wrapper_name,
         "parameters on this rank": f"{sum(local(p).numel() for p in parameters):,}",
         "placement": _placement(parameters),
     }
@@ -131,15 +141,19 @@ def _call(objects: StageObjects, read_tensors: bool) -> Facts:
     facts: Facts = {"inputs": _shapes(objects.inputs) or "no tensors"}
     if isinstance(output, Mapping):
         loss = output.get("loss")
+    elif isinstance(output, tuple) and output:
+        loss = output[0]
     else:
-        loss = output[0] if isinstance(output, tuple) and output else output
+        loss = output
     if getattr(loss, "ndim", None) == 0:
         return facts | {"loss": _number(loss, read_tensors)}
     return facts | {"output": _shapes(output) or type(output).__name__}
 
 
 def _number(tensor: Any, read_tensors: bool) -> Fact:
-    return _measured(local(tensor).item()) if read_tensors else PENDING
+    if read_tensors:
+        return _measured(local(tensor).item())
+    return PENDING
 
 
 def _measured(number: float) -> Fact:
@@ -155,9 +169,15 @@ def _gradients(objects: StageObjects, read_tensors: bool) -> Facts:
     trainable = [p for p in objects.model.parameters() if p.requires_grad and p.numel()]
     gradients = [p.grad for p in trainable if p.grad is not None]
     sharded = any(hasattr(p, "_local_tensor") or hasattr(p, "_fsdp_flattened") for p in trainable)
-    label = "gradient norm (this rank's shard)" if sharded else "gradient norm"
+    if sharded:
+        label = "gradient norm (this rank's shard)"
+    else:
+        label = "gradient norm"
     if gradients:
-        facts[label] = _measured(_norm(gradients)) if read_tensors else PENDING
+        if read_tensors:
+            facts[label] = _measured(_norm(gradients))
+        else:
+            facts[label] = PENDING
     return facts | {"with a gradient": f"{len(gradients)} of {len(trainable)} trainable tensors"}
 
 

@@ -72,11 +72,17 @@ def failure_in_hand() -> BaseException | None:
     error = sys.exc_info()[1]
     if isinstance(error, SystemExit):
         return error if error.code else None
-    return error if isinstance(error, Exception) else None
+    if not isinstance(error, Exception):
+        return None
+    return error
 
 
 def cause_of(error: BaseException) -> BaseException | None:
-    return error.__cause__ or (None if error.__suppress_context__ else error.__context__)
+    if error.__cause__:
+        return error.__cause__
+    if error.__suppress_context__:
+        return None
+    return error.__context__
 
 
 def describe_error(error: BaseException, depth: int = 0) -> Error:
@@ -88,8 +94,13 @@ def describe_error(error: BaseException, depth: int = 0) -> Error:
         quoted = _QUOTED_FRAME.findall(message)
         frames += [frame_at(f, int(line), name) for f, line, name in quoted if not is_plumbing(f)]
         message = _without_quoted_frames(message)
-    cause = cause_of(error) if depth < MAX_CAUSES else None
-    chained = None if cause is None else describe_error(cause, depth + 1)
+    cause = None
+    if depth < MAX_CAUSES:
+        cause = cause_of(error)
+    if cause is None:
+        chained = None
+    else:
+        chained = describe_error(cause, depth + 1)
     return Error(type(error).__name__, message[:MAX_MESSAGE], _shortened(frames), chained)
 
 
@@ -108,4 +119,6 @@ def _without_quoted_frames(message: str) -> str:
 
 def _shortened(frames: list[Frame]) -> tuple[Frame, ...]:
     half = MAX_FRAMES // 2
-    return tuple(frames if len(frames) <= MAX_FRAMES else frames[:half] + frames[-half:])
+    if len(frames) <= MAX_FRAMES:
+        return tuple(frames)
+    return tuple(frames[:half] + frames[-half:])

@@ -115,7 +115,9 @@ class Gate:
             return "stage"
         if goal.step is not None and progress.step >= goal.step:
             return "step"
-        return "interrupt" if self._pause_at_once else None
+        if not self._pause_at_once:
+            return None
+        return "interrupt"
 
     def hold_at_start(self) -> None:
         """The first order may come before the rank gets here, or after."""

@@ -124,7 +124,10 @@ class GpuQueue:
 
         An empty one may share a hardware queue with the stuck one, so each is tried.
         """
-        kept = [self._side_streams[gpu]] if gpu in self._side_streams else []
+        if gpu in self._side_streams:
+            kept = [self._side_streams[gpu]]
+        else:
+            kept = []
         for stream in (*kept, *reversed(self._streams[gpu])):
             now = time.monotonic()
             if stream.query() and _await_event(

@@ -71,7 +71,9 @@ class Groups(Hooks):
     def _take_over_timeout(self, group: Any, timeout: timedelta) -> timedelta:
         """Returns what torch is to be told."""
         valid = isinstance(timeout, timedelta) and hasattr(group, "group_name")
-        member = self.membership(group) if self._context.attached and valid else None
+        member = None
+        if self._context.attached and valid:
+            member = self.membership(group)
         if member is None or timeout == LONG_TIMEOUT:
             return timeout
         self._context.emit(TimeoutChanged(member.group.key, timeout.total_seconds()))
@@ -113,9 +115,14 @@ class Groups(Hooks):
 
     def _store_host(self, host: str, port: int) -> str:
         """torchrun's store answers to every name of its machine, and ours only on loopback."""
-        env = self._context.plan.env if self._context.attached else {}
+        if self._context.attached:
+            env = self._context.plan.env
+        else:
+            env = {}
         ours = env.get("MASTER_ADDR") == "127.0.0.1" and env.get("MASTER_PORT") == str(port)
-        return "127.0.0.1" if ours and is_this_machine(host) else host
+        if ours and is_this_machine(host):
+            return "127.0.0.1"
+        return host
 
     def _init(self, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         if not self._context.attached:
@@ -217,7 +224,10 @@ class Groups(Hooks):
     def live(self) -> list[tuple[Membership, Any]]:
         """With each ProcessGroup, in the order of creation, which is the same on every member."""
         c10d = sys.modules.get(C10D)
-        names = dict(c10d._world.pg_names) if c10d else {}
+        if c10d:
+            names = dict(c10d._world.pg_names)
+        else:
+            names = {}
         return [(self.by_name[name], own) for own, name in names.items() if name in self.by_name]
 
     def any_has_failed(self) -> bool:

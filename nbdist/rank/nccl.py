@@ -67,9 +67,11 @@ class NcclEnding(Observer):
 
     def _hook(self, c10d: ModuleType) -> None:
         in_torch_2_6 = hasattr(c10d, "_shutdown_backend")
-        wrap(
-            c10d, "_shutdown_backend" if in_torch_2_6 else "ProcessGroup.shutdown", self._shut_down
-        )
+        if in_torch_2_6:
+            shutdown_name = "_shutdown_backend"
+        else:
+            shutdown_name = "ProcessGroup.shutdown"
+        wrap(c10d, shutdown_name, self._shut_down)
 
     def _shut_down(self, call: Callable[..., Any], /, group: Any) -> None:
         if not (self.rank.attached and self.rank.device.queue.gpus and nccl_backends(group)):

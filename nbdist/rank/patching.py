@@ -71,7 +71,10 @@ def wrap(module: object, path: str, around: Callable[..., Any]) -> Callable[[], 
     owner = functools.reduce(getattr, parents, module)
     declared = inspect.getattr_static(owner, name)
     bound = isinstance(declared, classmethod | staticmethod)
-    original = declared.__func__ if bound else declared
+    if bound:
+        original = declared.__func__
+    else:
+        original = declared
 
     @functools.wraps(original)
     def wrapper(*args: Any, **kwargs: Any) -> Any:
@@ -89,6 +92,9 @@ def wrap(module: object, path: str, around: Callable[..., Any]) -> Callable[[], 
 
 def _packages_above(owner: object) -> list[ModuleType]:
     """They may have re-exported the function already, if the import came before our hooks."""
-    parts = owner.__name__.split(".") if isinstance(owner, ModuleType) else []
+    if isinstance(owner, ModuleType):
+        parts = owner.__name__.split(".")
+    else:
+        parts = []
     names = (".".join(parts[:length]) for length in range(1, len(parts)))
     return [sys.modules[name] for name in names if name in sys.modules]

@@ -31,8 +31,14 @@ class Place:
         One dict rather than globals and locals, or a cell's lambdas would not see the locals.
         """
         frame = self.frame
-        module = vars(sys.modules["__main__"]) if frame is None else frame.f_globals
-        local = {} if frame is None or frame.f_locals is module else frame.f_locals
+        if frame is None:
+            module = vars(sys.modules["__main__"])
+        else:
+            module = frame.f_globals
+        if frame is None or frame.f_locals is module:
+            local = {}
+        else:
+            local = frame.f_locals
         lent = {k: value for k, value in extras.items() if k not in module and k not in local}
         if frame is None or frame.f_locals is module:
             module.update(lent)

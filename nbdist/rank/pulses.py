@@ -77,7 +77,9 @@ class Pulses:
             calls = thinned(calls, UNSENT)
         calls = thinned(calls, max(4, CALLS_PER_BEAT // context.plan.world_size))
         blocked = blocked and not calls
-        unfinished = context.device.queue.unfinished() if blocked else None
+        unfinished = None
+        if blocked:
+            unfinished = context.device.queue.unfinished()
         failed = unfinished is not None and self._groups.any_has_failed()
         where = describe(user_frame(sys._current_frames().get(_main_ident())) or _worker_frame())
         pulse = Pulse(
@@ -90,7 +92,10 @@ class Pulses:
     def _blocked(self) -> bool:
         collectives, frames = self._collectives, other_threads_frames()
         last, main = collectives.last, _main_ident()
-        thread = collectives.last_thread if collectives.last_thread in frames else main
+        if collectives.last_thread in frames:
+            thread = collectives.last_thread
+        else:
+            thread = main
         top = _top(frames.get(thread))
         if last is None:
             return False

@@ -114,7 +114,10 @@ def _twin(group: Any, store: Any) -> Any:
     }
     for device in group._device_types:
         name = group._get_backend(device).name()
-        kind = kinds.NCCL if is_nccl(name) else kinds.GLOO
+        if is_nccl(name):
+            kind = kinds.NCCL
+        else:
+            kind = kinds.GLOO
         twin._set_default_backend(kind)
         twin._register_backend(device, kind, backends[name])
     return twin

@@ -80,7 +80,9 @@ class Rehearsal(Observer):
             return None
         path = Path(file).resolve()
         inside = path.is_relative_to(self._scratch)
-        return None if inside else self._scratch / "files" / path.relative_to(path.anchor)
+        if inside:
+            return None
+        return self._scratch / "files" / path.relative_to(path.anchor)
 
     def _write_instead(self, file: Any) -> Any:
         twin = self._twin(file)
@@ -91,7 +93,9 @@ class Rehearsal(Observer):
 
     def _read_instead(self, file: Any) -> Any:
         twin = self._twin(file)
-        return str(twin) if twin is not None and twin.is_file() else file
+        if twin is not None and twin.is_file():
+            return str(twin)
+        return file
 
     def _move(self, call: Call, /, src: Any, dst: Any, **options: Any) -> Any:
         """Careful scripts save under another name first, and then rename."""

@@ -88,7 +88,10 @@ class Runtime(Context):
     def _thread_failed(self, usual_hook: Callable[[Any], object], failure: Any) -> None:
         error = failure.exc_value
         if isinstance(error, Exception):
-            name = failure.thread.name if failure.thread else "a thread"
+            if failure.thread:
+                name = failure.thread.name
+            else:
+                name = "a thread"
             self.emit(ev.ThreadFailed(name, describe_error(error), self.stages.position(error)))
         usual_hook(failure)
 
@@ -116,7 +119,9 @@ class Runtime(Context):
             self.gate.stop(place, ev.Paused("stage", None))
         self.notify("finished")
         script.wind_up()
-        where = innermost_user_frame(describe_error(place.error).frames) if place.error else None
+        where = None
+        if place.error:
+            where = innermost_user_frame(describe_error(place.error).frames)
         self.gate.stop(Place(place.frame), ev.Finished(where))
 
     def _fail(self, error: BaseException) -> NoReturn:

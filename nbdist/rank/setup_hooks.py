@@ -46,7 +46,10 @@ class SetupHooks(Observer):
         return result
 
     def _keep_model(self, stage: str, result: Any, args: tuple[Any, ...]) -> None:
-        first = result[0] if isinstance(result, tuple) else result
+        if isinstance(result, tuple):
+            first = result[0]
+        else:
+            first = result
         for candidate in (first, *args[:1]):
             if isinstance(candidate, sys.modules["torch"].nn.Module):
                 self.rank.stages.objects.model = candidate

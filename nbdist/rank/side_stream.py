@@ -39,7 +39,10 @@ def never_stuck(device: Device, stalled: bool, warn: Callable[[str], None]) -> I
             yield
         return
     cuda = sys.modules["torch.cuda"]
-    patience = PATIENCE_WHEN_STALLED if stalled else PATIENCE
+    if stalled:
+        patience = PATIENCE_WHEN_STALLED
+    else:
+        patience = PATIENCE
     stuck = [gpu for gpu in queue.gpus if not queue.drains(cuda.current_stream(gpu), patience)]
     if not stuck and not (stalled and queue.busy()):
         yield

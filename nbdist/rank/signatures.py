@@ -52,14 +52,20 @@ class Signature:
 
 def signature_of(operator: str, given: dict[str, Any]) -> Signature:
     op, argument = OPERATORS[operator]
-    tensors = given[argument] if isinstance(given[argument], list) else [given[argument]]
+    if isinstance(given[argument], list):
+        tensors = given[argument]
+    else:
+        tensors = [given[argument]]
     signature = Signature(op, asynchronous=given.get("async_op"), tag=given.get("tag", 0))
     if tensors and tensors[0].is_cuda:
         signature.gpu = tensors[0].device.index
     signature.peer = given.get("root_rank", given.get("dst", given.get("src")))
     if op.endswith("barrier") or not tensors:
         return signature
-    signature.tensors = _inputs(given) if op == "reduce_scatter" else tensors
+    if op == "reduce_scatter":
+        signature.tensors = _inputs(given)
+    else:
+        signature.tensors = tensors
     signature.dtype = short_dtype(tensors[0])
     if _sizes_must_match(operator, given):
         signature.shapes = tuple(tuple(tensor.shape) for tensor in tensors[:_MAX_SHAPES])
@@ -71,7 +77,8 @@ def signature_of(operator: str, given: dict[str, Any]) -> Signature:
 def _inputs(given: dict[str, Any]) -> list[Any]:
     """What a reduce_scatter is given. Its output holds nothing yet."""
     inputs = next(value for name, value in given.items() if name.startswith("input"))
-    inputs = inputs if isinstance(inputs, list) else [inputs]
+    if not isinstance(inputs, list):
+        inputs = [inputs]
     return [tensor for part in inputs for tensor in (part if isinstance(part, list) else [part])]
 
 

@@ -61,7 +61,9 @@ class Stages:
             if error is None or hasattr(error, _RAISED_IN):
                 break
             error = cause_of(error)
-        current = self._open[-1].name if self._open else None
+        current = None
+        if self._open:
+            current = self._open[-1].name
         return position(self.completed, getattr(error, _RAISED_IN, current))
 
     def begin(self, name: str, *, open_ended: bool = False) -> None:
@@ -97,7 +99,11 @@ class Stages:
         pausing = self.gate.reason(stage.name)
         with self.guard():
             context.device.note()
-            settled = context.device.settle(SETTLE_WHEN_PAUSING if pausing else SETTLE_WHEN_PASSING)
+            if pausing:
+                settle_seconds = SETTLE_WHEN_PAUSING
+            else:
+                settle_seconds = SETTLE_WHEN_PASSING
+            settled = context.device.settle(settle_seconds)
         self.objects.name = stage.name
         ended = self._measure(stage, describe(user_frame(sys._getframe())), settled=settled)
         context.notify("stage_ended", stage.name, self.objects)
@@ -111,7 +117,10 @@ class Stages:
 
     def _measure(self, stage: _Open, where: Frame | None, *, settled: bool) -> ev.StageEnded:
         seconds, memory = time.monotonic() - stage.began, self._memory()
-        change = None if memory is None or stage.memory is None else memory - stage.memory
+        if memory is None or stage.memory is None:
+            change = None
+        else:
+            change = memory - stage.memory
         facts = facts_of(self.objects, read_tensors=settled)
         texts = {name: fact.text for name, fact in facts.items()}
         comparable = {name: f.comparable for name, f in facts.items() if f.comparable is not None}

@@ -29,7 +29,9 @@ def statement_lines(file: str, line: int) -> range:
         return range(line, line + 1)
     innermost = min(around, key=lambda statement: len(_lines(statement)))
     body = getattr(innermost, "body", None)
-    return range(innermost.lineno, max(body[0].lineno, line + 1)) if body else _lines(innermost)
+    if body:
+        return range(innermost.lineno, max(body[0].lineno, line + 1))
+    return _lines(innermost)
 
 
 @functools.lru_cache(maxsize=4096)

@@ -41,7 +41,10 @@ def tensors_in(value: Any, depth: int = 0) -> Iterator[Any]:
     elif depth < 4:
         if hasattr(value, "__dataclass_fields__") and not isinstance(value, Mapping):
             value = getattr(value, "__dict__", ())
-        items = value.values() if isinstance(value, Mapping) else value
+        if isinstance(value, Mapping):
+            items = value.values()
+        else:
+            items = value
         if isinstance(value, Mapping | list | tuple):
             for item in items:
                 yield from tensors_in(item, depth + 1)
@@ -63,6 +66,8 @@ def plain(tensor: Any) -> Any:
     torch = sys.modules["torch"]
     if type(tensor).__torch_dispatch__ is not torch._C._disabled_torch_dispatch_impl:
         return None  # fake, quantized by a library, or waiting for a collective
-    tensor = (tensor._values() if tensor.is_sparse else tensor).detach()
+    if tensor.is_sparse:
+        tensor = tensor._values()
+    tensor = tensor.detach()
     readable = tensor.layout is torch.strided and tensor.numel() and has_data(tensor)
     return tensor if readable else None

@@ -51,7 +51,9 @@ class TrainingHooks(Observer):
                 stages.objects.model = model
                 self.rank.notify("before_forward", model, args, kwargs)
             output = call(model, *args, **kwargs)
-            inputs = dict([*enumerate(args), *kwargs.items()]) if kwargs else args
+            inputs: Any = args
+            if kwargs:
+                inputs = dict([*enumerate(args), *kwargs.items()])
             stages.objects.inputs, stages.objects.output = inputs, output
         stages.pause_with_result()
         return output

@@ -36,14 +36,14 @@ def test_the_default_file_is_used_and_named(project):
 @pytest.mark.parametrize(
     ("content", "named"),
     [
-        (CONFIG + "\tdebug: true\n", "mend line 5"),
+        (CONFIG + "\tdebug: true\n", "fix line 5"),
         ("", "no settings"),
         (b"\x80\x81", "UTF-8"),
         ("num_processes: 2", "distributed_type"),
         (CONFIG.replace("3", "three"), "num_processes"),
         (CONFIG + "mixed_precision: {a: 1}", "plain value"),
         (CONFIG + "deepspeed_config: ds.json", "deepspeed_config"),
-        ("distributed_type: !!python/name:os.system", "mend line 1"),
+        ("distributed_type: !!python/name:os.system", "fix line 1"),
     ],
 )
 def test_a_broken_file_is_named(project, content, named):

@@ -103,7 +103,7 @@ def test_pdb_after_a_failure_inspects_but_does_not_move(start, monkeypatch, caps
     cluster.debug(0)
     shown = capsys.readouterr().out
     assert "42" in shown
-    assert "cannot run on" in shown
+    assert "cannot continue from here" in shown
 
 
 @pytest.mark.exhaustive

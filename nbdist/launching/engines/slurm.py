@@ -63,7 +63,9 @@ class SlurmEngine(Engine):
         if self._asking is None:
             self._asking = threading.Thread(target=self._ask_why, args=[queued[1]], daemon=True)
             self._asking.start()
-        return f"Slurm has queued job {queued[1]}" + (f" ({self._reason})" if self._reason else "")
+        if self._reason:
+            return f"Slurm has queued job {queued[1]} ({self._reason})"
+        return f"Slurm has queued job {queued[1]}"
 
     def _ask_why(self, job: str) -> None:
         question = ["squeue", "--noheader", "--jobs", job, "--format", "%r"]
@@ -89,7 +91,7 @@ class SlurmEngine(Engine):
         self._stopped.set()
         if self.queue() is None:
             with contextlib.suppress(subprocess.TimeoutExpired):
-                self._srun.wait(1.0)  # nodes that have said farewell are just exiting
+                self._srun.wait(1.0)  # nodes that announced their exit need a moment
         self._srun.terminate()
         try:
             self._srun.wait(STOP_DEADLINE)
@@ -128,10 +130,15 @@ def explain_ending(said: str, code: int | None) -> NodeEnded | None:
         what, why = f"{cancelled[1].lower()} {cancelled[2]}", (cancelled[3] or "").lower()
         if why == "time limit":
             return NodeEnded("time limit", f"Slurm ended {what} at its time limit.")
-        due = f" due to {why.partition(',')[0]}" if why else ""
+        due = ""
+        if why:
+            due = f" due to {why.partition(',')[0]}"
         return NodeEnded("cancelled", f"Slurm cancelled {what}{due}.")
     if code is None:
         return None
     last_words = " ".join(list(dict.fromkeys(said.strip().splitlines()))[-4:])[-1000:]
-    reason = f": {last_words}" if last_words else "."
+    if last_words:
+        reason = f": {last_words}"
+    else:
+        reason = "."
     return NodeEnded("exited", f"srun has exited with status {code}{reason}")

@@ -29,4 +29,6 @@ class TorchrunEngine(Engine):
 def key_prefix() -> str:
     """The key's path, where it is not the usual one. The key itself is never in a line."""
     named = os.environ.get(KEY_VARIABLE)
-    return f"{KEY_VARIABLE}={shlex.quote(str(key_file()))} " if named else ""
+    if not named:
+        return ""
+    return f"{KEY_VARIABLE}={shlex.quote(str(key_file()))} "

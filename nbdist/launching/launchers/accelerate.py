@@ -81,8 +81,12 @@ def read_accelerate_launch(request: Request, words: list[str]) -> list[str]:
     request.start_with("accelerate")
     flags, rest = ACCELERATE.read(words)
     path = _config_path(request, flags)
-    config = read_config(path) if path else {}
-    settings = (_file_settings(request, config, path) if path else {}) | _flag_settings(flags)
+    config: dict[str, Any] = {}
+    settings: Settings = {}
+    if path:
+        config = read_config(path)
+        settings = _file_settings(request, config, path)
+    settings = settings | _flag_settings(flags)
     mode = _mode(settings, path)
     _read_layout(request, settings, mode)
     settings.setdefault("num_cpu_threads_per_process", _threads(request))
@@ -127,7 +131,7 @@ def _flag_settings(flags: Flags) -> Settings:
     }
     chosen = [flags.written[name] for name in ("cpu", *_MODE_FLAGS) if name in settings]
     if len(chosen) > 1:
-        raise NbdistError(f"{' and '.join(chosen)} rule each other out: keep one of them.")
+        raise NbdistError(f"{' and '.join(chosen)} are mutually exclusive: keep only one.")
     return settings
 
 
@@ -156,10 +160,15 @@ def _file_settings(request: Request, config: dict[str, Any], path: str) -> Setti
 def _plain(key: str, value: object, path: str) -> object:
     if value is False and key in ("distributed_type", "dynamo_backend", "mixed_precision"):
         return "NO"  # YAML reads a bare `no` as False
-    items = value if isinstance(value, list) else [value]
+    if isinstance(value, list):
+        items = value
+    else:
+        items = [value]
     if not all(isinstance(item, str | int | float) for item in items):
         raise NbdistError(f"{key} in {path} must be a plain value, such as a word or a number.")
-    return ",".join(map(str, items)) if key == "gpu_ids" else value
+    if key == "gpu_ids":
+        return ",".join(map(str, items))
+    return value
 
 
 def _mode(settings: Settings, path: str | None) -> str:
@@ -171,7 +180,9 @@ def _mode(settings: Settings, path: str | None) -> str:
     mode = next(flagged, str(settings.get("distributed_type", "MULTI_GPU")))
     if mode not in _MODES:
         raise NbdistError(f"nbdist cannot launch accelerate's {mode}: use {', '.join(_MODES)}.")
-    return "MULTI_CPU" if settings.get("cpu") else mode
+    if settings.get("cpu"):
+        return "MULTI_CPU"
+    return mode
 
 
 def _read_layout(request: Request, settings: Settings, mode: str) -> None:
@@ -202,5 +213,7 @@ def _read_layout(request: Request, settings: Settings, mode: str) -> None:
 def _threads(request: Request) -> object:
     if threads := request.environment.get("OMP_NUM_THREADS"):
         return threads
-    cores = psutil.cpu_count(logical=False) if request.device == "cpu" else None
+    cores = None
+    if request.device == "cpu":
+        cores = psutil.cpu_count(logical=False)
     return max(1, (cores or 1) // (request.nproc or 2))

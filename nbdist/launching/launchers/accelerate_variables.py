@@ -28,7 +28,9 @@ def _lower(value: object) -> str:
 def _bit(value: object) -> str:
     """A flag's `true` becomes 1, and the file's stays True. The ranks read both."""
     truth = _lower(value) in ("y", "yes", "t", "true", "on", "1")
-    return str(int(truth)) if isinstance(value, str) else str(value)
+    if isinstance(value, str):
+        return str(int(truth))
+    return str(value)
 
 
 _DYNAMO = {
@@ -126,7 +128,9 @@ def workarounds(inventory: Inventory) -> dict[str, str]:
     if not (affected and len(inventory.gpus) > 1 and inventory.driver):
         return {}
     driver = [int(part) for part in inventory.driver.split(".") if part.isdigit()]
-    return {"NCCL_P2P_DISABLE": "1", "NCCL_IB_DISABLE": "1"} if driver < [550, 40, 7] else {}
+    if driver < [550, 40, 7]:
+        return {"NCCL_P2P_DISABLE": "1", "NCCL_IB_DISABLE": "1"}
+    return {}
 
 
 def _group(prefix: str, group: dict[str, Setting], settings: Settings) -> dict[str, str]:
@@ -157,7 +161,10 @@ def _precision(settings: Settings) -> dict[str, str]:
     found = {"ACCELERATE_MIXED_PRECISION": precision}
     if precision == "fp8":
         given = settings.get("fp8_override_linear_precision", [False] * 3)
-        overrides = given if isinstance(given, list) else str(given).split(",")
+        if isinstance(given, list):
+            overrides = given
+        else:
+            overrides = str(given).split(",")
         for product, override in zip(("FPROP", "DGRAD", "WGRAD"), overrides, strict=False):
             found[f"ACCELERATE_FP8_OVERRIDE_{product}"] = _bit(override)
         found |= _group("ACCELERATE_", _FP8, settings)

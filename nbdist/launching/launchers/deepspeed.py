@@ -68,12 +68,16 @@ def read_deepspeed(request: Request, words: list[str]) -> list[str]:
 
 def _count(flags: Flags, name: str) -> int | None:
     value = flags.take(name)
-    return None if value in (None, "-1") else whole_number(value, flags.written[name], lowest=1)
+    if value in (None, "-1"):
+        return None
+    return whole_number(value, flags.written[name], lowest=1)
 
 
 def _hosts(hostfile: str | None) -> dict[str, int]:
     """Lines such as `worker-0 slots=4`."""
-    text = read_small_file(hostfile).decode(errors="replace") if hostfile else ""
+    text = ""
+    if hostfile:
+        text = read_small_file(hostfile).decode(errors="replace")
     found = re.findall(r"^\s*([^\s#]+)\s+slots=([0-9]{1,9})", text, re.MULTILINE)
     return {host: int(slots) for host, slots in found}
 
@@ -101,7 +105,9 @@ def _gpus(
         return None
     present = range(min(count or len(take_inventory(request.environment).gpus), MOST_RANKS + 1))
     left_out = next(iter(excluded.values()), [])
-    return [gpu for gpu in present if gpu not in left_out] if present else None
+    if not present:
+        return None
+    return [gpu for gpu in present if gpu not in left_out]
 
 
 def _confine(request: Request, gpus: list[int]) -> None:

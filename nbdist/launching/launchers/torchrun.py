@@ -12,7 +12,7 @@ from nbdist.launching.spec import Rendezvous
 
 OWN_OUTPUT = "nbdist keeps each rank's output itself"
 OWN_WATCH = "nbdist starts and watches the ranks itself"
-NO_RESTARTS = "nbdist keeps failed ranks for you to question"
+NO_RESTARTS = "nbdist keeps failed ranks for you to inspect"
 _NOT_HONOURED = {
     "duplicate_stderr_filters": OWN_OUTPUT,
     "duplicate_stdout_filters": OWN_OUTPUT,
@@ -63,7 +63,7 @@ def read_legacy_launch(request: Request, words: list[str]) -> list[str]:
 
 def program_words(module: object, no_python: object, rest: list[str]) -> list[str]:
     if module and no_python:
-        raise NbdistError("--module and --no-python rule each other out: keep one of them.")
+        raise NbdistError("--module and --no-python are mutually exclusive: keep only one.")
     return ["-m", *rest] if module else rest
 
 

@@ -29,7 +29,10 @@ _LAUNCH_FLAGS -= _SCRIPT_FLAGS
 
 def read_trl(request: Request, words: list[str]) -> list[str]:
     package = _package(request, "trl")
-    script = package / "scripts" / f"{words[0] if words else ''}.py"
+    script_name = ""
+    if words:
+        script_name = words[0]
+    script = package / "scripts" / f"{script_name}.py"
     if not os.path.isfile(script):  # noqa: PTH113
         raise NbdistError("trl needs the name of a training script after it, as in `trl sft`.")
     given, args = _separate(words[1:])
@@ -38,7 +41,10 @@ def read_trl(request: Request, words: list[str]) -> list[str]:
     launch = _from_config(args) | given
     if name := launch.pop("accelerate_config", None):
         bundled = package / "accelerate_configs" / f"{name}.yaml"
-        launch["config_file"] = str(bundled) if os.path.isfile(bundled) else name  # noqa: PTH113
+        if os.path.isfile(bundled):  # noqa: PTH113
+            launch["config_file"] = str(bundled)
+        else:
+            launch["config_file"] = name
     return _launch(request, launch, [str(script), *args])
 
 
@@ -83,7 +89,10 @@ def _separate(words: list[str]) -> tuple[dict[str, str], list[str]]:
 
 def _from_config(args: list[str]) -> dict[str, str]:
     """The launcher's settings may stand among the script's in the file of `--config`."""
-    config = read_config(args[args.index("--config") + 1]) if "--config" in args[:-1] else {}
+    if "--config" in args[:-1]:
+        config = read_config(args[args.index("--config") + 1])
+    else:
+        config = {}
     return {
         key: str(value)
         for key, value in config.items()

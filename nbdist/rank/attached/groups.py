@@ -42,14 +42,21 @@ class AttachedGroups(Groups):
             method = given.get("init_method") or "env://"
             if given.get("store") is None and position is not None and size is not None:
                 where = "{MASTER_ADDR}:{MASTER_PORT}".format_map(Counter(os.environ))
-                token = f"{where if method == 'env://' else method.partition('?')[0]}/{size}"
+                if method == "env://":
+                    rendezvous = where
+                else:
+                    rendezvous = method.partition("?")[0]
+                token = f"{rendezvous}/{size}"
                 timeout = _seconds(given.get("timeout"), str(given.get("backend")))
                 meeting = self._seat("init", token, position, size, "", timeout)
                 self._collectives.record_meeting(meeting, "init_process_group")
         return call(*args, **kwargs)
 
     def _create(self, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        given = arguments_of(call, args, kwargs) if self._context.attached else {}
+        if self._context.attached:
+            given = arguments_of(call, args, kwargs)
+        else:
+            given = {}
         position, backend = given.get("group_rank"), str(given.get("backend"))
         if position is not None and backend != "fake":
             name, timeout = given["group_name"], _seconds(given.get("timeout"), backend)
@@ -108,7 +115,9 @@ def place_asked_for(given: dict[str, Any]) -> tuple[int | None, int | None]:
         value, variable = given.get(name), os.environ.get(name.upper(), "")
         if isinstance(value, int) and value >= 0:
             return value
-        return int(variable) if variable.isdecimal() else None
+        if not variable.isdecimal():
+            return None
+        return int(variable)
 
     return number("rank"), number("world_size")
 

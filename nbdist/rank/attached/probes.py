@@ -56,6 +56,9 @@ class Callers(Observer):
         if cuda := started_cuda():
             index = cuda.current_device()
             gpu = f"cuda:{index} (GPU-{cuda.get_device_properties(index).uuid})"
-        worker = None if thread is threading.main_thread() else thread.name
+        if thread is threading.main_thread():
+            worker = None
+        else:
+            worker = thread.name
         visible = os.environ.get("CUDA_VISIBLE_DEVICES")
         self.rank.emit(Caller(worker, call.op, call.where, visible, gpu))

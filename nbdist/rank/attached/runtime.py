@@ -130,7 +130,9 @@ def _with_own_place(assignment: Assignment) -> Assignment:
 
 
 def _run_unwatched(error: NbdistError) -> bool:
-    print(f"nbdist: {error} Process {os.getpid()} runs on unwatched.", file=sys.stderr, flush=True)
+    print(
+        f"nbdist: {error} Process {os.getpid()} continues unwatched.", file=sys.stderr, flush=True
+    )
     return False
 
 
@@ -141,8 +143,13 @@ def _introduce(rank: int | None, world_size: int | None) -> Knocked:
         own, size = c10d.get_rank(), c10d.get_world_size()
     if rank is not None and rank != own:
         own, size = rank, None
-    title = Path(sys.argv[0]).name if sys.argv and sys.argv[0] != "-c" else ""
-    title = "Ray workers" if title == "default_worker.py" else title or "python"
+    title = ""
+    if sys.argv and sys.argv[0] != "-c":
+        title = Path(sys.argv[0]).name
+    if title == "default_worker.py":
+        title = "Ray workers"
+    else:
+        title = title or "python"
     return Knocked(os.getpid(), title, own, world_size or size, started_cuda() is not None)
 
 

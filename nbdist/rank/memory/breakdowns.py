@@ -54,5 +54,7 @@ def _largest(blocks: Sequence[Block], paths: Mapping[Any, Path]) -> tuple[LargeT
 def _describe(block: Block, count: int, paths: Mapping[Any, Path]) -> LargeTensor:
     owner = ".".join(filter(None, (*paths.get(block.module, ())[1:], block.name)))
     dtype = short_dtype(block)
-    made_at = frame_at(*block.site) if block.site else None
+    made_at = None
+    if block.site:
+        made_at = frame_at(*block.site)
     return LargeTensor(block.size, count, block.shape, dtype, block.part, owner, made_at)

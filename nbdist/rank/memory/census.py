@@ -23,7 +23,10 @@ class Census:
         if counter is not None:
             counter.settle()
         self.training = Training()
-        self._ledger = counter.ledger if counter else visible_tensors(device, buckets)
+        if counter:
+            self._ledger = counter.ledger
+        else:
+            self._ledger = visible_tensors(device, buckets)
         self._tracked, self._overhead = counter is not None, overhead
         Labeller(self._ledger, device).label_all(self.training)
         self._paths = module_paths(self.training)

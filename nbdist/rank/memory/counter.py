@@ -41,7 +41,10 @@ class Counter(TorchDispatchMode):
         self.refusal: Refusal | None = None  # the latest
         self._rank = rank
         self._device = rank.plan.device
-        self.limit = rank.plan.watch.memory_limit if self._device == "cpu" else None
+        if self._device == "cpu":
+            self.limit = rank.plan.watch.memory_limit
+        else:
+            self.limit = None
         self._thread = threading.get_ident()
         self._loans = Loans()
         self._labeller = Labeller(self.ledger, self._device)
@@ -104,7 +107,9 @@ class Counter(TorchDispatchMode):
 
     def _resize(self, call: Callable[..., Any], storage: Any, count: int) -> Any:
         with self.ledger.lock:
-            block = self.ledger.find(storage) if self._counting_here() else None
+            block = None
+            if self._counting_here():
+                block = self.ledger.find(storage)
         if block is None:
             return call(storage, count)
         self._make_room(count - block.size)
@@ -140,7 +145,9 @@ class Counter(TorchDispatchMode):
         if origin.importing:  # a warm rank would not have seen it
             return
         self._make_room(sum(growth for growth, _ in news.values()))
-        part = "other tensors" if made_from is None else self._part(origin, made_from)
+        part: Part = "other tensors"
+        if made_from is not None:
+            part = self._part(origin, made_from)
         with self.ledger.lock:
             for storage, (_, tensor) in news.items():
                 block = Block.of(storage, tensor, part, origin.site, origin.module)
@@ -157,7 +164,9 @@ class Counter(TorchDispatchMode):
         if self._rank.stages.in_backward:
             return "temporaries"
         in_graph = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in inputs)
-        return "activations" if in_graph else "other tensors"
+        if in_graph:
+            return "activations"
+        return "other tensors"
 
     def _make_room(self, wanted: int) -> None:
         if wanted <= 0:

@@ -25,7 +25,10 @@ _SETTINGS = ("PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF")
 def gpus_in_use() -> list[int]:
     """The GPUs on which this process has memory, and so a context. The fullest comes first."""
     cuda = started_cuda()
-    reserved = {i: cuda.memory_reserved(i) for i in range(cuda.device_count())} if cuda else {}
+    if cuda:
+        reserved = {i: cuda.memory_reserved(i) for i in range(cuda.device_count())}
+    else:
+        reserved = {}
     return sorted(filter(reserved.get, reserved), key=lambda index: -reserved[index])
 
 
@@ -40,9 +43,9 @@ def read_allocator() -> Allocator | None:
     keys = ("allocated_bytes", "reserved_bytes", "inactive_split_bytes", "requested_bytes")
     allocated, reserved, split, requested = (statistics(gpus[0], key)["current"] for key in keys)
     expandable = any("expandable_segments:True" in os.getenv(name, "") for name in _SETTINGS)
-    rounding = (
-        max(0, allocated - requested) if requested else 0
-    )  # cudaMallocAsync does not count it
+    rounding = 0
+    if requested:  # cudaMallocAsync does not count it
+        rounding = max(0, allocated - requested)
     return Allocator(_uuid(gpus[0]), allocated, reserved, split, expandable, rounding)
 
 
@@ -71,7 +74,11 @@ def cublas_workspace() -> int:
     if hasattr(torch._C, "_cuda_getCublasWorkspaceSize"):
         return int(torch._C._cuda_getCublasWorkspaceSize())
     hopper = torch.cuda.get_device_capability(gpus_in_use()[0]) == (9, 0)
-    setting = os.getenv("CUBLAS_WORKSPACE_CONFIG", ":4096:8" if hopper else ":4096:2:16:8")
+    if hopper:
+        default_setting = ":4096:8"
+    else:
+        default_setting = ":4096:2:16:8"
+    setting = os.getenv("CUBLAS_WORKSPACE_CONFIG", default_setting)
     return sum(1024 * int(kib) * int(count) for kib, count in re.findall(r":(\d+):(\d+)", setting))
 
 
@@ -118,7 +125,10 @@ class Uptake:
         """At each stage until the first step, since NCCL and libraries take memory as they go."""
         asked = self._rank.plan.watch.memory_limit
         for index in gpus_in_use()[:1] or self._chosen:
-            self.limit = share_of(index) if asked is None else min(asked, share_of(index))
+            if asked is None:
+                self.limit = share_of(index)
+            else:
+                self.limit = min(asked, share_of(index))
             hold_to(self.limit, index)
 
     def _await_cuda(self, torch: ModuleType) -> None:

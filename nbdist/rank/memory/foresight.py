@@ -15,11 +15,15 @@ Forecast = Callable[[tuple[Any, ...], dict[str, Any]], int]
 
 def _filled(at: int) -> Forecast:
     def forecast(args: tuple[Any, ...], kwargs: dict[str, Any]) -> int:
-        like = args[0] if isinstance(args[0], torch.Tensor) else None
+        like = None
+        if isinstance(args[0], torch.Tensor):
+            like = args[0]
         device = kwargs.get("device") or (like.device if like is not None else None)
         dtype = kwargs.get("dtype") or (like.dtype if like is not None else None)
         on_cpu = device is None or device.type == "cpu"
-        return int(prod(args[at]) * (dtype or torch.get_default_dtype()).itemsize) if on_cpu else 0
+        if on_cpu:
+            return int(prod(args[at]) * (dtype or torch.get_default_dtype()).itemsize)
+        return 0
 
     return forecast
 
@@ -27,7 +31,9 @@ def _filled(at: int) -> Forecast:
 def _product(left: int, right: int, rows: slice) -> Forecast:
     def forecast(args: tuple[Any, ...], _: dict[str, Any]) -> int:
         count = prod(args[left].shape[rows]) * prod(args[right].shape[-1:])
-        return int(count * args[right].element_size()) if args[right].is_cpu else 0
+        if args[right].is_cpu:
+            return int(count * args[right].element_size())
+        return 0
 
     return forecast
 

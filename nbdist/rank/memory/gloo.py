@@ -30,7 +30,10 @@ class Loans:
     def note(self, name: str, result: Any) -> None:
         """An operator of torch.distributed has run."""
         self.settle()
-        work = result[-1] if isinstance(result, tuple) else result
+        if isinstance(result, tuple):
+            work = result[-1]
+        else:
+            work = result
         # Gloo's reduce-scatter never says that it is complete; to keep it would keep its tensors.
         if name == "_c10d_functional::wait_tensor" or "reduce_scatter" in name:
             self._returning = True

@@ -85,7 +85,9 @@ def _by_site(ledger: Ledger | None) -> Counter[Site]:
 
 def _culprits(before: _Probe, now: _Probe) -> Growth:
     sites = (now.sites - before.sites).most_common(1)
-    made_at = frame_at(*sites[0][0]) if sites else None
+    made_at = None
+    if sites:
+        made_at = frame_at(*sites[0][0])
     graphs, sizes = now.piles.nodes - before.piles.nodes, now.piles.sizes - before.piles.sizes
     heavy = [line for line, size in sizes.most_common(1) if 2 * size >= now.size - before.size]
     kept_at = next(iter(heavy or [line for line, _ in graphs.most_common(1)]), None)

@@ -1,4 +1,4 @@
-"""Finds the variable in which tensors pile up, and the user's line that adds to it."""
+"""Finds the variable in which tensors accumulate, and the user's line that adds to it."""
 
 import ast
 import functools

@@ -56,7 +56,10 @@ class Labeller:
         for group in vars(optimizer).get("param_groups", ()):
             for weight in group["params"]:
                 owner = next(self._blocks(weight), None)
-                module, name = (owner.module, owner.name) if owner else (None, "")
+                if owner:
+                    module, name = (owner.module, owner.name)
+                else:
+                    module, name = (None, "")
                 self.label_weight(weight, module, name)
                 state = optimizer.state.get(weight)
                 for tensor in state.values() if isinstance(state, dict) else [state]:
@@ -77,7 +80,10 @@ class Labeller:
         for tensor in plain_tensors(value):
             storage = storage_of(tensor, self._device)
             with self._ledger.lock:
-                block = None if storage is None else self._ledger.find(storage)
+                if storage is None:
+                    block = None
+                else:
+                    block = self._ledger.find(storage)
             if block is not None:
                 yield block
 
@@ -94,7 +100,10 @@ def module_paths(training: Training) -> Paths:
     paths: Paths = {}
     for root in (module for module in modules if id(module) not in children):
         wrapper = isinstance(root, torch.nn.parallel.DistributedDataParallel)
-        model = root._modules.get("module", root) if wrapper else root
+        if wrapper:
+            model = root._modules.get("module", root)
+        else:
+            model = root
         paths[id(root)] = title = (type(model).__name__,)
         for name, module in model.named_modules():
             steps = (step for step in name.split(".") if step and step not in _WRAPPERS)

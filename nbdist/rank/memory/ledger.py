@@ -29,7 +29,10 @@ class Block:
 
     @classmethod
     def of(cls, storage: Any, tensor: Any, part: Part, *origin: Any) -> "Block":
-        shape = () if tensor.is_nested else tuple(tensor.shape)
+        if tensor.is_nested:
+            shape = ()
+        else:
+            shape = tuple(tensor.shape)
         return cls(storage.nbytes(), part, shape, tensor.dtype, *origin)
 
 

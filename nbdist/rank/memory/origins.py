@@ -28,7 +28,9 @@ class Origin(NamedTuple):
 def origin_of(frame: FrameType | None) -> Origin:
     while frame is not None and _is_passage(frame.f_code.co_filename):
         frame = frame.f_back
-    part = _part_of(frame.f_code.co_filename) if frame else None
+    part = None
+    if frame:
+        part = _part_of(frame.f_code.co_filename)
     module_call = sys.modules["torch"].nn.Module._wrapped_call_impl.__code__
     site = module = None
     while frame is not None and (site is None or module is None):

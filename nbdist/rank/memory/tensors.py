@@ -36,4 +36,6 @@ def storage_of(tensor: torch.Tensor, device: str) -> torch.UntypedStorage | None
         storage = tensor.untyped_storage()
     except (RuntimeError, NotImplementedError, ValueError):
         return None
-    return storage if storage.device.type == device else None
+    if storage.device.type == device:
+        return storage
+    return None

@@ -141,9 +141,9 @@ class MemoryWatch(Observer):
             return memory
         if self._counter is None:
             to_count = watch.track_memory or watch.memory_limit is not None
-            return (
-                replace(memory, allocated=0) if to_count and "torch" not in sys.modules else memory
-            )
+            if to_count and "torch" not in sys.modules:
+                return replace(memory, allocated=0)
+            return memory
         ledger = self._counter.ledger
         with ledger.lock:
             ledger.sweep()
@@ -151,12 +151,16 @@ class MemoryWatch(Observer):
 
     @property
     def limit(self) -> int | None:
-        return self._uptake.limit if self._uptake else self.rank.plan.watch.memory_limit
+        if self._uptake:
+            return self._uptake.limit
+        return self.rank.plan.watch.memory_limit
 
     @property
     def profile(self) -> tuple[int, ...]:
         """Live bytes after each operator of the training steps. Empty unless they are counted."""
-        return tuple(self._counter.ledger.profile) if self._counter else ()
+        if not self._counter:
+            return ()
+        return tuple(self._counter.ledger.profile)
 
     def reset_peak(self) -> None:
         """Measure the peak and the profile from here on."""
@@ -176,7 +180,9 @@ class MemoryWatch(Observer):
             watch = self.rank.plan.watch
             return RankReport(Breakdown(position, {}), watch.track_memory or bool(limit), limit)
         census, on_gpu = self._census(), self._on_gpu()
-        peak = census.at_peak(on_gpu.peak) if self._counter else None
+        peak = None
+        if self._counter:
+            peak = census.at_peak(on_gpu.peak)
         return RankReport(
             census.now(position, on_gpu.allocated),
             tracked=peak is not None,
@@ -209,4 +215,6 @@ class MemoryWatch(Observer):
         return allocator.rounding + threads * cublas_workspace()
 
     def _on_gpu(self) -> RankMemory:
-        return self.rank.device.memory() if self.rank.plan.device == "cuda" else RankMemory()
+        if self.rank.plan.device == "cuda":
+            return self.rank.device.memory()
+        return RankMemory()

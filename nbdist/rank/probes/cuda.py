@@ -41,7 +41,10 @@ class CudaProbe(Probe):
         if thread not in self._threads and cuda and not self.rank.stages.in_backward:
             self._threads.add(thread)
             current, own = cuda.current_device(), self._local("LOCAL_RANK", 0)
-            used = tensors[0].device.index if tensors[0].is_cuda else current
+            if tensors[0].is_cuda:
+                used = tensors[0].device.index
+            else:
+                used = current
             self.rank.emit(
                 ThreadDevice(thread, current, used, own, cuda.device_count(), call.where)
             )

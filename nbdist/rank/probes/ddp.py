@@ -53,7 +53,9 @@ class DdpProbe(Probe):
 
     def _parameter_made(self, *_: Any) -> None:
         """Of two ranks whose models differ, the one that took a branch of its own is at fault."""
-        frame = user_frame(sys._getframe()) if self._branch is None else None
+        frame = None
+        if self._branch is None:
+            frame = user_frame(sys._getframe())
         while frame and not depends_on_rank(frame.f_code.co_filename, frame.f_lineno):
             frame = user_frame(frame.f_back)
         self._branch = self._branch or describe(frame)
@@ -147,8 +149,11 @@ class DdpProbe(Probe):
             return
         known, index = list(self._replicas.items()), int(found[1])
         ddp, replica = next((entry for entry in known if _unfinished(entry[0])), known[0])
+        parameter_name = None
+        if index < len(replica.names):
+            parameter_name = replica.names[index]
         yield MarkedTwice(
-            replica.names[index] if index < len(replica.names) else None,
+            parameter_name,
             scene.frame_of("/utils/checkpoint.py", "backward") is not None,
             ddp.find_unused_parameters,
             replica.framework,
@@ -173,5 +178,8 @@ def _unfinished(ddp: Any) -> str:
 
 def _unreduced(ddp: Any, replica: Replica) -> tuple[str, ...]:
     lists = _UNREDUCED.findall(_unfinished(ddp))  # by name too under TORCH_DISTRIBUTED_DEBUG
-    indices = [int(word) for word in lists[-1].split() if word.isdigit()] if lists else []
+    if lists:
+        indices = [int(word) for word in lists[-1].split() if word.isdigit()]
+    else:
+        indices = []
     return tuple(replica.names[index] for index in indices if index < len(replica.names))

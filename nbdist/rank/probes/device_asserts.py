@@ -60,4 +60,6 @@ class DeviceAsserts(Observer):
             return None
         address, copy = self._kept
         same = tensor.data_ptr() == address and tensor.numel() == copy.numel()
-        return copy if same and tensor.dtype == copy.dtype else None
+        if same and tensor.dtype == copy.dtype:
+            return copy
+        return None

@@ -54,7 +54,10 @@ def _feeding(file: str, line: int) -> Iterator[ast.stmt]:
         if node.lineno < holding[0].lineno and stored & wanted:  # noqa: SIM102
             if _function(around(file, node.lineno)) is scope:
                 yield node
-                kept = wanted if isinstance(node, ast.AugAssign) else wanted - stored
+                if isinstance(node, ast.AugAssign):
+                    kept = wanted
+                else:
+                    kept = wanted - stored
                 wanted = kept | _names(node, ast.Load)
 
 

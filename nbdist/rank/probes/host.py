@@ -25,7 +25,10 @@ def bad_usage(scene: Scene) -> Iterator[BadUsage]:
 def free_space(scene: Scene) -> Iterator[FreeSpace]:
     if not _NO_SPACE.search(scene.message):
         return
-    paths = ["/dev/shm"] if _SHARED.search(scene.message) else [*_written_to(scene), "."]
+    if _SHARED.search(scene.message):
+        paths = ["/dev/shm"]
+    else:
+        paths = [*_written_to(scene), "."]
     usages = [(path, shutil.disk_usage(path)) for path in filter(None, map(_existing, paths))]
     for path, usage in sorted(usages, key=lambda entry: entry[1].free)[:1]:
         yield FreeSpace(path, usage.free, usage.total)
@@ -34,7 +37,10 @@ def free_space(scene: Scene) -> Iterator[FreeSpace]:
 def _written_to(scene: Scene) -> Iterator[str]:
     locals_ = (value for frame, _ in scene.frames[-3:] for value in variables(frame).values())
     for value in (getattr(scene.error, "filename", None), *scene.named.values(), *locals_):
-        path = getattr(value, "name", None) if type(value).__module__ == "_io" else value
+        if type(value).__module__ == "_io":
+            path = getattr(value, "name", None)
+        else:
+            path = value
         if isinstance(path, Path) or (isinstance(path, str) and "/" in path and len(path) < 256):
             yield str(path)
 

@@ -49,7 +49,7 @@ EXAMINERS: tuple[Examiner, ...] = (
     host.port_holder,
 )
 
-# These end a process without a word. Schedulers send them, and limits raise them.
+# These end a process with no traceback. Schedulers send them, and limits raise them.
 _SILENT_SIGNALS = ("SIGTERM", "SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2", "SIGALRM", "SIGXCPU")
 _STRANDED_AFTER = 0.5
 
@@ -193,7 +193,9 @@ def _endless_wait() -> FrameType | None:
         if not frame.f_code.co_filename.endswith(("/threading.py", "/queue.py")):
             return None
     waits = top.f_code is threading.Condition.wait.__code__
-    return top if waits and variables(top).get("timeout") is None else None
+    if waits and variables(top).get("timeout") is None:
+        return top
+    return None
 
 
 def _is_unhandled(number: int) -> bool:

@@ -52,7 +52,9 @@ class MeetingProbe(Observer):
         client_only = os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
         client_only = client_only and not self.rank.groups.serves_own_store(port)
         local = host == launched["MASTER_ADDR"] or is_this_machine(host)
-        listener = listener_on(port) if local and port != ours else None
+        listener = None
+        if local and port != ours:
+            listener = listener_on(port)
         return Meeting(rank, size, source, host, port, ours, client_only, local, listener, where)
 
 

@@ -37,9 +37,10 @@ def operands(scene: Scene) -> Iterator[Operands]:
     facts = (_operand(scene, *distinct[id(value)]) for value in named.values())
     tensors = tuple(dict.fromkeys(filter(None, facts)))[:MAX_OPERANDS]
     if tensors:
-        yield Operands(
-            scene.title_of(scene.running[-1]) if scene.running else None, tensors, condition
-        )
+        module_title = None
+        if scene.running:
+            module_title = scene.title_of(scene.running[-1])
+        yield Operands(module_title, tensors, condition)
 
 
 def _operand(scene: Scene, name: str, value: Any) -> TensorFacts | None:
@@ -48,7 +49,10 @@ def _operand(scene: Scene, name: str, value: Any) -> TensorFacts | None:
     if not is_tensor(value) or value.is_nested or _is_lazy(value):
         return None
     parameter = isinstance(value, sys.modules["torch"].nn.Parameter) or name.endswith(".weight")
-    count = None if "out of memory" in scene.message else _non_finite(scene.values(value))
+    if "out of memory" in scene.message:
+        count = None
+    else:
+        count = _non_finite(scene.values(value))
     return tensor_facts(scene.name_of(value, name), value, parameter=parameter, non_finite=count)
 
 
@@ -74,6 +78,10 @@ def model_facts(scene: Scene) -> Iterator[ModelFacts]:
     tables = [(plain_name(name), m.num_embeddings) for name, m in parts if _is_table(m)]
     maps = [vars(part)["hf_device_map"] for _, part in parts if vars(part).get("hf_device_map")]
     tokenizers = (v for v in scene.in_reach() if _has_base(v, "PreTrainedTokenizerBase"))
+    if maps:
+        devices = tuple(dict.fromkeys(str(device) for device in maps[0].values()))
+    else:
+        devices = ()
     yield ModelFacts(
         type(vars(model)["_modules"].get("module", model)).__name__,
         sum(p.numel() for _, p in parameters),
@@ -81,7 +89,7 @@ def model_facts(scene: Scene) -> Iterator[ModelFacts]:
         tuple(tensor_facts(plain_name(n), p, parameter=True) for n, p in samples.values()),
         dict(tables[:MAX_TABLES]),
         next(map(len, tokenizers), None),
-        tuple(dict.fromkeys(str(device) for device in maps[0].values())) if maps else (),
+        devices,
         _adapter([part for _, part in parts]),
         _checkpoints_frozen_inputs([part for _, part in parts]),
     )
@@ -99,7 +107,9 @@ def _adapter(parts: list[Any]) -> Any:
     configs = [c for part in parts for c in (vars(part).get("peft_config") or {}).values()]
     if not configs:
         return "none"
-    return "inference" if all(config.inference_mode for config in configs) else "trainable"
+    if all(config.inference_mode for config in configs):
+        return "inference"
+    return "trainable"
 
 
 def _checkpoints_frozen_inputs(parts: list[Any]) -> bool:
@@ -114,7 +124,10 @@ def bad_index(scene: Scene) -> Iterator[BadIndex]:
         ids, weight = (variables(frame)[name] for name in ("input", "weight"))
         name = scene.name_of(weight).removesuffix(".weight")
         kinds = (kind for kind, words in _TABLE_KINDS.items() if re.search(words, _last(name)))
-        table = f"`{name}`" if name else "the embedding"
+        if name:
+            table = f"`{name}`"
+        else:
+            table = "the embedding"
         if weight.ndim == 2:
             yield from _outside(scene, next(kinds, "index"), ids, len(weight), table)
     elif frame := scene.frame_of(_FUNCTIONAL, "cross_entropy", "nll_loss"):
@@ -137,11 +150,16 @@ def _last(name: str) -> str:
 def _outside(
     scene: Scene, kind: Any, tensor: Any, size: int, table: str, ignored: int | None = None
 ) -> Iterator[BadIndex]:
-    values = scene.values(tensor) if is_tensor(tensor) else None
+    values = None
+    if is_tensor(tensor):
+        values = scene.values(tensor)
     if values is None or values.is_floating_point():
         return
-    values = values if ignored is None else values[values != ignored]
-    for extreme in (values.max(), values.min()) if values.numel() else ():
+    if ignored is not None:
+        values = values[values != ignored]
+    if not values.numel():
+        return
+    for extreme in (values.max(), values.min()):
         if not 0 <= int(extreme) < size:
             yield BadIndex(kind, int(extreme), size, table)
             return
@@ -157,11 +175,16 @@ def lora_targets(scene: Scene) -> Iterator[LoraTargets]:
         name for name, part in model.named_modules() if _ADAPTABLE.search(type(part).__name__)
     ]
     available = Counter(map(_target_name, layers))
-    names = (wanted,) if isinstance(wanted, str) else tuple(sorted(wanted))
+    if isinstance(wanted, str):
+        names = (wanted,)
+    else:
+        names = tuple(sorted(wanted))
     yield LoraTargets(type(model).__name__, names, dict(available), isinstance(wanted, str))
 
 
 def _target_name(name: str) -> str:
     """A layer of a Sequential is only told apart by its parent's name."""
     *parents, last = name.split(".")
-    return ".".join([*parents[-1:], last]) if last.isdigit() else last
+    if last.isdigit():
+        return ".".join([*parents[-1:], last])
+    return last

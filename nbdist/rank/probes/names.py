@@ -31,7 +31,10 @@ def missing_name(scene: Scene) -> Iterator[MissingName]:
     elif isinstance(error, AttributeError) and (found := _NO_ATTRIBUTE.match(scene.message)):
         yield from _in_module(scene, sys.modules.get(found[1]), found[2])
     elif isinstance(error, AttributeError) and error.name:
-        kind = error.obj if isinstance(error.obj, type) else type(error.obj)
+        if isinstance(error.obj, type):
+            kind = error.obj
+        else:
+            kind = type(error.obj)
         offered = dir(error.obj)
         yield from _note(scene, "attribute", kind.__module__, kind.__name__, error.name, offered)
     elif isinstance(error, TypeError) and (found := _NO_ARGUMENT.match(scene.message)):
@@ -53,7 +56,9 @@ def _callee(scene: Scene, qualified: str) -> Any:
     defined = (getattr(module, "__dict__", {}).get(head) for module in list(sys.modules.values()))
     for value in (*named, *(defined if rest else ())):
         if (inspect.isclass(value) or inspect.isfunction(value)) and value.__name__ == head:
-            return getattr(value, rest[0], None) if rest else value
+            if rest:
+                return getattr(value, rest[0], None)
+            return value
     return None
 
 
@@ -65,9 +70,10 @@ def _note(
         similar = difflib.get_close_matches(name.lower(), lowered, 1, 0.8)
         asker = _asker(scene, name)
         user = None if asker == library else asker
-        yield MissingName(
-            kind, owner, name, library, lowered[similar[0]] if similar else None, user
-        )
+        suggestion = None
+        if similar:
+            suggestion = lowered[similar[0]]
+        yield MissingName(kind, owner, name, library, suggestion, user)
 
 
 def _asker(scene: Scene, name: str) -> str | None:

@@ -86,7 +86,9 @@ class Scene:
     def title_of(self, module: Any) -> str:
         """Write `layers.0.fc (Linear)`."""
         name, kind = self.name_of(module), type(module).__name__
-        return f"`{name}` ({kind})" if name not in ("", "module") else kind
+        if name not in ("", "module"):
+            return f"`{name}` ({kind})"
+        return kind
 
     @cached_property
     def gpu_answers(self) -> bool:
@@ -124,7 +126,9 @@ def framework_of(frames: Iterable[FrameType]) -> Framework:
     files = [frame.f_code.co_filename for frame in frames]
     if any(file.endswith("/transformers/trainer.py") for file in files):
         return "trainer"
-    return "accelerate" if any("/accelerate/accelerator.py" in file for file in files) else "torch"
+    if any("/accelerate/accelerator.py" in file for file in files):
+        return "accelerate"
+    return "torch"
 
 
 def _size(module: Any) -> int:

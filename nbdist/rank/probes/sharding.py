@@ -103,4 +103,8 @@ def _call(scene: Scene) -> str:
         name for name in names if is_module(values.get(name)) and values[name] in scene.running
     ]
     taken = taken or [name for name in names if name.rpartition(".")[2] in entered] or names
-    return f"{taken[0]}()" if taken else ast.unparse(parts[-1]) if parts else "the call"
+    if taken:
+        return f"{taken[0]}()"
+    if parts:
+        return ast.unparse(parts[-1])
+    return "the call"

@@ -64,7 +64,10 @@ def _value(node: ast.AST, scope: Mapping[str, Any]) -> Any:
             case ast.Attribute(owner, name):
                 return _attribute(_value(owner, scope), name)
             case ast.Subscript(owner, key):
-                index = scope[key.id] if isinstance(key, ast.Name) else ast.literal_eval(key)
+                if isinstance(key, ast.Name):
+                    index = scope[key.id]
+                else:
+                    index = ast.literal_eval(key)
                 return _item(_value(owner, scope), index)
     return _UNKNOWN
 
@@ -72,13 +75,19 @@ def _value(node: ast.AST, scope: Mapping[str, Any]) -> Any:
 def _attribute(owner: Any, name: str) -> Any:
     if is_module(owner) or isinstance(owner, ModuleType | Mapping):
         return getattr(owner, name)
-    return _UNKNOWN if owner is _UNKNOWN else inspect.getattr_static(owner, name)
+    if owner is _UNKNOWN:
+        return _UNKNOWN
+    return inspect.getattr_static(owner, name)
 
 
 def _item(owner: Any, index: object) -> Any:
     if isinstance(owner, Mapping):
-        return owner[index] if index in owner else _UNKNOWN  # noqa: SIM401 (a defaultdict)
-    return owner[index] if is_module(owner) or type(owner) in (list, tuple) else _UNKNOWN
+        if index in owner:  # reading a missing key would add it to a defaultdict
+            return owner[index]
+        return _UNKNOWN
+    if is_module(owner) or type(owner) in (list, tuple):
+        return owner[index]
+    return _UNKNOWN
 
 
 def is_module(value: object) -> bool:

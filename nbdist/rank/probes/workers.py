@@ -46,7 +46,9 @@ class WorkerProbe(Probe):
         return call(*args, **kwargs)
 
     def examine(self, scene: Scene) -> Iterator[WorkerDeath]:
-        report = scene.message if "DataLoader worker (pid" in scene.message else ""
+        report = ""
+        if "DataLoader worker (pid" in scene.message:
+            report = scene.message
         fetching = scene.frame_of("/data/dataloader.py", "_try_get_data")
         if fetching and isinstance(scene.error, OSError | EOFError):
             report = _await_report()

@@ -120,7 +120,9 @@ class Feeding:
         inputs, self._inputs = [scalar for scalar in self._inputs if scalar is not None], []
         before, self._random_before = self._random_before, None
         random = before is not None and before != random_state()
-        loss = checksum(outputs[0]) if outputs and outputs[0].numel() == 1 else None
+        loss = None
+        if outputs and outputs[0].numel() == 1:
+            loss = checksum(outputs[0])
         targets = list(map(batch_fingerprint, targets_of(outputs) if random else ()))
         split = 1 + len(inputs)
 
@@ -133,4 +135,6 @@ class Feeding:
 
 
 def _mark(fingerprints: list[int | None]) -> int | None:
-    return hash(tuple(fingerprints)) if fingerprints and None not in fingerprints else None
+    if fingerprints and None not in fingerprints:
+        return hash(tuple(fingerprints))
+    return None

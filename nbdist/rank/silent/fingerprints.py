@@ -24,7 +24,9 @@ def _bits(tensor: Any) -> Any:
 def checksum(tensor: Any) -> Any:
     """Changes with any element. The sum wraps around, because a wider one would need a copy."""
     bits = _bits(tensor)
-    return None if bits is None else bits.sum(dtype=bits.dtype).long()
+    if bits is None:
+        return None
+    return bits.sum(dtype=bits.dtype).long()
 
 
 def batch_fingerprint(tensor: Any) -> Any:

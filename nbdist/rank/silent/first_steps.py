@@ -164,7 +164,10 @@ class FirstStepsWatch(Observer):
         self._backwards_at_step = self._backwards
         if self._steps >= WINDOW:
             self._close()
-        if self.rank.gate.reason("optimizer_step" if self.rank.stages.step == 1 else None):
+        ending_stage = None
+        if self.rank.stages.step == 1:
+            ending_stage = "optimizer_step"
+        if self.rank.gate.reason(ending_stage):
             self._readings.drain()
             self._report()
 
@@ -273,7 +276,9 @@ class FirstStepsWatch(Observer):
 
     def _lines(self, unsynced: list[Entry]) -> Lines:
         origins = self._origins
-        added = origins.added.get(id(unsynced[0].tensor())) if unsynced else None
+        added = None
+        if unsynced:
+            added = origins.added.get(id(unsynced[0].tensor()))
         return Lines(
             forward=self._feeding.forward_at,
             bypass=self._feeding.bypass_at,

@@ -65,7 +65,10 @@ class NonFiniteWatch(Observer):
             spot = _spot()
 
             def note(values: list[Any]) -> None:
-                self._forward = (spot, stage) if _worst(values) == "NaN" else None
+                if _worst(values) == "NaN":
+                    self._forward = (spot, stage)
+                else:
+                    self._forward = None
 
             with unobserved():
                 outputs = list(tensors_in(objects.output))[:4]
@@ -89,7 +92,9 @@ class NonFiniteWatch(Observer):
         outputs = list(tensors_in(tensors))
         if now.number == 1 and stages.objects.model is None:
             self._parameters = list(map(weakref.ref, leaves_of(outputs)))
-        loss = plain(outputs[0]) if outputs and outputs[0].numel() == 1 else None
+        loss = None
+        if outputs and outputs[0].numel() == 1:
+            loss = plain(outputs[0])
         readings.take([loss], functools.partial(self._saw_loss, now))
 
     def _at_hand(self, tensor: Any) -> bool:
@@ -133,7 +138,10 @@ class NonFiniteWatch(Observer):
 
     def _probe_gradients(self) -> list[Any]:
         """The earliest layer, which a NaN reaches from anywhere, and the others in turn."""
-        probes = [self._probe(_gradient(self._witness))] if self._witness else []
+        if self._witness:
+            probes = [self._probe(_gradient(self._witness))]
+        else:
+            probes = []
         for _ in self._parameters:
             if self._credit <= 0:
                 break
@@ -159,7 +167,10 @@ class NonFiniteWatch(Observer):
         self._unapplied = False
         if self._on and (self._suspects or self._readings.behind) and not capturing():
             self._readings.take([], lambda _: self._settle(stepped=True))
-            if self.rank.gate.reason("optimizer_step" if self.rank.stages.step == 1 else None):
+            ending_stage = None
+            if self.rank.stages.step == 1:
+                ending_stage = "optimizer_step"
+            if self.rank.gate.reason(ending_stage):
                 self._readings.drain()
 
     def failed(self, error: BaseException) -> None:
@@ -218,7 +229,7 @@ class NonFiniteWatch(Observer):
         if found := _worst(weights):
             self._report(first, f"its weights now hold {found}")
         elif stepped and only_losses:
-            self._report(first, "the optimizer stepped all the same, though the weights are finite")
+            self._report(first, "the optimizer stepped anyway, though the weights are finite")
         elif self._harmless < (MAX_HARMLESS if first.loss else MAX_HARMLESS // 4):
             self._harmless += 1
             self._report(first, "")
@@ -228,7 +239,7 @@ class NonFiniteWatch(Observer):
         if _worst(values) == "NaN":
             last = self._latest
             after = _Backward(last.number + 1, last.step, last.spot, last.position, weights="NaN")
-            self._report(after, "the run ended with them so")
+            self._report(after, "the run ended with those weights")
 
     def _weights(self) -> list[Any]:
         objects = self.rank.stages.objects
@@ -249,7 +260,9 @@ class NonFiniteWatch(Observer):
         self._on = not harm
         kinds = {"weights": backward.weights, "loss": backward.loss, "gradient": backward.gradient}
         what: Any = next(kind for kind, value in kinds.items() if value)
-        where = frame_at(*backward.spot) if backward.spot else None
+        where = None
+        if backward.spot:
+            where = frame_at(*backward.spot)
         number, step, position = backward.number, backward.step, backward.position
         self.rank.emit(NonFinite(number, step, what, kinds[what] or "NaN", where, position, harm))
 
@@ -273,7 +286,10 @@ def _worst(values: list[Any]) -> Value | None:
     worst: Value | None = None
     for value in values:
         if isinstance(value, float) and not math.isfinite(value):
-            worst = "NaN" if math.isnan(value) else worst or "inf"
+            if math.isnan(value):
+                worst = "NaN"
+            else:
+                worst = worst or "inf"
     return worst
 
 

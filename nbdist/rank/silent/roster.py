@@ -59,7 +59,9 @@ class Roster:
 
     def find(self, tensor: Any) -> Entry | None:
         entry = self._by_id.get(id(tensor))
-        return entry if entry is not None and entry.tensor() is tensor else None
+        if entry is not None and entry.tensor() is tensor:
+            return entry
+        return None
 
     def alive(self) -> Iterator[tuple[Entry, Any]]:
         pairs = ((entry, entry.tensor()) for entry in self.entries)
@@ -71,7 +73,10 @@ class Roster:
             for name, parameter in model.named_parameters():
                 if parameter.requires_grad and self.find(parameter) is None:
                     parts = (part for part in name.split(".") if part not in _WRAPPING)
-                    path = ".".join(parts) if "." in name else f"{type(model).__name__}.{name}"
+                    if "." in name:
+                        path = ".".join(parts)
+                    else:
+                        path = f"{type(model).__name__}.{name}"
                     self._enter(path, parameter, id(model), model.training)
         self.note_optimizers()
         for entry, tensor in self.alive():
@@ -100,7 +105,8 @@ class Roster:
         self.note_optimizers()
 
     def _enter(self, name: str, tensor: Any, model: int, meant_to_learn: bool) -> None:
-        name = name if name not in self._names else f"{name} (#{len(self.entries) + 1})"
+        if name in self._names:
+            name = f"{name} (#{len(self.entries) + 1})"
         shape, sharded = tuple(tensor.shape), is_sharded(tensor)
         entry = Entry(name, weakref.ref(tensor), shape, sharded, model, meant_to_learn)
         self._names.add(name)
@@ -138,7 +144,13 @@ class Roster:
             if not entry.optimizers and (all_idle or entry.meant_to_learn or entry.model in trained)
         ]
         held = max(stepped, key=lambda held: held.holds_strays)
-        return ("stale" if held.holds_strays else "left out", missed, held) if missed else None
+        if not missed:
+            return None
+        if held.holds_strays:
+            problem = "stale"
+        else:
+            problem = "left out"
+        return (problem, missed, held)
 
 
 def _idle(still: list[Entry], steps: int, ended: bool) -> tuple[Any, list[Entry], Held] | None:

@@ -70,4 +70,6 @@ def _about_rank(file: str, number: int, text: str) -> bool:
 
 def _only(pattern: re.Pattern[str], lines: list[tuple[str, int, str]]) -> Frame | None:
     found = [(file, number) for file, number, text in lines if pattern.search(text)]
-    return frame_at(*found[0], "") if len(found) == 1 else None
+    if len(found) == 1:
+        return frame_at(*found[0], "")
+    return None

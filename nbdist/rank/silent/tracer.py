@@ -64,7 +64,9 @@ class Tracer(TorchDispatchMode):
         came_in = after <= before
         if came_in and after == INF and known is not None:
             return
-        node = torch._C._current_autograd_node() if self._rank.stages.in_backward else None
+        node = None
+        if self._rank.stages.in_backward:
+            node = torch._C._current_autograd_node()
         forward = node and self._made_by.get(node._sequence_nr())
         module, where = forward or self._place()
         operation = node.name() if node else name

@@ -127,4 +127,6 @@ class Traffic:
 
 def _address(tensor: Any) -> int:
     elements = plain(tensor)
-    return 0 if elements is None else int(elements.data_ptr())
+    if elements is None:
+        return 0
+    return int(elements.data_ptr())

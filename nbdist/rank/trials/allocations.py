@@ -24,7 +24,9 @@ class Allocations:
         except (RuntimeError, LookupError):
             return ()
         complete = len(history) < LONGEST_HISTORY  # else it has lost its beginning
-        return live_bytes(history, self._before) if complete else ()
+        if not complete:
+            return ()
+        return live_bytes(history, self._before)
 
 
 def live_bytes(history: Iterable[Mapping[str, Any]], live: int) -> tuple[int, ...]:

@@ -1,4 +1,4 @@
-"""Sizes up the model and optimizer of a rank that has run out of memory."""
+"""Measures the model and optimizer of a rank that has run out of memory."""
 
 from collections.abc import Iterable
 from typing import Any

@@ -50,7 +50,10 @@ class Trials(Observer):
         memory, room = self.rank.memory(), self._room_on_gpu()
         limit = min((limit for limit in (memory.limit, room) if limit is not None), default=None)
         recorded, self._allocations = self._allocations, None
-        profile = recorded.profile() if recorded else self.rank.feature(MemoryWatch).profile
+        if recorded:
+            profile = recorded.profile()
+        else:
+            profile = self.rank.feature(MemoryWatch).profile
         return Usage(memory.peak, limit, profile, room is not None and limit == room)
 
     def _room_on_gpu(self) -> int | None:
@@ -87,7 +90,8 @@ class Trials(Observer):
                 with self._leaving_room(leave_room, share) as limit, self._voting(key) as votes:
                     error = self._run(code, name, value, repeats)
                 usage = self.trial_usage()
-                usage = replace(usage, limit=limit, all_of_the_gpu=False) if limit else usage
+                if limit:
+                    usage = replace(usage, limit=limit, all_of_the_gpu=False)
             finally:
                 wrappers.reset(training)
                 gc.collect()
@@ -170,8 +174,10 @@ def _assigned(namespace: dict[str, Any], name: str, value: int) -> Iterator[None
     """Set a variable, or an attribute such as `args.batch_size`, and undo all assignments."""
     before = dict(namespace)
     owner, _, attribute = name.rpartition(".")
-    holder = eval(owner, namespace) if owner else None
-    earlier = getattr(holder, attribute) if owner else None
+    holder = earlier = None
+    if owner:
+        holder = eval(owner, namespace)
+        earlier = getattr(holder, attribute)
     try:
         exec(f"{name} = {value}", namespace)
         yield

@@ -1,4 +1,4 @@
-"""Brings DDP and FSDP2 back to rest after an error in the middle of a step."""
+"""Resets the state of DDP and FSDP2 after an error in the middle of a step."""
 
 from typing import Any
 
