@@ -31,6 +31,7 @@ LESSONS = {
         "Ranks 0-1 used `model.layers.0.",
         "`model.generate()` at sample_fsdp.py",
         '"cause": "sharded-param-access"',
+        "[rank 0]\ntorch.Size([1024])\n[rank 1]\ntorch.Size([0])",
         "torch.Size([2, 10])",
         "Every rank finished, and nothing looked wrong.",
     ],
@@ -57,6 +58,13 @@ LESSONS = {
     ],
 }
 
+# What its text says of one device alone.
+ON_DEVICE = {
+    ("01_step_through.ipynb", "cpu"): ["the two ranks run on cpu", "gloo"],
+    ("01_step_through.ipynb", "cuda"): ["the two ranks run on cuda", "rank 1: cuda:1"],
+    ("03_why_does_it_hang.ipynb", "cuda"): ["loss.item()", "The weights were put back"],
+}
+
 
 def shown_text(cell):
     outputs = cell.get("outputs", [])
@@ -70,7 +78,9 @@ def test_a_tutorial_is_committed_without_outputs(name):
 
 
 @every_notebook
-def test_a_tutorial_runs(name, tmp_path):
+def test_a_tutorial_runs(name, device, tmp_path, monkeypatch):
+    if device == "cpu":
+        monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     folder = shutil.copytree(FOLDER, tmp_path / "notebooks")
     notebook = nbformat.read(folder / name, as_version=4)
     NotebookClient(notebook, timeout=500, resources={"metadata": {"path": folder}}).execute()
@@ -79,4 +89,5 @@ def test_a_tutorial_runs(name, tmp_path):
         raised = any(output.output_type == "error" for output in cell.get("outputs", []))
         assert raised == ("raises-exception" in cell.metadata.get("tags", [])), cell.source
     shown = "\n".join(map(shown_text, notebook.cells))
-    assert [lesson for lesson in LESSONS.get(name, []) if lesson not in shown] == []
+    lessons = LESSONS[name] + ON_DEVICE.get((name, device), [])
+    assert [lesson for lesson in lessons if lesson not in shown] == [], shown

@@ -91,7 +91,8 @@ def with_headroom(low: int, trials: Sequence[Trial]) -> int | None:
     share = 1 - HEADROOM
     if ran_out_early:
         share *= _fullness(fitting[-1])
-    roomy = _largest(fitting, low, fits, share)
+    seen = [trial.value for trial in fitting if _fullness(trial) <= share]
+    roomy = max([_largest(fitting, low, fits, share), *seen])
     if roomy < low:
         return None
     return roomy

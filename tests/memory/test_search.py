@@ -128,3 +128,14 @@ def test_another_kind_of_failure_is_not_an_oom():
 def test_headroom_is_a_tenth_of_the_memory_not_of_the_value(fixed, usable, expected):
     run = machine([(fixed, 100, 0)], [10_000], usable=usable)
     assert with_headroom(1, search(run, 1, 256)) == expected
+
+
+def test_a_trial_that_left_headroom_counts_whatever_the_curves_say():
+    """These profiles differ in length, so their curves are drawn on the safe side."""
+    usages = {
+        2: Usage(880, 1000, [880] * 98),
+        3: Usage(950, 1000, [950] * 99),
+        4: Usage(960, 1000, [960] * 100),
+    }
+    trials = [Trial(value, "ok", [usage]) for value, usage in usages.items()]
+    assert with_headroom(1, trials) == 2
