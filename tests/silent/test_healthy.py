@@ -135,6 +135,14 @@ HEALTHY = {
         before="teacher = nn.Linear(8, 4).to(device).eval()",
         forward="loss = F.mse_loss(model(x), teacher(x))",
     ),
+    "another model's gradients were tried out first": script(
+        steps=12,
+        wrap="""
+            trial = DDP(nn.Linear(8, 4).to(device))
+            trial(torch.full([6, 8], 1.0 + rank, device=device)).sum().backward()
+            model = DDP(net)
+        """,
+    ),
     "master weights": script(
         optimizer="""
             masters = [p.detach().clone().requires_grad_() for p in model.parameters()]

@@ -55,7 +55,8 @@ class FirstStepsWatch(Observer):
     def _held(self, optimizer: Any) -> Held:
         held = self._roster.optimizers.get(optimizer)
         if held is None:
-            held = Held(users_line(), len(self.rank.stages.completed))
+            earlier = frozenset(entry for entry in self._roster.entries if entry.had_gradient)
+            held = Held(users_line(), len(self.rank.stages.completed), earlier)
             self._roster.optimizers[optimizer] = held
         return held
 

@@ -37,6 +37,7 @@ class Held:
 
     made_at: Frame | None
     stages_before: int
+    earlier: frozenset[Entry]  # had gradients before it was made, perhaps in another experiment
     stepped: bool = False
     had_gradients: bool = False  # at some step
     had_rate: bool = False
@@ -138,11 +139,13 @@ class Roster:
             return None  # master weights are copied back only after the step
         trained = {entry.model for entry in self.entries if entry.optimizers and entry.model}
         all_idle = not any(held.had_gradients for held in stepped)
-        missed = [
-            entry
-            for entry in still
-            if not entry.optimizers and (all_idle or entry.meant_to_learn or entry.model in trained)
-        ]
+
+        def is_expected(entry: Entry) -> bool:
+            if all_idle or entry.model in trained:
+                return True
+            return entry.meant_to_learn and not all(entry in held.earlier for held in stepped)
+
+        missed = [entry for entry in still if not entry.optimizers and is_expected(entry)]
         held = max(stepped, key=lambda held: held.holds_strays)
         if not missed:
             return None
