@@ -55,6 +55,7 @@ class RankState:
     resting_since: float | None = None  # while it is not busy
     blocked_since: float | None = None
     unfinished: Collective | None = None  # while it is blocked: the call that its GPU has got to
+    last_waited_in: Collective | None = None  # the same, but kept when the wait or the rank ends
     nccl_error: bool = False
     silent: bool = False  # native code holds its GIL
     destroyed: dict[str, Frame | None] = field(default_factory=dict)  # groups, with the line
@@ -180,6 +181,7 @@ class RankState:
         self._issue(pulse.collectives, now)
         moved = bool(pulse.collectives) or pulse.unfinished != self.unfinished
         self.unfinished, self.nccl_error, self.silent = pulse.unfinished, pulse.nccl_error, False
+        self.last_waited_in = pulse.unfinished or self.last_waited_in
         if not pulse.blocked:
             self.blocked_since = None
         elif self.blocked_since is None or moved:

@@ -3,13 +3,14 @@
 import dataclasses
 import os
 import signal
+import textwrap
 import time
 
-from tests.support import marked_line, write_script
+from tests.support import CHOOSE_DEVICE, marked_line, write_script
 
 PATIENCE = 120
 
-TRAIN = """
+TRAIN = f"""
     import argparse
     import os
     import time
@@ -22,18 +23,20 @@ TRAIN = """
     parser.add_argument("--output-dir")
     args = parser.parse_args()
     fault = os.environ.get("FAULT")
-    dist.init_process_group("gloo")
+{textwrap.indent(CHOOSE_DEVICE, "    ")}
+    dist.init_process_group(backend)
     rank, last = dist.get_rank(), dist.get_world_size() - 1
-    weight = torch.ones(1024, requires_grad=True)
+    weight = torch.ones(1024, device=device, requires_grad=True)
     step = 0
     while step < 3 or fault == "endless":
-        loss = (torch.full([args.batch_size, 1024], rank + step + 1.0) * weight).sum()
+        loss = (weight.new_full([args.batch_size, 1024], rank + step + 1.0) * weight).sum()
         if fault == "raise" and rank == last:
             raise ValueError("a bad batch")  # <- raises
         if fault == "hang" and rank == last:
             dist.barrier()  # <- hangs
         loss.backward()
         dist.all_reduce(weight.grad)
+        weight.grad[0].item()
         step += 1
         time.sleep(0.1 * (fault == "endless"))
 """
@@ -70,7 +73,7 @@ def steps(cluster):
     assert hosts == ["alpha", "alpha", "beta", "beta"]
     places = cluster.eval("[os.environ[name] for name in ('RANK', 'LOCAL_RANK', 'GROUP_RANK')]")
     assert ["".join(place) for place in places] == ["000", "110", "201", "311"]
-    cluster.execute("total = torch.tensor(dist.get_rank()); dist.all_reduce(total)")
+    cluster.execute("total = torch.tensor(dist.get_rank(), device=device); dist.all_reduce(total)")
     assert cluster.eval("int(total)") == [6] * 4
     cluster.resume()
     assert (cluster.state.status, cluster.why().outcome) == ("finished", "ok"), cluster.why()
@@ -78,7 +81,7 @@ def steps(cluster):
 
 def fails_on_a_remote_rank(cluster, script):
     again(cluster, "raise")
-    until(cluster, lambda state: state.broken)
+    until(cluster, lambda state: state.broken and state.common_stages)  # NCCL waits for no peer
     verdict = cluster.why()
     assert (verdict.cause, verdict.ranks) == ("user-error", [3])
     assert verdict.location.line == marked_line(script, "# <- raises")

@@ -10,7 +10,13 @@ from nbdist.handles import core_of
 from nbdist.views.text import status_text
 from tests.machines import drills
 from tests.machines.drills import eventually, until
-from tests.support import BIN
+from tests.support import BIN, need_gpus
+
+# Each machine gets two of the four GPUs, and NCCL learns of a dead peer as it does over a network.
+HARDWARE = {
+    "cpu": [{}, {}],
+    "cuda": [{"CUDA_VISIBLE_DEVICES": gpus, "SIMGPU_NETWORK": "1"} for gpus in ("0,1", "2,3")],
+}
 
 
 @pytest.fixture(scope="module")
@@ -34,25 +40,30 @@ def join(cluster, host, index, extra="", **variables):
     return host.start(f"{BIN}/nbdist node {address} --node-rank {index} {extra}", **variables)
 
 
-def test_a_pasted_line_is_debugged_on_two_machines(network, script, key):
+def test_a_pasted_line_is_debugged_on_two_machines(network, script, key, device):
+    need_gpus(device, 4)
     line = f"torchrun --nnodes 2 --nproc-per-node 2 --node-rank 0 --master-addr alpha {script}"
     with launched(network, line, warm=True) as cluster:
         lines = list(cluster.state.muster.lines)
         shown = status_text(cluster.state)
         assert all(line in shown and "torchrun" in line for line in lines)
         assert key.read_text().strip() not in shown
-        engines = [host.start(line) for host, line in zip(network.workers, lines, strict=True)]
+        engines = [
+            host.start(line, **variables)
+            for host, line, variables in zip(network.workers, lines, HARDWARE[device], strict=True)
+        ]
         drills.steps(cluster)
-        assert cluster.spec.device == "cpu"
+        assert cluster.spec.device == device
         nodes = {index: node.pid for index, node in cluster.state.nodes.items()}
         drills.fails_on_a_remote_rank(cluster, script)
         drills.hangs(cluster, script)
 
         drills.trains(cluster)
-        with network.workers_apart():
-            until(cluster, lambda state: state.status == "hung")
-            assert "Nodes 0-1 (alpha, beta) cannot reach each other" in cluster.why().summary
-        until(cluster, lambda state: state.status == "running")
+        if device == "cpu":  # simulated GPUs send nothing over the network
+            with network.workers_apart():
+                until(cluster, lambda state: state.status == "hung")
+                assert "Nodes 0-1 (alpha, beta) cannot reach each other" in cluster.why().summary
+            until(cluster, lambda state: state.status == "running")
 
         with network.unplugged(network.beta):
             until(cluster, lambda state: state.lost_nodes)

@@ -10,6 +10,7 @@ from nbdist.diagnose.live.findings import describe_call, finding
 from nbdist.diagnose.live.hangs import describe_wait, whereabouts
 from nbdist.diagnose.live.nodes import only_echoes
 from nbdist.diagnose.live.waits import left_unmatched
+from nbdist.diagnose.live.watchdog import aborted_while_waiting
 from nbdist.protocol.nodes import Caller, Vanished
 from nbdist.protocol.verdict import Verdict
 from nbdist.protocol.wording import at, duration, fold, name_ranks, rank_list, ranks_that, sentence
@@ -17,7 +18,9 @@ from nbdist.state import Muster, RunState
 
 MOST_CALLERS = 8
 
-_TIMED_OUT = re.compile(r"Timed out (waiting|after)|[Oo]peration timed out|wait timeout after")
+_TIMED_OUT = re.compile(
+    r"Timed out (waiting|after)|[Oo]peration timed out|wait timeout after|operation timeout"
+)
 
 
 def attached_verdict(state: RunState, hang_timeout: float | None) -> Verdict | None:
@@ -66,6 +69,9 @@ def _device(caller: Caller) -> str:
 def _vanished(state: RunState) -> Verdict | None:
     """Ray also ends healthy workers with no report, so it counts only if others are affected."""
     gone = {r.rank: notes[0] for r in state.ranks if r.exit and (notes := r.noted(Vanished))}
+    if aborted := aborted_while_waiting(state):  # the job's launcher then ends the other ranks
+        first_abort = min(state.ranks[rank].phase_since for rank in aborted)
+        gone = {r: note for r, note in gone.items() if state.ranks[r].phase_since < first_abort}
     if not gone or not only_echoes(state):
         return None
     waits = [wait for wait in state.waits if gone.keys() & wait.missing]
@@ -94,10 +100,11 @@ def _timed_out(state: RunState) -> Verdict | None:
     """The job keeps its own timeouts, and the rank that raises one is the victim."""
     messages = {r.rank: r.failure.error.message for r in state.ranks if r.failure}
     victims = {rank for rank, message in messages.items() if _TIMED_OUT.search(message)}
+    victims |= aborted_while_waiting(state)
     if not victims or any(not is_echo(messages.get(r, "")) for r in set(state.broken) - victims):
         return None
     for wait in left_unmatched(state):
-        if victims.intersection(wait.ranks):
+        if victims.intersection(wait.ranks) and not _has_left(state, wait.missing):
             return finding(
                 state,
                 "failed",
@@ -108,6 +115,12 @@ def _timed_out(state: RunState) -> Verdict | None:
                 evidence=whereabouts(state, wait.missing),
             )
     return None
+
+
+def _has_left(state: RunState, ranks: tuple[int, ...]) -> bool:
+    """Whether one of them ran to its end. Such a rank is absent rather than late."""
+    absent = (state.ranks[rank] for rank in ranks)
+    return any(rank.phase == "finished" and not rank.noted(Vanished) for rank in absent)
 
 
 def _unseen(state: RunState, muster: Muster, hang_timeout: float | None) -> Verdict | None:

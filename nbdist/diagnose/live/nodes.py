@@ -7,6 +7,7 @@ from nbdist.diagnose.causes import is_echo
 from nbdist.diagnose.live.failures.environment import MUST_AGREE
 from nbdist.diagnose.live.findings import finding
 from nbdist.diagnose.live.hangs import describe_wait
+from nbdist.diagnose.live.watchdog import aborted_while_waiting
 from nbdist.diagnose.shared.minority import minority
 from nbdist.protocol.nodes import SCRIPT, Surveyed, Unreachable
 from nbdist.protocol.run_events import NodeEnded
@@ -40,7 +41,8 @@ def _ranks_on(state: RunState, nodes: Iterable[int]) -> list[int]:
 
 def only_echoes(state: RunState) -> bool:
     """Whether no rank has failed for a reason of its own."""
-    failures = (state.ranks[rank].failure for rank in state.broken)
+    victims = aborted_while_waiting(state)
+    failures = (state.ranks[rank].failure for rank in state.broken if rank not in victims)
     return all(failure is not None and is_echo(failure.error.message) for failure in failures)
 
 

@@ -9,6 +9,7 @@ from typing import Any
 
 from nbdist.protocol import events as ev
 from nbdist.protocol.records import Collective, Error
+from nbdist.rank.device import is_sticky
 from nbdist.rank.frames import describe_error, describe_stack
 from nbdist.rank.observer import Observer
 from nbdist.rank.runtime import Runtime
@@ -73,6 +74,10 @@ class Endings(Observer):
                 rank.emit(ev.Failed(error, rank.stages.position()))
                 return
             failed = ev.Failed(describe_error(error), rank.stages.position(error))
+            if isinstance(error, Exception) and is_sticky(error):
+                rank.emit(failed)  # first, since torch's watchdog is about to abort the process
+                rank.notify("failed", error)
+                return
             rank.notify("failed", error)
             rank.emit(failed)
 

@@ -25,6 +25,12 @@ class AttachedGroups(Groups):
         self._met: Counter[str] = Counter()
         self._context.patch(C10D, "init_process_group", self._init, "Diagnosis of the rendezvous")
         self._context.patch(C10D, "_new_process_group_helper", self._create, "Diagnosis of hangs")
+        self._context.imports.when_imported(C10D, self._hook_timeouts, "Diagnosis of hangs")
+
+    def _take_over_timeout(self, group: Any, timeout: timedelta) -> timedelta:
+        """The new value is only noted."""
+        super()._take_over_timeout(group, timeout)
+        return timeout
 
     def start(self) -> None:
         self.by_name.clear()

@@ -7,6 +7,7 @@ from typing import Any
 from nbdist.protocol.nodes import Caller
 from nbdist.protocol.records import Collective
 from nbdist.rank.device import started_cuda
+from nbdist.rank.groups import C10D
 from nbdist.rank.observer import Observer
 from nbdist.rank.probes.inquest import Inquest
 from nbdist.rank.probes.settings import SettingsProbe
@@ -16,7 +17,8 @@ MOST_CALLERS = 16
 
 class Examination(Inquest):
     def install(self) -> None:
-        """It hooks nothing."""
+        """On NCCL the call may never return, and so hide the error that led to it."""
+        self.rank.patch(C10D, "destroy_process_group", self._destroy, "Reporting failures")
 
     def failed(self, error: BaseException) -> None:
         """An observer hears only the hooks that its own class defines."""

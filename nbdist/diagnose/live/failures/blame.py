@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from nbdist.diagnose.live.failures.case import Case, chain, echoes, recognised, text_of
 from nbdist.diagnose.live.findings import describe_call
 from nbdist.diagnose.live.mismatches import first_mismatch
+from nbdist.diagnose.live.watchdog import aborted_while_waiting
 from nbdist.protocol.events import ThreadFailed, Unwinding
 from nbdist.protocol.evidence import Leaving, Swallowed
 from nbdist.protocol.records import Error
@@ -15,7 +16,8 @@ from nbdist.state import RankState, RunState
 
 def culprits(state: RunState) -> list[Case]:
     """In the order of their reports, but first those that left the group before they reported."""
-    broken = [state.ranks[rank] for rank in state.broken]
+    victims = aborted_while_waiting(state)
+    broken = [state.ranks[r] for r in state.broken if r not in victims or state.ranks[r].failure]
     cases = [_own_failure(state, rank) for rank in broken]
     for rank in state.ranks:
         if rank.rank not in state.broken:

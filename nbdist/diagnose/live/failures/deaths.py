@@ -5,6 +5,7 @@ import signal
 from collections.abc import Sequence
 
 from nbdist.diagnose.live.failures.case import Case, Explanation, chain, recognised, text_of
+from nbdist.diagnose.live.watchdog import may_be_watchdogs_doing
 from nbdist.protocol.evidence import Leaving, WorkerDeath
 from nbdist.protocol.records import Frame, innermost_user_frame
 from nbdist.protocol.wording import at, signal_name, size
@@ -65,6 +66,14 @@ def _crash(case: Case, name: str, stack: list[str]) -> Explanation:
     if known is not None and known.cause != "native-crash" and name == "SIGABRT":
         evidence = [f"It printed: {known.words}", *stack]
         return Explanation(known.cause, deed, evidence, known.fixes, "likely")
+    if may_be_watchdogs_doing(case.state, case.rank):
+        evidence = ["torch's NCCL watchdog aborts a rank after an error of CUDA's or NCCL's"]
+        fixes = [
+            "The job's own output has the reason: give it to `%dist_explain`.",
+            "Or run the job with TORCH_NCCL_RETHROW_CUDA_ERRORS=0, so that a CUDA error such as "
+            "a device-side assert reaches Python.",
+        ]
+        return Explanation("native-crash", deed, [*evidence, *stack], fixes, "likely")
     if stack and case.rank.exit:
         files = [frame.file for frame in case.rank.exit.stacks[0].frames]
     else:

@@ -189,6 +189,8 @@ def sticky_advice(case: Case) -> tuple[list[str], list[str]]:
 
 
 def _blocking_restart(case: Case) -> str:
+    if not case.state.abilities.owns_ranks:
+        return "Run the job again with CUDA_LAUNCH_BLOCKING=1 to find the exact line."
     if case.stage in STAGES:
         stage, then = f" {case.stage}", ""
     else:
