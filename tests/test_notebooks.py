@@ -7,6 +7,8 @@ import nbformat
 import pytest
 from nbclient import NotebookClient
 
+from tests.support import need_gpus
+
 FOLDER = Path(__file__).parents[1] / "notebooks"
 every_notebook = pytest.mark.parametrize("name", sorted(p.name for p in FOLDER.glob("*.ipynb")))
 
@@ -79,6 +81,7 @@ def test_a_tutorial_is_committed_without_outputs(name):
 
 @every_notebook
 def test_a_tutorial_runs(name, device, tmp_path, monkeypatch):
+    need_gpus(device, 2, shared=False)  # their text speaks of a GPU for each rank
     if device == "cpu":
         monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     folder = shutil.copytree(FOLDER, tmp_path / "notebooks")

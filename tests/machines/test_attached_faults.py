@@ -14,7 +14,7 @@ import pytest
 import nbdist
 from nbdist.handles import core_of
 from tests.machines.drills import PATIENCE, until
-from tests.support import BIN, CHOOSE_DEVICE, marked_line, write_script
+from tests.support import BIN, CHOOSE_DEVICE, marked_line, need_gpus, write_script
 
 pytestmark = pytest.mark.nccl
 
@@ -68,6 +68,7 @@ def script(tmp_path):
 @pytest.fixture
 def watched(script, device, tmp_path, monkeypatch):
     """Starts the job with a fault, and gives the cluster that watches it and its process."""
+    need_gpus(device, 2, shared=False)  # nbdist does not start these ranks
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
     monkeypatch.setenv("TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC", "100")  # or an abort takes a minute
     if device == "cpu":

@@ -41,7 +41,7 @@ def join(cluster, host, index, extra="", **variables):
 
 
 def test_a_pasted_line_is_debugged_on_two_machines(network, script, key, device):
-    need_gpus(device, 4)
+    need_gpus(device, 4, shared=False)
     line = f"torchrun --nnodes 2 --nproc-per-node 2 --node-rank 0 --master-addr alpha {script}"
     with launched(network, line, warm=True) as cluster:
         lines = list(cluster.state.muster.lines)
