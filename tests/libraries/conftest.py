@@ -1,6 +1,9 @@
 import json
+import os
 
 import pytest
+
+from tests.conftest import SIMULATED
 
 WORDS = [
     "<pad>",
@@ -8,6 +11,15 @@ WORDS = [
     "<unk>",
     *["the", "a", "cat", "dog", "sat", "ran", "on", "under", "mat", "tree"],
 ]
+
+
+@pytest.fixture
+def triton_only_if_it_runs(tmp_path_factory, monkeypatch):
+    """Simulated GPUs run no compiled kernel. Without Triton, trl uses torch's operators."""
+    if SIMULATED:
+        folder = tmp_path_factory.mktemp("no_triton")
+        (folder / "sitecustomize.py").write_text('import sys\nsys.modules["triton"] = None\n')
+        monkeypatch.setenv("PYTHONPATH", str(folder), prepend=os.pathsep)
 
 
 @pytest.fixture(scope="package")

@@ -1,6 +1,7 @@
 """Scripts that use the real libraries step through as they are."""
 
 import importlib.util
+import os
 import subprocess
 from pathlib import Path
 
@@ -8,8 +9,7 @@ import pytest
 
 import nbdist
 from nbdist.handles import core_of
-from nbdist.launching import LaunchOptions, resolve
-from tests.support import BIN, launch
+from tests.support import TORCHRUN, launch, relaunch
 
 SCRIPTS = Path(__file__).parent / "scripts"
 TRAINING = ["first_forward", "first_backward", "optimizer_step"]
@@ -30,7 +30,8 @@ def step_to_the_end(cluster):
     return facts
 
 
-def test_losses_are_identical_under_torchrun_cold_and_warm(tiny, tmp_path):
+@pytest.mark.exhaustive
+def test_losses_are_identical_under_torchrun_cold_and_warm(device, tiny, tmp_path):
     def losses():
         files = sorted(tmp_path.glob("rank*"))
         found = [file.read_text() for file in files]
@@ -39,11 +40,11 @@ def test_losses_are_identical_under_torchrun_cold_and_warm(tiny, tmp_path):
         return found
 
     command = [SCRIPTS / "seeded_lora.py", tiny, tmp_path]
-    torchrun = [BIN / "torchrun", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2"]
-    subprocess.run([*torchrun, *command], check=True, capture_output=True)
+    hidden = {"CUDA_VISIBLE_DEVICES": ""} if device == "cpu" else {}
+    subprocess.run([*TORCHRUN, *command], env=os.environ | hidden, check=True, capture_output=True)
     expected = losses()
     assert len(set(expected)) == 2
-    with launch(*command) as cluster:
+    with launch(*command, device=device) as cluster:
         for stage, variable in [("init_process_group", "accelerator"), ("model_load", "model")]:
             cluster.step()
             assert cluster.eval(f"_stage.name, {variable!r} in globals()") == [(stage, True)] * 2
@@ -60,14 +61,15 @@ def test_losses_are_identical_under_torchrun_cold_and_warm(tiny, tmp_path):
         assert losses() == expected
 
 
-def test_trls_own_sft_script(tiny, tmp_path):
+@pytest.mark.usefixtures("triton_only_if_it_runs")
+def test_trls_own_sft_script(device, tiny, tmp_path):
     script = Path(importlib.util.find_spec("trl").origin).parent / "scripts" / "sft.py"
     line = f"""torchrun --nproc_per_node 2 {script} --model_name_or_path {tiny} \\
         --dataset_name {tiny}/data --output_dir {tmp_path} --use_peft --max_steps 2 \\
         --lora_target_modules q_proj v_proj --per_device_train_batch_size 2 \\
         --bf16 false --report_to none"""
     with core_of(
-        nbdist.launch(line, device="cpu", env={"HF_DATASETS_CACHE": str(tmp_path)})
+        nbdist.launch(line, device=device, env={"HF_DATASETS_CACHE": str(tmp_path)})
     ) as cluster:
         cluster.step("first_forward")
         assert cluster.state.ranks[0].where.code.startswith("trainer.train(")
@@ -79,17 +81,18 @@ def test_trls_own_sft_script(tiny, tmp_path):
     assert (tmp_path / "adapter_config.json").exists()
 
 
-def test_trls_grpo_and_dpo_trainers(tiny, tmp_path):
+@pytest.mark.exhaustive
+@pytest.mark.usefixtures("triton_only_if_it_runs")
+def test_trls_grpo_and_dpo_trainers(device, tiny, tmp_path):
     script = SCRIPTS / "trl_trainer.py"
     setup = ["init_process_group", "model_load", "lora_wrap", "distribute"]
-    with launch(script, "grpo", tiny, tmp_path) as cluster:
+    with launch(script, "grpo", tiny, tmp_path, device=device) as cluster:
         assert list(step_to_the_end(cluster)) == [*setup, "generate", *TRAINING]
-        options = LaunchOptions(nproc=2, device="cpu")
-        cluster.restart(spec=resolve([str(script), "dpo", str(tiny), str(tmp_path)], options))
+        relaunch(cluster, script, "dpo", tiny, tmp_path)
         cluster.resume()
         assert (cluster.why().outcome, cluster.why().stages) == ("ok", setup + TRAINING)
 
 
-def test_lightning():
-    with launch(SCRIPTS / "lightning_ddp.py") as cluster:
+def test_lightning(device):
+    with launch(SCRIPTS / "lightning_ddp.py", device=device) as cluster:
         assert list(step_to_the_end(cluster)) == ["init_process_group", "distribute", *TRAINING]

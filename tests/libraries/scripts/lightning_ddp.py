@@ -18,7 +18,7 @@ class Regression(lightning.LightningModule):
 
 torch.manual_seed(0)
 lightning.Trainer(
-    accelerator="cpu",
+    accelerator="cuda" if torch.cuda.is_available() else "cpu",
     devices=2,
     strategy="ddp",
     max_steps=3,

@@ -8,7 +8,7 @@ from accelerate import Accelerator
 from peft import LoraConfig, get_peft_model
 from transformers import AutoModelForCausalLM
 
-accelerator = Accelerator(cpu=True)
+accelerator = Accelerator(cpu=not torch.cuda.is_available())
 torch.manual_seed(accelerator.process_index)
 model = AutoModelForCausalLM.from_pretrained(sys.argv[1])
 model = get_peft_model(model, LoraConfig(target_modules=["q_proj", "v_proj"], lora_dropout=0.3))
@@ -18,7 +18,7 @@ model.train()
 
 losses = []
 for _ in range(8):
-    tokens = torch.randint(3, 13, (4, 6))
+    tokens = torch.randint(3, 13, (4, 6), device=accelerator.device)
     loss = model(input_ids=tokens, labels=tokens).loss
     accelerator.backward(loss)
     optimizer.step()
