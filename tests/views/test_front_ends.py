@@ -12,8 +12,8 @@ from nbclient import NotebookClient
 from nbdist.protocol.events import Finished
 from nbdist.protocol.run_events import Abilities, Entry, RunStarted, Stopped
 from nbdist.state import replay
-from nbdist.views import dashboard
 from nbdist.views.controls import Controls
+from nbdist.views.dashboard import Dashboard
 from tests.support import launch, write_script
 
 SCRIPT = """
@@ -114,7 +114,7 @@ def test_a_replayed_run_draws_without_a_cluster(monkeypatch):
     events = [(None, started), (0, Finished()), (None, Stopped())]
     state = replay(Entry(1.0, 0, rank, event) for rank, event in events)
     shown = []
-    monkeypatch.setattr(dashboard, "display", lambda bundle, **_: shown.append(bundle))
-    dashboard.Dashboard(SimpleNamespace(state=state, lock=threading.Lock())).show()
+    monkeypatch.setattr(f"{Dashboard.__module__}.display", lambda bundle, **_: shown.append(bundle))
+    Dashboard(SimpleNamespace(state=state, lock=threading.Lock())).show()
     assert "train.py" in shown[0]["text/html"]
     assert "finished" in shown[0]["text/plain"].lower()
