@@ -13,7 +13,7 @@ from pathlib import Path
 from statistics import median
 
 import nbdist
-from nbdist.memory.search import Trial, bracket, next_value
+from nbdist.bisection.strategy import Trial, bracket, next_value
 from nbdist.protocol.trials import Usage
 
 MAX_MEDIAN = 5

@@ -15,8 +15,8 @@ from itertools import accumulate
 from pathlib import Path
 
 import nbdist
-from nbdist.memory.workload import Workload
-from nbdist.protocol.wording import size
+from nbdist.common.units import size
+from nbdist.estimation.workload import Workload
 
 MAX_ERROR, MAX_SECONDS, MAX_RAM = 0.01, 30, 1.5e9
 
@@ -83,7 +83,7 @@ def cost_of_7b(scratch):
 
 def errors(scratch):
     """In this process, which spares each estimate the import of transformers."""
-    from nbdist.memory.simulation.step import simulate
+    from nbdist.estimation.simulation.step import simulate
 
     for name, config in CONFIGS.items():
         model = write(config, scratch / name)

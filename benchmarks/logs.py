@@ -16,7 +16,7 @@ import tempfile
 from collections.abc import Callable
 from pathlib import Path
 
-from nbdist.protocol.wording import size
+from nbdist.common.units import size
 
 MB = 10**6
 MAX_USUAL_SECONDS, MAX_SECONDS, MAX_RAM, MAX_GROWTH = 0.5, 10, 200 * MB, 4.5

@@ -21,7 +21,8 @@ import psutil
 import zmq
 
 import nbdist
-from nbdist.handles import core_of
+from nbdist.api.cluster import core_of
+from nbdist.common.units import size
 from nbdist.machine.keys import KEY_VARIABLE, load_keys
 from nbdist.protocol import commands as cmd
 from nbdist.protocol import events as ev
@@ -30,9 +31,8 @@ from nbdist.protocol.nodes import Farewell, Hello, RemoteStart, Survey, Surveyed
 from nbdist.protocol.records import Collective, Frame, Gpu, GpuProcess, Group, RankMemory
 from nbdist.protocol.stages import STAGES
 from nbdist.protocol.version import __version__
-from nbdist.protocol.wording import size
-from nbdist.rank.pulses import CALLS_PER_BEAT, thinned
-from nbdist.views.dashboard import Dashboard
+from nbdist.rank.core.status import CALLS_PER_BEAT, thinned
+from nbdist.views.dashboard.display import Dashboard
 from nbdist.views.text import status_text
 
 MAX_SHARE, MAX_VERDICT_SECONDS, MAX_LINES = 0.2, 1.0, 40

@@ -11,7 +11,7 @@ import time
 import timeit
 
 import nbdist
-from nbdist.handles import core_of
+from nbdist.api.cluster import core_of
 
 STEPS = 70
 SETTLED = 20  # by then the first steps are over, and the credit for whole gradients is spent
@@ -22,7 +22,7 @@ RANKS = 1024
 def train() -> tuple[list[float], list[float]]:
     import torch
 
-    from nbdist.rank.runtime import Runtime
+    from nbdist.rank.core.runtime import Runtime
 
     spent = [0.0]
 

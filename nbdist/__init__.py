@@ -10,29 +10,29 @@ from nbdist.errors import NbdistError, RankError
 from nbdist.protocol.version import __version__
 
 if TYPE_CHECKING:
-    from nbdist.api import current, doctor, launch, report, watch
+    from nbdist.api.cluster import Cluster
+    from nbdist.api.runs import current, doctor, launch, report, watch
+    from nbdist.api.searches import bisect
     from nbdist.diagnose.logs import explain
-    from nbdist.handles import Cluster
-    from nbdist.memory.estimates import estimate
+    from nbdist.estimation.estimates import estimate
     from nbdist.protocol.verdict import Verdict
     from nbdist.rank.attach import attach
-    from nbdist.rank.custom import stage
-    from nbdist.searches import bisect
+    from nbdist.rank.stage import stage
 
 # Every rank imports this package, so each name is loaded only when it is first used.
 _HOMES = {
-    "Cluster": "nbdist.handles",
+    "Cluster": "nbdist.api.cluster",
     "Verdict": "nbdist.protocol.verdict",
     "attach": "nbdist.rank.attach",
-    "bisect": "nbdist.searches",
-    "current": "nbdist.api",
-    "estimate": "nbdist.memory.estimates",
+    "bisect": "nbdist.api.searches",
+    "current": "nbdist.api.runs",
+    "estimate": "nbdist.estimation.estimates",
     "explain": "nbdist.diagnose.logs",
-    "doctor": "nbdist.api",
-    "launch": "nbdist.api",
-    "report": "nbdist.api",
-    "stage": "nbdist.rank.custom",
-    "watch": "nbdist.api",
+    "doctor": "nbdist.api.runs",
+    "launch": "nbdist.api.runs",
+    "report": "nbdist.api.runs",
+    "stage": "nbdist.rank.stage",
+    "watch": "nbdist.api.runs",
 }
 
 __all__ = [

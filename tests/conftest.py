@@ -3,8 +3,8 @@ from pathlib import Path
 
 import pytest
 
+from nbdist.common.wording import counted
 from nbdist.launching.sharing import SHARE_VARIABLE
-from nbdist.protocol.wording import counted
 from tests.oldest import why_too_old
 from tests.standins.nvml import nvml
 from tests.standins.torch_build import cuda_torch

@@ -144,7 +144,7 @@ def listed(result):
 
 
 def without_secrets(text):
-    from nbdist.protocol.masking import MASK, mask_environment, mask_text, mask_user
+    from nbdist.common.masking import MASK, mask_environment, mask_text, mask_user
 
     for name, masked in mask_environment(os.environ).items():
         if masked != os.environ[name] and len(os.environ[name]) >= SHORTEST_SECRET:

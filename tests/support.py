@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 
 import nbdist
-from nbdist.handles import core_of
+from nbdist.api.cluster import core_of
 from nbdist.launching import LaunchOptions, resolve
 from nbdist.launching.sharing import SHARE_VARIABLE
 

@@ -7,12 +7,12 @@ from pathlib import Path
 import pytest
 
 import nbdist
-from nbdist.cluster.compare import Alike, Comparison, Difference
-from nbdist.cluster.memory import MemoryReport
-from nbdist.handles import Bisection
-from nbdist.handles.state import Rank, Stage, State
-from nbdist.memory.search import Trial
-from nbdist.memory.workload import Estimate
+from nbdist.api.bisection import Bisection
+from nbdist.api.state import Rank, Stage, State
+from nbdist.bisection.strategy import Trial
+from nbdist.estimation.workload import Estimate
+from nbdist.operations.compare import Alike, Comparison, Difference
+from nbdist.operations.memory import MemoryReport
 from nbdist.protocol.memory import Breakdown, Growth, RankReport
 from nbdist.protocol.records import Frame, Stack
 from tests.support import write_script

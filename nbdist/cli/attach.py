@@ -11,14 +11,14 @@ from pathlib import Path
 
 import msgspec
 
-import nbdist.rank.attached
+import nbdist.rank.start
+from nbdist.cli.options import Parser, add_attach_options, attach_options, parse
 from nbdist.cli.output import add_output_options, print_verdict
 from nbdist.cluster import ClusterCore
 from nbdist.errors import NbdistError
-from nbdist.launching.machines import attachment
+from nbdist.launching.multinode import attachment
+from nbdist.machine.address_file import ADDRESS_VARIABLE, waiting_notebook
 from nbdist.machine.keys import KEY_VARIABLE, key_file, load_keys
-from nbdist.machine.waiting import ADDRESS_VARIABLE, waiting_notebook
-from nbdist.options import Parser, add_attach_options, attach_options, parse
 from nbdist.protocol.verdict import Verdict
 from nbdist.views.report import check_report_path, write_report
 from nbdist.views.terminal import Progress
@@ -58,7 +58,7 @@ def main(words: list[str]) -> int:
 
 
 def _environment(address: str) -> dict[str, str]:
-    boot = Path(nbdist.rank.attached.__file__).with_name("boot")
+    boot = Path(nbdist.rank.start.__file__).with_name("boot")
     path = os.pathsep.join(filter(None, [str(boot), os.environ.get("PYTHONPATH")]))
     ours = {ADDRESS_VARIABLE: address, "PYTHONPATH": path}
     if KEY_VARIABLE in os.environ:

@@ -5,10 +5,10 @@ import signal
 import sys
 from typing import TextIO
 
-from nbdist import searches
+from nbdist.api import searches
+from nbdist.cli.options import Parser, add_bisect_options, launch_options, parse
 from nbdist.errors import NbdistError
-from nbdist.options import Parser, add_bisect_options, launch_options, parse
-from nbdist.views.bisection import conclusion_text, print_trials
+from nbdist.views.bisection.content import conclusion_text, print_trials
 
 
 def main(words: list[str]) -> int:

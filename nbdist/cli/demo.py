@@ -6,8 +6,8 @@ import shutil
 import sys
 from pathlib import Path
 
+from nbdist.cli.options import Parser
 from nbdist.errors import NbdistError
-from nbdist.options import Parser
 
 NEEDED = ("jupyterlab", "transformers", "peft", "accelerate")
 

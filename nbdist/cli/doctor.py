@@ -1,8 +1,8 @@
 """`nbdist doctor`: check the machine and a launch."""
 
+from nbdist.cli.options import Parser, add_doctor_options, launch_options, parse
 from nbdist.cli.output import add_output_options, print_verdict
-from nbdist.cluster.doctor import examine
-from nbdist.options import Parser, add_doctor_options, launch_options, parse
+from nbdist.operations.doctor import examine
 from nbdist.views.report import check_report_path, write_report
 
 

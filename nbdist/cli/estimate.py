@@ -3,10 +3,10 @@
 import json
 import sys
 
+from nbdist.cli.options import Parser, add_estimate_options, parse
 from nbdist.errors import NbdistError
-from nbdist.memory.estimates import estimate
-from nbdist.options import Parser, add_estimate_options, parse
-from nbdist.views.estimate import estimate_text
+from nbdist.estimation.estimates import estimate
+from nbdist.views.memory.estimate import estimate_text
 
 
 def main(words: list[str]) -> int:

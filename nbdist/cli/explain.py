@@ -3,10 +3,10 @@
 import sys
 from typing import IO
 
+from nbdist.cli.options import Parser, parse
 from nbdist.cli.output import add_output_options, print_verdict
 from nbdist.diagnose.logs import explain
 from nbdist.errors import NbdistError
-from nbdist.options import Parser, parse
 
 
 def main(words: list[str]) -> int:

@@ -3,11 +3,11 @@
 import math
 import os
 
+from nbdist.cli.options import Parser
 from nbdist.errors import NbdistError
 from nbdist.launching.flags import whole_number
 from nbdist.machine.addresses import parse_endpoint
 from nbdist.node.joining import PATIENCE, launch_ranks
-from nbdist.options import Parser
 
 
 def main(words: list[str]) -> int:

@@ -6,11 +6,11 @@ import sys
 
 import msgspec
 
+from nbdist.cli.options import Parser, add_launch_options, launch_options, parse
 from nbdist.cli.output import add_output_options, print_verdict
 from nbdist.cluster import ClusterCore
 from nbdist.errors import NbdistError
 from nbdist.launching import LaunchRefused, LaunchSpec, resolve
-from nbdist.options import Parser, add_launch_options, launch_options, parse
 from nbdist.protocol.verdict import Verdict
 from nbdist.views.report import check_report_path, write_cluster_report, write_report
 from nbdist.views.terminal import Progress

@@ -11,21 +11,22 @@ from typing import Any, TypeVar
 import msgspec
 
 from nbdist.cluster import interrupts, planning
-from nbdist.cluster.compare import Comparison, compare_ranks
-from nbdist.cluster.debugging import converse_with_pdb
-from nbdist.cluster.memory import MemoryReport, memory_report
 from nbdist.cluster.requests import Request
-from nbdist.cluster.session import Listener, Session
+from nbdist.cluster.sessions.local import Listener, Session
 from nbdist.cluster.stage_names import check_stage
+from nbdist.common.grouping import fold
+from nbdist.common.wording import name_ranks, ranks_that, sentence
 from nbdist.diagnose.live import DISAGREEMENTS, verdict_so_far
 from nbdist.errors import NbdistError, RankError
 from nbdist.launching import LaunchOptions, LaunchSpec
 from nbdist.launching.resolution import with_options
+from nbdist.operations.compare import Comparison, compare_ranks
+from nbdist.operations.memory import MemoryReport, memory_report
+from nbdist.operations.pdb_prompt import converse_with_pdb
 from nbdist.protocol import commands as cmd
 from nbdist.protocol.records import Stack
 from nbdist.protocol.values import unpack
 from nbdist.protocol.verdict import Verdict
-from nbdist.protocol.wording import fold, name_ranks, ranks_that, sentence
 from nbdist.state import RunState
 
 Answer = TypeVar("Answer")
@@ -217,7 +218,7 @@ class ClusterCore:
         if baseline and trace_nan:
             raise NbdistError("baseline and trace_nan are different reruns; ask for one at a time.")
         if baseline or trace_nan:
-            from nbdist.cluster import reruns  # late: a rerun is a cluster of its own
+            from nbdist.operations import reruns  # late: a rerun is a cluster of its own
 
             if baseline:
                 return reruns.with_baseline(self)
@@ -376,8 +377,8 @@ def _open_session(spec: LaunchSpec, *, prewarm: bool) -> Session:
     if spec.remote is None:
         return Session(spec, prewarm=prewarm)
     # Late, so that a launch on one machine loads nothing that could listen to the network.
-    from nbdist.cluster.attached import AttachedSession
-    from nbdist.cluster.remote import RemoteSession
+    from nbdist.cluster.sessions.attached import AttachedSession
+    from nbdist.cluster.sessions.remote import RemoteSession
 
     if spec.attached:
         return AttachedSession(spec, prewarm=prewarm)

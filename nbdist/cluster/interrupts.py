@@ -5,13 +5,13 @@ import functools
 import msgspec
 
 from nbdist.cluster import planning
-from nbdist.cluster.session import Session
+from nbdist.cluster.sessions.local import Session
+from nbdist.common.wording import name_ranks, ranks_that
 from nbdist.diagnose.live.aborts import abort_warnings
 from nbdist.diagnose.live.waits import out_of_step
 from nbdist.errors import NbdistError
 from nbdist.protocol import commands as cmd
 from nbdist.protocol.events import Notice
-from nbdist.protocol.wording import name_ranks, ranks_that
 
 ANSWER_DEADLINE = 3.0
 STEP_PATIENCE = 5.0  # at least; a slow training step gets three times its usual length

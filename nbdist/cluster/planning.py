@@ -4,12 +4,12 @@ import operator
 from collections import Counter
 from collections.abc import Iterable
 
+from nbdist.common.wording import name_ranks, ranks_that, sentence
 from nbdist.diagnose.live.waits import left_unmatched
 from nbdist.errors import NbdistError
 from nbdist.launching import LaunchSpec
 from nbdist.protocol.commands import Goal
 from nbdist.protocol.stages import HAPPEN_ONCE
-from nbdist.protocol.wording import name_ranks, ranks_that, sentence
 from nbdist.state import RankState, RunState
 
 

@@ -3,9 +3,10 @@
 from dataclasses import dataclass, field
 from typing import Any
 
+from nbdist.common.grouping import fold
+from nbdist.common.wording import name_ranks, sentence
 from nbdist.protocol import events as ev
 from nbdist.protocol.records import Error
-from nbdist.protocol.wording import fold, name_ranks, sentence
 from nbdist.state.output import OutputTail
 
 MAX_DISPLAYS = 200

@@ -2,8 +2,8 @@
 
 from nbdist.launching.environment import plan_ranks, shared_environment
 from nbdist.launching.resolution import resolve
+from nbdist.launching.shell_words import parse_size, split_line
 from nbdist.launching.spec import LaunchOptions, LaunchRefused, LaunchSpec
-from nbdist.launching.words import parse_size, split_line
 
 __all__ = [
     "LaunchOptions",

@@ -12,8 +12,8 @@ from nbdist.launching.launchers.accelerate import read_accelerate, read_accelera
 from nbdist.launching.launchers.deepspeed import read_deepspeed
 from nbdist.launching.launchers.torchrun import read_legacy_launch, read_torchrun
 from nbdist.launching.launchers.trainers import read_llamafactory, read_trl
-from nbdist.launching.request import Request
-from nbdist.launching.words import ASSIGNMENT
+from nbdist.launching.parsed_command import Request
+from nbdist.launching.shell_words import ASSIGNMENT
 from nbdist.protocol.program import Program
 
 # A reader notes what its part of the line asks for, and returns the words that remain.

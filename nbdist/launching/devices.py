@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
-from nbdist.launching.request import Request
+from nbdist.launching.parsed_command import Request
 from nbdist.launching.spec import LaunchSpec
 from nbdist.machine.interpreter import Interpreter, TorchBuild, torch_build
 from nbdist.machine.inventory import Inventory, take_inventory

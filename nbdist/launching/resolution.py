@@ -13,12 +13,12 @@ from nbdist.launching.devices import Hardware, choose_device, refusals, survey
 from nbdist.launching.environment import LOOPBACK, RANK_VARIABLES
 from nbdist.launching.flags import port_number
 from nbdist.launching.launchers.accelerate_variables import workarounds
-from nbdist.launching.machines import remote_launch
-from nbdist.launching.request import Request
+from nbdist.launching.multinode import remote_launch
+from nbdist.launching.parsed_command import Request
 from nbdist.launching.sharing import default_ranks, may_share, sharing
+from nbdist.launching.shell_words import split_line
 from nbdist.launching.spec import LaunchOptions, LaunchRefused, LaunchSpec
 from nbdist.launching.validation import check_count, check_options, check_text
-from nbdist.launching.words import split_line
 from nbdist.machine.interpreter import Interpreter, inspect_interpreter
 from nbdist.protocol.devices import DeviceKind
 from nbdist.protocol.program import Program

@@ -7,9 +7,9 @@ machine's ranks are laid out as several hosts, each with at most one rank on a G
 import math
 from dataclasses import dataclass, replace
 
-from nbdist.launching.request import Request
+from nbdist.common.wording import counted
+from nbdist.launching.parsed_command import Request
 from nbdist.launching.spec import LaunchOptions, LaunchSpec
-from nbdist.protocol.wording import counted
 
 SHARE_VARIABLE = "NBDIST_SHARE_GPU"
 

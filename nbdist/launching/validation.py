@@ -3,9 +3,9 @@
 import math
 import os
 
+from nbdist.common.wording import name_ranks
 from nbdist.errors import NbdistError
 from nbdist.launching.spec import LaunchOptions
-from nbdist.protocol.wording import name_ranks
 
 MOST_RANKS = 512
 

@@ -4,7 +4,7 @@ import ctypes
 import sys
 from collections.abc import Mapping
 
-from nbdist.machine.fresh import NoAnswer, ask_fresh_process
+from nbdist.machine.isolated import NoAnswer, ask_fresh_process
 from nbdist.protocol.records import Record
 
 TIME_LIMIT = 30.0

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from nbdist.machine.fresh import NoAnswer, ask_fresh_process
+from nbdist.machine.isolated import NoAnswer, ask_fresh_process
 from nbdist.machine.processes import with_kernel_named
 from nbdist.protocol.records import Gpu, Record
 

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping
 
 import msgspec
 
-from nbdist.machine.fresh import NoAnswer, ask_fresh_process
+from nbdist.machine.isolated import NoAnswer, ask_fresh_process
 from nbdist.protocol.records import Record
 
 TIME_LIMIT = 180.0  # from a network file system, a first import takes minutes

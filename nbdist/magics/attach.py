@@ -2,9 +2,9 @@
 
 from IPython.core.magic import line_magic, magics_class
 
-from nbdist.launching.machines import attachment
+from nbdist.cli.options import add_attach_options, attach_options
+from nbdist.launching.multinode import attachment
 from nbdist.magics.base import DistMagics, documented_by, magic_parser
-from nbdist.options import add_attach_options, attach_options
 
 ATTACH = magic_parser(
     "%dist_attach [OPTIONS]",

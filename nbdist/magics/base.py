@@ -8,11 +8,11 @@ from typing import Any, TypeVar, cast
 
 from IPython.core.magic import Magics, no_var_expand
 
-from nbdist import api
+from nbdist.api import runs
+from nbdist.cli.options import HelpShown, Parser, parse
 from nbdist.cluster import ClusterCore
 from nbdist.errors import NbdistError
 from nbdist.launching import split_line
-from nbdist.options import HelpShown, Parser, parse
 
 Method = TypeVar("Method", bound=Callable[..., Any])
 
@@ -54,7 +54,7 @@ def documented_by(parser: Parser) -> Callable[[Method], Method]:
 class DistMagics(Magics):
     @property
     def cluster(self) -> ClusterCore:
-        return api.launched()
+        return runs.launched()
 
     def parse_command(self, parser: Parser, line: str) -> tuple[argparse.Namespace, list[str]]:
         """Our options, and COMMAND's words. `{name}` stands for the notebook's variable."""

@@ -2,15 +2,15 @@
 
 from IPython.core.magic import line_cell_magic, magics_class
 
-from nbdist import api, searches
+from nbdist.api import runs, searches
+from nbdist.api.bisection import Bisection
+from nbdist.cli.options import add_bisect_options, launch_options
 from nbdist.cluster import ClusterCore
 from nbdist.errors import NbdistError
-from nbdist.handles import Bisection
 from nbdist.launching import LaunchOptions
 from nbdist.magics.base import DistMagics, documented_by, magic_parser
-from nbdist.options import add_bisect_options, launch_options
-from nbdist.views.bisection_display import BisectionDisplay, run_and_show
-from nbdist.views.controls import Controls
+from nbdist.views.bisection.display import BisectionDisplay, run_and_show
+from nbdist.views.dashboard.controls import Controls
 
 BISECT = magic_parser(
     "%dist_bisect NAME=LO..HI [OPTIONS] [COMMAND]",
@@ -43,7 +43,7 @@ class BisectMagics(DistMagics):
 
 
 def _bisect_from_dashboard(cluster: ClusterCore, span: str, display_id: str) -> None:
-    if cluster is not api.latest():
+    if cluster is not runs.latest():
         raise NbdistError("A later launch has replaced this one; use %dist_bisect there.")
     search = searches.prepare(span.strip(), (), LaunchOptions())
     BisectionDisplay(search).show_in(display_id)

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from nbdist import api
+from nbdist.api import runs
 from nbdist.cluster.stage_names import stage_names
 from nbdist.magics.base import PARSERS
 from nbdist.protocol.stages import STAGES
@@ -26,7 +26,7 @@ def _complete(_: Any, event: Any) -> list[str] | None:
     elif words[-2] in actions and actions[words[-2]].choices:
         choices = list(actions[words[-2]].choices or ())
     elif any(action.metavar == "STAGE" for action in parser._actions):
-        cluster = api.latest()
+        cluster = runs.latest()
         if cluster:
             choices = stage_names(cluster.spec, cluster.state)
         else:

@@ -2,10 +2,10 @@
 
 from IPython.core.magic import line_magic, magics_class
 
-from nbdist import api
-from nbdist.cluster.doctor import examine
+from nbdist.api import runs
+from nbdist.cli.options import add_doctor_options, launch_options
 from nbdist.magics.base import DistMagics, documented_by, magic_parser
-from nbdist.options import add_doctor_options, launch_options
+from nbdist.operations.doctor import examine
 from nbdist.views.notebook import show_verdict
 
 DOCTOR = magic_parser(
@@ -23,5 +23,5 @@ class DoctorMagics(DistMagics):
     @documented_by(DOCTOR)
     def dist_doctor(self, line: str) -> None:
         options, command = self.parse_command(DOCTOR, line)
-        given, latest = launch_options(options), api.latest()
+        given, latest = launch_options(options), runs.latest()
         show_verdict(examine(command, given, collectives=options.collectives, latest=latest))

@@ -3,10 +3,10 @@
 from IPython.core.magic import line_magic, magics_class
 from IPython.display import display
 
+from nbdist.cli.options import add_estimate_options
+from nbdist.estimation.estimates import estimate
 from nbdist.magics.base import DistMagics, documented_by, magic_parser
-from nbdist.memory.estimates import estimate
-from nbdist.options import add_estimate_options
-from nbdist.views.estimate import estimate_html, estimate_text
+from nbdist.views.memory.estimate import estimate_html, estimate_text
 
 ESTIMATE = magic_parser(
     "%dist_estimate MODEL [OPTIONS]",

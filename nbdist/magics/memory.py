@@ -5,11 +5,11 @@ from pathlib import Path
 from IPython.core.magic import line_magic, magics_class
 from IPython.display import display
 
-from nbdist.cluster.memory import save_snapshots
 from nbdist.magics.base import DistMagics, documented_by, magic_parser
 from nbdist.magics.cells import parse_ranks
-from nbdist.views.memory import groups_of, memory_html, memory_text
-from nbdist.views.memory_figures import PLOTLY, memory_figures
+from nbdist.operations.memory import save_snapshots
+from nbdist.views.memory.breakdown import groups_of, memory_html, memory_text
+from nbdist.views.memory.figures import PLOTLY, memory_figures
 from nbdist.views.notebook import in_kernel, show
 
 MEMORY = magic_parser(

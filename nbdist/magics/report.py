@@ -2,7 +2,7 @@
 
 from IPython.core.magic import line_magic, magics_class
 
-from nbdist import api
+from nbdist.api import runs
 from nbdist.magics.base import DistMagics, documented_by, magic_parser
 
 REPORT = magic_parser(
@@ -19,5 +19,5 @@ class ReportMagics(DistMagics):
     @line_magic
     @documented_by(REPORT)
     def dist_report(self, line: str) -> None:
-        file = api.report(self.parse(REPORT, line).file)
+        file = runs.report(self.parse(REPORT, line).file)
         print(f"Wrote {file}. Secrets that nbdist could recognise are masked.")

@@ -6,11 +6,11 @@ from typing import Any
 
 from IPython.core.magic import line_cell_magic, line_magic, magics_class
 
-from nbdist import api, searches
+from nbdist.api import runs, searches
+from nbdist.cli.options import add_launch_options, launch_options, variables
 from nbdist.errors import NbdistError
 from nbdist.launching import LaunchSpec, resolve
 from nbdist.magics.base import DistMagics, documented_by, magic_parser
-from nbdist.options import add_launch_options, launch_options, variables
 from nbdist.views.notebook import show_dashboard, show_step, show_verdict
 
 LAUNCH = magic_parser(
@@ -69,13 +69,13 @@ class SteppingMagics(DistMagics):
     def begin(self, spec: LaunchSpec, *, replace: bool) -> None:
         """Make it the notebook's run, in place of any earlier one."""
         searches.stop()
-        earlier = api.latest()
+        earlier = runs.latest()
         if earlier is not None and not earlier.state.stopped:
             title, status = earlier.state.title, earlier.state.status
             if status == "running" and not replace and earlier.state.abilities.owns_ranks:
                 raise NbdistError(f"{title} is still running; add --replace to end it.")
             print(f"Replaced the {status} run of {title}.")
-        self._dashboard = show_dashboard(api.start_instead(spec, cold=not spec.options.warm))
+        self._dashboard = show_dashboard(runs.start_instead(spec, cold=not spec.options.warm))
 
     @line_magic
     @documented_by(STEP)

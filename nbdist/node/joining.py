@@ -11,11 +11,11 @@ import msgspec
 
 from nbdist.errors import NbdistError
 from nbdist.machine.addresses import Endpoint, parse_endpoint
+from nbdist.node.attached import Watcher, turn_away
 from nbdist.node.loop import NodeLoop
 from nbdist.node.main import live
 from nbdist.node.remote import RemoteNode
 from nbdist.node.uplink import Uplink
-from nbdist.node.watching import Watcher, turn_away
 from nbdist.protocol import framing
 from nbdist.protocol.nodes import Farewell, Hello
 

@@ -12,7 +12,7 @@ from typing import Any, NoReturn
 
 import zmq
 
-from nbdist.log import log_bug
+from nbdist.common.log import log_bug
 from nbdist.node.loop import NodeLoop
 from nbdist.node.node import Node
 

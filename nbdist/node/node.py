@@ -9,10 +9,10 @@ from pathlib import Path
 import zmq
 
 from nbdist.machine.lifetime import adopt_orphans
-from nbdist.node.crew import Crew, PortInUse, Store, end_descendants
+from nbdist.node.fork_server import WarmSource
 from nbdist.node.loop import NodeLoop
 from nbdist.node.process import RankProcess
-from nbdist.node.warm import WarmSource
+from nbdist.node.ranks import Crew, PortInUse, Store, end_descendants
 from nbdist.protocol import commands as cmd
 from nbdist.protocol import events as ev
 

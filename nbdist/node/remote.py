@@ -15,9 +15,9 @@ from nbdist.launching.environment import LOOPBACK
 from nbdist.machine.addresses import Endpoint, is_loopback, source_towards
 from nbdist.machine.network import look_up
 from nbdist.machine.stalls import stalled_peers
-from nbdist.node.crew import PortInUse, store_listener
+from nbdist.node.machine_info import describe_machine, interface_of
 from nbdist.node.node import Node
-from nbdist.node.survey import describe_machine, interface_of
+from nbdist.node.ranks import PortInUse, store_listener
 from nbdist.protocol import commands as cmd
 from nbdist.protocol import events as ev
 from nbdist.protocol.nodes import RemoteStart, Survey, Unreachable

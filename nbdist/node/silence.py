@@ -4,7 +4,7 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
-from nbdist.protocol import blackbox
+from nbdist.protocol import crash_files
 from nbdist.protocol.events import SILENT_AFTER, Sampled, Silent
 
 
@@ -17,12 +17,12 @@ class SilenceWatch:
         """Once for each silence."""
         now = time.monotonic()
         for rank in sample.resident:
-            heartbeat = blackbox.last_heartbeat(folder, rank)
+            heartbeat = crash_files.last_heartbeat(folder, rank)
             known, since = self._heartbeats.get(rank, (None, now))
             if heartbeat is None or heartbeat != known or rank in sample.suspended:
                 self._heartbeats[rank] = heartbeat, now
                 self._reported.discard(rank)
             elif now - since > SILENT_AFTER and rank not in self._reported:
                 self._reported.add(rank)
-                if calls := blackbox.read_collectives(folder, rank):
+                if calls := crash_files.read_collectives(folder, rank):
                     yield rank, Silent(calls)

@@ -10,12 +10,12 @@ import msgspec
 import zmq
 from zmq.utils.monitor import recv_monitor_message
 
+from nbdist.common.units import duration
 from nbdist.machine.addresses import Endpoint
 from nbdist.machine.keys import load_keys
 from nbdist.protocol import framing, wire
 from nbdist.protocol.nodes import Hello
 from nbdist.protocol.version import __version__
-from nbdist.protocol.wording import duration
 
 MOST_BACKLOG = 8 * 2**20  # beyond it, a flood of output waits in the ranks' pipes
 HANDSHAKE_TRIES = 3

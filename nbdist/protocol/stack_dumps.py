@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 
 from nbdist.protocol.records import Stack
-from nbdist.protocol.sources import frame_at, is_plumbing
+from nbdist.protocol.user_code import frame_at, is_plumbing
 
 _THREAD = re.compile(r"^(Current thread|Thread) (0x[0-9a-f]+).*:\n((?: .*\n)*)", re.MULTILINE)
 _FRAME = re.compile(r'^  File "(.*)", line (\d+) in (.*)$', re.MULTILINE)

@@ -6,7 +6,7 @@ import threading
 from typing import TYPE_CHECKING, Any
 
 from nbdist.errors import NbdistError
-from nbdist.rank.patching import ImportWatcher
+from nbdist.rank.core.patching import ImportWatcher
 
 if TYPE_CHECKING:
     from nbdist.rank.attached.runtime import AttachedRuntime
@@ -64,8 +64,8 @@ def _complain(feature: str, error: Exception) -> None:
 
 def hook_ray_workers(runtime_env: dict[str, Any] | None) -> dict[str, Any]:
     """Ray's RAY_RUNTIME_ENV_HOOK, which reaches the workers of a cluster that is already up."""
+    from nbdist.machine.address_file import ADDRESS_VARIABLE
     from nbdist.machine.keys import KEY_VARIABLE
-    from nbdist.machine.waiting import ADDRESS_VARIABLE
 
     given = dict(runtime_env or {})
     ours = {

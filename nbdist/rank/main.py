@@ -10,10 +10,10 @@ import msgspec
 from nbdist.machine.lifetime import die_with_parent
 from nbdist.protocol import framing
 from nbdist.protocol.commands import Assignment
-from nbdist.rank.features import FEATURES
-from nbdist.rank.link import Link
-from nbdist.rank.runtime import Runtime
-from nbdist.rank.warmth import Warmth
+from nbdist.rank.core.link import Link
+from nbdist.rank.core.runtime import Runtime
+from nbdist.rank.start.features import FEATURES
+from nbdist.rank.start.preload import Warmth
 
 
 def cold_rank() -> None:
@@ -21,7 +21,7 @@ def cold_rank() -> None:
 
 
 def template() -> None:
-    from nbdist.rank.template import Template
+    from nbdist.rank.start.fork_server import Template
 
     die_with_parent()
     runtime = Runtime(FEATURES)

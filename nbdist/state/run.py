@@ -14,10 +14,10 @@ from nbdist.protocol.devices import DeviceKind, backend_for
 from nbdist.protocol.records import QUEUE_DEPTH, Group
 from nbdist.protocol.run_events import Abilities, Entry, NodeEnded, Wait
 from nbdist.protocol.verdict import Verdict
-from nbdist.state.ledger import Ledger
+from nbdist.state.matcher import Ledger
+from nbdist.state.memory_history import Point, Timeline
 from nbdist.state.nodes import Muster, NodeState
 from nbdist.state.rank import Phase, RankState
-from nbdist.state.timeline import Point, Timeline
 
 Status = Literal["starting", "running", "paused", "hung", "failed", "finished", "stopped"]
 

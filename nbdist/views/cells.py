@@ -7,7 +7,8 @@ from typing import Any
 from IPython.display import DisplayHandle, display
 
 from nbdist.cluster.requests import Reply, Request
-from nbdist.protocol.wording import fold, name_ranks
+from nbdist.common.grouping import fold
+from nbdist.common.wording import name_ranks
 from nbdist.views.tracebacks import error_text
 
 LIVE_LINES = 20

@@ -1,7 +1,8 @@
 """Ranks grouped by value, as text and as HTML."""
 
-from nbdist.cluster.compare import Alike, Comparison
-from nbdist.protocol.wording import fold, name_ranks
+from nbdist.common.grouping import fold
+from nbdist.common.wording import name_ranks
+from nbdist.operations.compare import Alike, Comparison
 from nbdist.views.html import table
 from nbdist.views.markup import Html, joined, tag
 from nbdist.views.text import aligned

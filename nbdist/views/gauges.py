@@ -4,9 +4,10 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
-from nbdist.protocol.masking import mask_text
+from nbdist.common.masking import mask_text
+from nbdist.common.units import size
+from nbdist.common.wording import clip, counted
 from nbdist.protocol.records import KERNEL, Gpu, GpuProcess
-from nbdist.protocol.wording import clip, counted, size
 from nbdist.state import NodeState, RankState, RunState
 from nbdist.views.phrases import UNFOLDED_RANKS, brief_ranks, culprits, spread
 

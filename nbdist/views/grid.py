@@ -3,18 +3,13 @@
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
 
+from nbdist.common.grouping import fold
+from nbdist.common.units import duration
+from nbdist.common.wording import counted
 from nbdist.protocol.records import Frame
 from nbdist.protocol.stages import STAGES
-from nbdist.protocol.wording import counted, duration, fold
 from nbdist.state import RankState, RunState, Wait
-from nbdist.views.phrases import (
-    TONES,
-    UNFOLDED_RANKS,
-    Tone,
-    activity,
-    brief_ranks,
-    culprits,
-)
+from nbdist.views.phrases import TONES, UNFOLDED_RANKS, Tone, activity, brief_ranks, culprits
 
 MAX_ROWS = 12
 

@@ -2,17 +2,17 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 
-from nbdist.protocol.masking import mask_text
+from nbdist.common.masking import mask_text
+from nbdist.common.units import size
 from nbdist.protocol.verdict import Verdict
-from nbdist.protocol.wording import size
 from nbdist.state import RunState
-from nbdist.views import situations
+from nbdist.views import rank_summaries
 from nbdist.views.gauges import Gauge, Gauges, gauges, memory_table
 from nbdist.views.grid import Row, grid, short_name
 from nbdist.views.markup import Content, Html, asset, joined, prose, spaced, tag
 from nbdist.views.outputs import Excerpt
 from nbdist.views.phrases import SYMBOLS, TONES, Tone, progress, subtitle, verdict_labels
-from nbdist.views.situations import Situation
+from nbdist.views.rank_summaries import Situation
 
 
 def styled(*content: Content, board: bool = False) -> Html:
@@ -51,15 +51,17 @@ def sections(state: RunState) -> dict[str, Html]:
     verdicts = list(state.warnings)
     if state.verdict:
         verdicts.insert(0, state.verdict)
-    stages = [situation for situation in situations.standing(state) if situation.facts]
+    stages = [situation for situation in rank_summaries.standing(state) if situation.facts]
     return {
         "heading": _heading(state),
         "notices": _notices(state),
         "grid": _grid(state),
-        "waits": situations_html(situations.waits(state)),
+        "waits": situations_html(rank_summaries.waits(state)),
         "gauges": _gauges(gauges(state)),
         "verdict": joined(map(verdict_html, verdicts)),
-        "details": situations_html(situations.failures(state) + stages, folded=bool(state.verdict)),
+        "details": situations_html(
+            rank_summaries.failures(state) + stages, folded=bool(state.verdict)
+        ),
         "memory": table(memory_table(state)),
     }
 

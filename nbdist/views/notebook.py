@@ -12,12 +12,12 @@ from nbdist.protocol.verdict import Verdict
 from nbdist.state import RunState
 from nbdist.views import html
 from nbdist.views.markup import Html
-from nbdist.views.situations import situations
+from nbdist.views.rank_summaries import situations
 from nbdist.views.text import status_text, step_text, verdict_text
 
 if TYPE_CHECKING:
     from nbdist.cluster import ClusterCore
-    from nbdist.views.dashboard import Dashboard
+    from nbdist.views.dashboard.display import Dashboard
 
 
 class Printed:
@@ -39,7 +39,7 @@ def preload_dashboard() -> None:
     """Import ipywidgets on the side, so that the first launch does not wait for it."""
 
     def load() -> None:
-        for module in ("dashboard", "widget"):
+        for module in ("dashboard.display", "widget"):
             with suppress(ImportError):
                 importlib.import_module(f"nbdist.views.{module}")
 
@@ -54,7 +54,7 @@ def show_dashboard(cluster: "ClusterCore") -> "Dashboard | Printed":
             text = status_text(cluster.state)
         print(text)
         return Printed()
-    from nbdist.views.dashboard import Dashboard
+    from nbdist.views.dashboard.display import Dashboard
 
     dashboard = Dashboard.of(cluster)
     dashboard.show()

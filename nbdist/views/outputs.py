@@ -3,8 +3,9 @@
 from dataclasses import dataclass
 from functools import lru_cache
 
-from nbdist.protocol.masking import mask_text
-from nbdist.protocol.wording import clip, counted, fold
+from nbdist.common.grouping import fold
+from nbdist.common.masking import mask_text
+from nbdist.common.wording import clip, counted
 from nbdist.state import RankState, RunState
 from nbdist.views.phrases import UNFOLDED_RANKS, brief_ranks, culprits
 

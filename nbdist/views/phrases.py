@@ -3,9 +3,10 @@
 from collections.abc import Callable, Collection, Iterable
 from typing import Literal
 
+from nbdist.common.units import duration
+from nbdist.common.wording import at, counted, name_ranks, ranks_that
 from nbdist.protocol.records import Collective, Frame
 from nbdist.protocol.verdict import Verdict
-from nbdist.protocol.wording import at, counted, duration, name_ranks, ranks_that
 from nbdist.state import RankState, RunState, Wait
 from nbdist.views.tracebacks import exit_text
 

@@ -7,9 +7,9 @@ still are drawn short, and so is start-up. The axis is labelled with real times.
 from dataclasses import dataclass
 from itertools import pairwise
 
-from nbdist.protocol.wording import duration, size
+from nbdist.common.units import duration, size
 from nbdist.state import RunState
-from nbdist.state.timeline import Mark, Point, Timeline
+from nbdist.state.memory_history import Mark, Point, Timeline
 from nbdist.views.grid import short_name
 from nbdist.views.phrases import UNFOLDED_RANKS, culprits
 

@@ -12,16 +12,16 @@ from importlib import metadata
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from nbdist.common.masking import MASK, mask_environment, mask_text, mask_user
 from nbdist.errors import NbdistError
-from nbdist.protocol.masking import MASK, mask_environment, mask_text, mask_user
 from nbdist.protocol.verdict import Verdict
 from nbdist.state import RunState
 from nbdist.views import html, text
 from nbdist.views.gauges import gauges, memory_table
 from nbdist.views.markup import Content, Html, asset, tag
 from nbdist.views.outputs import excerpts
-from nbdist.views.picture import plot_html
 from nbdist.views.plot import Plotter
+from nbdist.views.plot_image import plot_html
 from nbdist.views.stacks import stacks_text
 
 if TYPE_CHECKING:

@@ -3,8 +3,8 @@
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 
+from nbdist.common.wording import name_ranks
 from nbdist.protocol.records import Frame, Stack
-from nbdist.protocol.wording import name_ranks
 
 Frames = Mapping[int, tuple[Frame, ...]]
 

@@ -5,11 +5,11 @@ from collections import Counter
 from typing import TextIO
 
 from nbdist.cluster import ClusterCore
+from nbdist.common.units import duration, size
 from nbdist.protocol import events as ev
 from nbdist.protocol.run_events import Entry, QueueChanged
-from nbdist.protocol.wording import duration, size
 from nbdist.views.phrases import wait_text
-from nbdist.views.situations import gathering
+from nbdist.views.rank_summaries import gathering
 
 MAX_UNFINISHED = 2**16
 FIRST_REMINDER = 10.0  # seconds of waiting; each later reminder comes after twice as long

@@ -3,15 +3,15 @@
 from collections.abc import Iterable, Iterator, Sequence
 from textwrap import indent
 
-from nbdist.protocol.masking import mask_text
+from nbdist.common.masking import mask_text
+from nbdist.common.units import size
 from nbdist.protocol.verdict import Verdict
-from nbdist.protocol.wording import size
 from nbdist.state import RunState
 from nbdist.views.gauges import Gauge, Gauges, gauges
 from nbdist.views.grid import grid, short_name
 from nbdist.views.outputs import excerpts
 from nbdist.views.phrases import SYMBOLS, TONES, progress, subtitle, verdict_labels
-from nbdist.views.situations import Situation, situations
+from nbdist.views.rank_summaries import Situation, situations
 
 _BAR_WIDTH = 10
 

@@ -4,8 +4,8 @@ import re
 from collections.abc import Iterator, Sequence
 from itertools import groupby
 
+from nbdist.common.wording import counted, signal_name
 from nbdist.protocol.records import Error, Frame
-from nbdist.protocol.wording import counted, signal_name
 
 _PACKAGE = re.compile(r"(?:site|dist)-packages/([^/.]+)")
 

@@ -132,7 +132,7 @@ def test_values_stay_text_in_html(cluster):
 
 
 def test_the_magic_leaves_braces_alone(cluster, capsys, monkeypatch):
-    monkeypatch.setattr("nbdist.api._current", cluster)
+    monkeypatch.setattr("nbdist.api.runs._current", cluster)
     shell = InteractiveShell(user_ns={"rank": 7})
     register(shell)
     shell.run_line_magic("dist_compare", "{rank}")

@@ -14,13 +14,13 @@ from IPython.core.interactiveshell import InteractiveShell
 
 import nbdist
 from nbdist import NbdistError
+from nbdist.bisection.parameter import Range
+from nbdist.cli.options import HelpShown, launch_options, parse
 from nbdist.diagnose.causes import CAUSES
-from nbdist.diagnose.memory import use_gpus
+from nbdist.diagnose.shared.memory import use_gpus
 from nbdist.launching import LaunchOptions, resolve, split_line
-from nbdist.launching.words import ASSIGNMENT
+from nbdist.launching.shell_words import ASSIGNMENT
 from nbdist.magics.base import PARSERS
-from nbdist.memory.knob import Range
-from nbdist.options import HelpShown, launch_options, parse
 from nbdist.protocol.stages import STAGES
 
 PACKAGE = Path(nbdist.__file__).parent

@@ -7,12 +7,12 @@ import pytest
 from IPython.core.interactiveshell import InteractiveShell
 
 import nbdist
-from nbdist.cluster import collectives_check
-from nbdist.cluster.collectives_check import check_collectives
+from nbdist.api.cluster import core_of
 from nbdist.diagnose.doctor import quick_findings
-from nbdist.handles import core_of
 from nbdist.launching import LaunchOptions
 from nbdist.launching.resolution import draft
+from nbdist.operations import collectives_check
+from nbdist.operations.collectives_check import check_collectives
 from nbdist.protocol.verdict import Verdict
 from tests.standins.nvml import GIB, UNKNOWN, FakeGpu
 from tests.support import run_command

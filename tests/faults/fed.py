@@ -2,7 +2,7 @@
 
 import msgspec
 
-from nbdist.diagnose.doctor.hindsight import with_warnings
+from nbdist.diagnose.doctor.preflight_evidence import with_warnings
 from nbdist.diagnose.live import Judge
 from nbdist.protocol import events as ev
 from nbdist.protocol.evidence import CudaFacts, ErrorNote, error_key

@@ -109,7 +109,7 @@ def test_a_rank_that_aborts_after_a_device_side_assert_gets_the_same_advice(clus
 @pytest.mark.gpu(count=2)
 def test_our_own_readings_never_make_it_abort(cluster_on, tmp_path):
     reads = """
-        from nbdist.rank.silent.readings import Readings
+        from nbdist.rank.silent.async_reader import Readings
         kept = Readings()
         kept.take([torch.ones((), device=device)], print)
     """

@@ -6,9 +6,9 @@ from pathlib import Path
 
 import pytest
 
+from nbdist.common.log import log_bug
 from nbdist.diagnose.live import judge
 from nbdist.diagnose.live.failures import rules
-from nbdist.log import log_bug
 from nbdist.protocol.events import Joined, Unwinding
 from nbdist.protocol.nodes import Surveyed
 from nbdist.state import RankState, RunState

@@ -14,7 +14,7 @@ from nbdist.launching import LaunchOptions, plan_ranks, resolve, shared_environm
 from nbdist.launching.command import read_command
 from nbdist.launching.launchers.accelerate import ACCELERATE
 from nbdist.launching.launchers.torchrun import TORCHRUN
-from nbdist.launching.request import Request
+from nbdist.launching.parsed_command import Request
 from nbdist.protocol.program import Program
 
 needs_trl = pytest.mark.skipif(not find_spec("trl"), reason="needs trl")

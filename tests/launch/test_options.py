@@ -1,10 +1,10 @@
 import pytest
 
+from nbdist.cli.options import HelpShown, Parser, add_launch_options, launch_options, parse
 from nbdist.errors import NbdistError
 from nbdist.launching import LaunchOptions, resolve
 from nbdist.launching.resolution import with_options
 from nbdist.magics.cells import parse_ranks
-from nbdist.options import HelpShown, Parser, add_launch_options, launch_options, parse
 
 
 def parser(*positionals):

@@ -12,7 +12,7 @@ import pytest
 from nbdist.launching import LaunchOptions, plan_ranks, resolve, shared_environment, split_line
 from nbdist.launching.command import read_command
 from nbdist.launching.launchers.torchrun import TORCHRUN
-from nbdist.launching.request import Request
+from nbdist.launching.parsed_command import Request
 
 DUMP = """
 import json, os, sys

@@ -2,6 +2,7 @@
 
 import pytest
 
+from nbdist.cli.options import Parser, add_launch_options, launch_options, parse
 from nbdist.launching import (
     LaunchOptions,
     LaunchRefused,
@@ -10,9 +11,8 @@ from nbdist.launching import (
     shared_environment,
     split_line,
 )
-from nbdist.launching.machines import settled
+from nbdist.launching.multinode import settled
 from nbdist.launching.resolution import with_options
-from nbdist.options import Parser, add_launch_options, launch_options, parse
 from tests.standins.nvml import FakeGpu
 
 

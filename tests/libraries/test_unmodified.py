@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 import nbdist
-from nbdist.handles import core_of
+from nbdist.api.cluster import core_of
 from tests.support import TORCHRUN, launch, relaunch
 
 SCRIPTS = Path(__file__).parent / "scripts"

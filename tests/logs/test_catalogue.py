@@ -3,8 +3,8 @@ from pathlib import Path
 import pytest
 
 from nbdist.diagnose.causes import CAUSES, is_echo, recognise
-from nbdist.diagnose.causes.echoes import ECHOES
 from nbdist.diagnose.causes.page import page
+from nbdist.diagnose.causes.victim_errors import ECHOES
 from nbdist.protocol.stages import STAGES
 
 

@@ -9,8 +9,8 @@ import tarfile
 import pytest
 
 from nbdist import NbdistError, explain
-from nbdist.diagnose.logs import reading
-from nbdist.diagnose.logs.sieve import sift
+from nbdist.diagnose.logs.text import reading
+from nbdist.diagnose.logs.text.excerpt import sift
 from tests.logs.samples import out_of_memory, summary, traceback, watchdog
 
 FAILURE = traceback("KeyError: 'label'", rank=1)

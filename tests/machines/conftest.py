@@ -1,7 +1,7 @@
 import pytest
 
+from nbdist.machine.address_file import ADDRESS_VARIABLE
 from nbdist.machine.keys import KEY_VARIABLE
-from nbdist.machine.waiting import ADDRESS_VARIABLE
 from tests.machines.hosts import Network
 
 

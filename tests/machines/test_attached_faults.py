@@ -12,7 +12,7 @@ import psutil
 import pytest
 
 import nbdist
-from nbdist.handles import core_of
+from nbdist.api.cluster import core_of
 from tests.machines.drills import PATIENCE, until
 from tests.support import BIN, CHOOSE_DEVICE, marked_line, need_gpus, write_script
 

@@ -11,7 +11,7 @@ import pytest
 import zmq
 
 import nbdist
-from nbdist.handles import core_of
+from nbdist.api.cluster import core_of
 from nbdist.launching import LaunchOptions, resolve
 from nbdist.machine.addresses import parse_endpoint
 from nbdist.machine.keys import KEY_VARIABLE, load_keys
@@ -19,7 +19,7 @@ from nbdist.protocol import framing, wire
 from nbdist.protocol.events import Resumed
 from nbdist.protocol.nodes import Hello
 from nbdist.protocol.version import __version__
-from nbdist.views.controls import Controls
+from nbdist.views.dashboard.controls import Controls
 from tests.machines.drills import PATIENCE, eventually, until
 from tests.support import BIN, launch, run_command, write_script
 

@@ -6,7 +6,7 @@ import sys
 import tempfile
 
 import nbdist
-from nbdist.handles import core_of
+from nbdist.api.cluster import core_of
 from nbdist.views.text import status_text
 from tests.machines.drills import PATIENCE, until
 from tests.machines.hosts import unavailable

@@ -5,7 +5,7 @@ import re
 import pytest
 
 import nbdist
-from nbdist.handles import core_of
+from nbdist.api.cluster import core_of
 from nbdist.launching.engines.slurm import explain_ending
 from nbdist.views.text import status_text
 from tests.machines import drills

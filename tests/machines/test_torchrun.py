@@ -6,7 +6,7 @@ import shutil
 import pytest
 
 import nbdist
-from nbdist.handles import core_of
+from nbdist.api.cluster import core_of
 from nbdist.views.text import status_text
 from tests.machines import drills
 from tests.machines.drills import eventually, until

@@ -7,10 +7,10 @@ from pathlib import Path
 import pytest
 import yaml
 
+from nbdist.bisection.parameter import Knob, Range
 from nbdist.errors import NbdistError
 from nbdist.launching import LaunchSpec
-from nbdist.launching.rehearsal import rehearse
-from nbdist.memory.knob import Knob, Range
+from nbdist.launching.sandbox import rehearse
 from nbdist.protocol.program import Program
 
 

@@ -8,10 +8,11 @@ from pathlib import Path
 import pytest
 
 import nbdist
-from nbdist import NbdistError, searches
+from nbdist import NbdistError
+from nbdist.api import searches
+from nbdist.bisection.safety import beside_others, neighbours
 from nbdist.cluster import ClusterCore
 from nbdist.launching import LaunchOptions, resolve
-from nbdist.memory.room import beside_others, neighbours
 from tests.standins.nvml import GIB, FakeGpu
 from tests.support import launch, rerun, run_command
 

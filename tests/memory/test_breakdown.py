@@ -2,10 +2,10 @@ import pickle
 
 import pytest
 
-from nbdist.cluster.memory import save_snapshots
 from nbdist.errors import NbdistError
-from nbdist.views.memory import groups_of, memory_html, memory_text
-from nbdist.views.memory_figures import memory_figures
+from nbdist.operations.memory import save_snapshots
+from nbdist.views.memory.breakdown import groups_of, memory_html, memory_text
+from nbdist.views.memory.figures import memory_figures
 from tests.memory.trained import LAYER_BYTES, LAYERS, WIDTH
 from tests.support import marked_line
 

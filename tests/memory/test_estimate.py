@@ -9,8 +9,8 @@ import pytest
 
 import nbdist
 from nbdist import NbdistError
-from nbdist.memory.workload import Estimate, Peak, Workload
-from nbdist.views.estimate import estimate_html, estimate_text
+from nbdist.estimation.workload import Estimate, Peak, Workload
+from nbdist.views.memory.estimate import estimate_html, estimate_text
 from tests.support import run_command
 
 GIB = 2**30
@@ -21,8 +21,8 @@ import json, sys
 from pathlib import Path
 from benchmarks.estimates import CONFIGS, real_peak, write
 from nbdist import NbdistError
-from nbdist.memory.simulation.step import simulate
-from nbdist.memory.workload import Workload
+from nbdist.estimation.simulation.step import simulate
+from nbdist.estimation.workload import Workload
 
 models = {name: write(CONFIGS[name], Path(sys.argv[1], name)) for name in ("llama", "gpt2")}
 

@@ -5,7 +5,7 @@ from msgspec.structs import replace
 
 from nbdist import explain
 from nbdist.diagnose.live.failures import failure_verdict
-from nbdist.diagnose.memory import beside_tensors
+from nbdist.diagnose.shared.memory import beside_tensors
 from nbdist.protocol import events as ev
 from nbdist.protocol.evidence import error_key
 from nbdist.protocol.memory import Allocator, Breakdown, RanOut

@@ -5,8 +5,9 @@ from pathlib import Path
 import pytest
 
 import nbdist
-from nbdist import NbdistError, api
-from nbdist.memory.room import EQUAL_SHARES
+from nbdist import NbdistError
+from nbdist.api import runs
+from nbdist.bisection.safety import EQUAL_SHARES
 from nbdist.views.gauges import gauges
 from tests.support import launch, rerun
 
@@ -26,7 +27,7 @@ def warm():
 
 @pytest.fixture
 def ranks(warm, monkeypatch):
-    monkeypatch.setattr(api, "_current", warm)
+    monkeypatch.setattr(runs, "_current", warm)
     return warm
 
 

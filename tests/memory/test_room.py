@@ -1,6 +1,6 @@
+from nbdist.bisection.safety import capped
 from nbdist.launching import LaunchOptions, resolve
 from nbdist.machine import host
-from nbdist.memory.room import capped
 
 
 def test_ranks_without_a_limit_share_half_of_what_the_cgroup_has_free(monkeypatch):

@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from nbdist.memory.search import GUIDED_TRIALS, Trial, bracket, next_value, with_headroom
+from nbdist.bisection.strategy import GUIDED_TRIALS, Trial, bracket, next_value, with_headroom
 from nbdist.protocol.trials import Usage
 from nbdist.rank.trials.allocations import live_bytes
 

@@ -8,9 +8,10 @@ from pathlib import Path
 import pytest
 
 import nbdist
-from nbdist import NbdistError, api
+from nbdist import NbdistError
+from nbdist.api import runs
 from nbdist.views.gauges import gauges
-from nbdist.views.situations import failures
+from nbdist.views.rank_summaries import failures
 from tests.memory.figures import adds_up
 from tests.support import launch, rerun
 
@@ -53,7 +54,7 @@ def warm():
 @pytest.fixture
 def ranks(warm, monkeypatch):
     """The current launch."""
-    monkeypatch.setattr(api, "_current", warm)
+    monkeypatch.setattr(runs, "_current", warm)
     yield warm
     warm.release()
 
@@ -132,7 +133,7 @@ def test_a_launch_is_searched_within_what_is_free_also_after_a_trial_is_opened(r
         search.try_value(1)
     assert search.status == "done"
 
-    api._current = None  # or opening a trial would stop the module's ranks for good
+    runs._current = None  # or opening a trial would stop the module's ranks for good
     ranks.release()
     with search.open() as opened:
         assert opened.why().cause == "device-oom"

@@ -3,7 +3,7 @@
 import pytest
 
 import nbdist
-from nbdist.rank.signatures import OPERATORS
+from nbdist.rank.introspect.signatures import OPERATORS
 from tests.nccl.support import AS_IT_IS, ON_BOTH_BACKENDS, outcome_of, switch
 
 pytestmark = ON_BOTH_BACKENDS

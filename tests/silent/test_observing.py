@@ -8,7 +8,7 @@ import sys
 import pytest
 import torch
 
-from nbdist.rank.silent import readings
+from nbdist.rank.silent import async_reader
 from tests.silent.scripts import BARE, script, verdict_on
 from tests.support import write_script
 
@@ -72,7 +72,7 @@ class Arrival:
 
 
 def test_readings_from_a_gpu_come_later_and_in_order(monkeypatch):
-    arrival, seen, queue = Arrival(), [], readings.Readings()
+    arrival, seen, queue = Arrival(), [], async_reader.Readings()
     monkeypatch.setattr(readings, "send_home", lambda scalars: (torch.ones(len(scalars)), arrival))
     queue.take([torch.empty((), device="meta"), None], seen.append)
     queue.take([], seen.append)

@@ -5,10 +5,10 @@ import json
 import pytest
 from IPython.core.interactiveshell import InteractiveShell
 
-from nbdist.cluster.reruns import has_room, with_baseline, with_nan_trace
 from nbdist.diagnose.live.baseline import differing_facts
 from nbdist.errors import NbdistError
 from nbdist.magics import register
+from nbdist.operations.reruns import has_room, with_baseline, with_nan_trace
 from nbdist.protocol.events import Sampled, StageEnded
 from nbdist.protocol.records import Gpu, RankMemory
 from nbdist.state import RankState, RunState
@@ -28,7 +28,7 @@ def test_baseline_shows_the_first_fact_that_differs(cluster, tmp_path, capsys, m
         end=f"open({str(late)!r}, 'w')",
     )
     verdict_on(cluster, tmp_path, source)
-    monkeypatch.setattr("nbdist.api._current", cluster)
+    monkeypatch.setattr("nbdist.api.runs._current", cluster)
     shell = InteractiveShell()
     register(shell)
     shell.run_line_magic("dist_why", "--baseline --json")

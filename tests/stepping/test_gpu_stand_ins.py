@@ -7,10 +7,10 @@ from types import SimpleNamespace
 from unittest.mock import Mock
 
 from nbdist.protocol.records import Group
-from nbdist.rank.device import Device
-from nbdist.rank.gate import Gate
-from nbdist.rank.groups import Membership
-from nbdist.rank.recovery import Recovery
+from nbdist.rank.core.groups import Membership
+from nbdist.rank.core.pausing import Gate
+from nbdist.rank.introspect.device import Device
+from nbdist.rank.stepping.recovery import Recovery
 
 
 class NcclGroup:

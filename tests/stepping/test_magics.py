@@ -74,7 +74,9 @@ def test_an_interrupt_pauses_training_and_a_launch_does_not_end_it_unasked(kerne
     assert "20 = 20" in kernel.check("%dist_debug 1", typed=["print('20 =', min(step, 20))", "q"])
 
     kernel.check("%dist_continue --background")
-    kernel.check("import nbdist; nbdist.api.launched().wait_for(lambda s: s.status == 'running')")
+    kernel.check(
+        "import nbdist; nbdist.api.runs.launched().wait_for(lambda s: s.status == 'running')"
+    )
     assert "add --replace" in kernel.run("%dist_launch loop.py").error
     kernel.check("%dist_interrupt")
     launched = kernel.check("%%dist_launch -n 1 --device cpu\nraise KeyError('{from a cell}')")

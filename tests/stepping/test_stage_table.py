@@ -5,7 +5,7 @@ from pathlib import Path
 
 import nbdist
 from nbdist.protocol.stages import STAGES
-from nbdist.rank.facts import READERS
+from nbdist.rank.core.stage_facts import READERS
 
 NAMES_A_STAGE = re.compile(
     r"""(?:stages\.(?:running|begin|abandon|is_open)\(|\bstage(?:=| == | != ))"(\w+)"|"""

@@ -12,8 +12,8 @@ from nbclient import NotebookClient
 from nbdist.protocol.events import Finished
 from nbdist.protocol.run_events import Abilities, Entry, RunStarted, Stopped
 from nbdist.state import replay
-from nbdist.views.controls import Controls
-from nbdist.views.dashboard import Dashboard
+from nbdist.views.dashboard.controls import Controls
+from nbdist.views.dashboard.display import Dashboard
 from tests.support import launch, write_script
 
 SCRIPT = """

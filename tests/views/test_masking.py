@@ -5,8 +5,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from nbdist.protocol.masking import mask_environment, mask_text, mask_user
-from nbdist.rank.probes.meeting import listener_on
+from nbdist.common.masking import mask_environment, mask_text, mask_user
+from nbdist.rank.probes.rendezvous import listener_on
 
 SECRET = "s3cr3tValue99x"
 

@@ -8,9 +8,9 @@ from collections.abc import Iterable, Iterator
 from typing import NamedTuple, get_args
 
 from nbdist.diagnose.causes import disagreement, launch, machine, memory, model, other, silent
-from nbdist.diagnose.causes.echoes import ECHOES, NOT_ECHOES
 from nbdist.diagnose.causes.entry import Cause, Sign, Strength
 from nbdist.diagnose.causes.phrase import occurrences, says, squash, unsquashed_index
+from nbdist.diagnose.causes.victim_errors import ECHOES, NOT_ECHOES
 from nbdist.protocol.verdict import Confidence
 
 __all__ = ["CAUSES", "Cause", "Recognition", "is_echo", "recognise"]

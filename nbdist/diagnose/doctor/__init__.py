@@ -2,8 +2,8 @@
 
 import msgspec
 
-from nbdist.diagnose.doctor.hindsight import with_warnings
 from nbdist.diagnose.doctor.judge import conclude, findings
+from nbdist.diagnose.doctor.preflight_evidence import with_warnings
 from nbdist.diagnose.doctor.readings import full_readings, launch_environment, quick_readings
 from nbdist.launching import LaunchSpec
 from nbdist.launching.devices import survey

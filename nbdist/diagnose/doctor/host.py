@@ -2,12 +2,12 @@
 
 from collections.abc import Iterator
 
+from nbdist.common.masking import mask_text
+from nbdist.common.units import size
 from nbdist.diagnose.causes import CAUSES
 from nbdist.diagnose.doctor.readings import Readings
 from nbdist.machine.host import Room
-from nbdist.protocol.masking import mask_text
 from nbdist.protocol.verdict import Verdict
-from nbdist.protocol.wording import size
 
 _MIB = 2**20
 # The least that a rank needs before it has loaded anything, not what a real run needs.

@@ -4,10 +4,10 @@ from collections.abc import Iterable, Iterator
 
 import msgspec
 
+from nbdist.common.wording import counted
 from nbdist.diagnose.doctor import driver, host, occupancy, software
 from nbdist.diagnose.doctor.readings import Readings
 from nbdist.protocol.verdict import Verdict
-from nbdist.protocol.wording import counted
 
 _CHECKS = (
     driver.lost_gpus,

@@ -2,14 +2,15 @@
 
 from collections.abc import Iterator
 
+from nbdist.common.masking import mask_text
+from nbdist.common.units import size
+from nbdist.common.wording import counted, sentence
 from nbdist.diagnose.doctor.driver import gpus_in_use
 from nbdist.diagnose.doctor.readings import Readings
-from nbdist.diagnose.memory import name_holders, use_gpus, ways_to_free
+from nbdist.diagnose.shared.memory import name_holders, use_gpus, ways_to_free
 from nbdist.protocol.devices import NEW_PROCESS_BYTES
-from nbdist.protocol.masking import mask_text
 from nbdist.protocol.records import Gpu, GpuProcess
 from nbdist.protocol.verdict import Verdict
-from nbdist.protocol.wording import counted, sentence, size
 
 _BUSY_SHARE = 0.1
 _BUSY_SHARE_WITHOUT_HOLDER = 0.25  # a desktop takes memory, and is no compute process

@@ -1,7 +1,8 @@
 """What freeing the ranks has done to their tensors."""
 
+from nbdist.common.grouping import fold
+from nbdist.common.wording import at, name_ranks
 from nbdist.protocol.events import CallAborted, WeightsRestored
-from nbdist.protocol.wording import at, fold, name_ranks
 from nbdist.state import RankState, RunState
 
 

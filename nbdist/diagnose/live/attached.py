@@ -5,6 +5,9 @@ import re
 
 from msgspec.structs import replace
 
+from nbdist.common.grouping import fold
+from nbdist.common.units import duration
+from nbdist.common.wording import at, name_ranks, rank_list, ranks_that, sentence
 from nbdist.diagnose.causes import is_echo
 from nbdist.diagnose.live.findings import describe_call, finding
 from nbdist.diagnose.live.hangs import describe_wait, whereabouts
@@ -13,7 +16,6 @@ from nbdist.diagnose.live.waits import left_unmatched
 from nbdist.diagnose.live.watchdog import aborted_while_waiting
 from nbdist.protocol.nodes import Caller, Vanished
 from nbdist.protocol.verdict import Verdict
-from nbdist.protocol.wording import at, duration, fold, name_ranks, rank_list, ranks_that, sentence
 from nbdist.state import Muster, RunState
 
 MOST_CALLERS = 8

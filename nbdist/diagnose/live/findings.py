@@ -2,10 +2,10 @@
 
 from collections.abc import Sequence
 
+from nbdist.common.wording import at, sentence
 from nbdist.diagnose.causes import CAUSES
 from nbdist.protocol.records import MEETINGS, Collective, Frame
 from nbdist.protocol.verdict import Confidence, Location, Outcome, Verdict
-from nbdist.protocol.wording import at, sentence
 from nbdist.state import RunState
 
 

@@ -2,6 +2,9 @@
 
 from collections.abc import Iterable
 
+from nbdist.common.grouping import fold
+from nbdist.common.units import duration
+from nbdist.common.wording import at, counted, name_ranks, ranks_that
 from nbdist.diagnose.live.findings import describe_call, finding
 from nbdist.diagnose.live.mismatches import (
     cannot_complete,
@@ -12,7 +15,6 @@ from nbdist.diagnose.live.mismatches import (
 )
 from nbdist.protocol.records import MEETINGS
 from nbdist.protocol.verdict import Outcome, Verdict
-from nbdist.protocol.wording import at, counted, duration, fold, name_ranks, ranks_that
 from nbdist.state import RankState, RunState, Wait
 
 

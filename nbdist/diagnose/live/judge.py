@@ -5,6 +5,8 @@ from dataclasses import replace
 
 import msgspec
 
+from nbdist.common.units import duration
+from nbdist.common.wording import name_ranks
 from nbdist.diagnose.doctor import with_warnings
 from nbdist.diagnose.live.aborts import abort_warnings, script_was_aborted
 from nbdist.diagnose.live.attached import attached_verdict, with_callers
@@ -23,7 +25,6 @@ from nbdist.diagnose.live.silent import SilentFaults
 from nbdist.diagnose.live.standstills import standstill_verdict
 from nbdist.diagnose.live.waits import CERTAIN_AFTER, find_waits, left_unmatched
 from nbdist.protocol.verdict import Outcome, Verdict
-from nbdist.protocol.wording import duration, name_ranks
 from nbdist.state import RunState, Wait
 
 _REPORT_IT = "This is a bug in nbdist and not in your script; please report it."

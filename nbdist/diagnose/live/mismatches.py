@@ -4,12 +4,13 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 from itertools import pairwise, takewhile
 from math import prod
 
+from nbdist.common.grouping import fold
+from nbdist.common.wording import ranks_that
 from nbdist.diagnose.live.findings import describe_call, finding
 from nbdist.protocol.records import Collective
 from nbdist.protocol.verdict import Outcome, Verdict
-from nbdist.protocol.wording import fold, ranks_that
 from nbdist.state import RankState, RunState
-from nbdist.state.ledger import Pairing
+from nbdist.state.matcher import Pairing
 
 Side = tuple[Sequence[int], Collective]  # some ranks, and the call that they make
 

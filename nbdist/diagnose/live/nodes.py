@@ -3,6 +3,9 @@
 import re
 from collections.abc import Iterable, Iterator
 
+from nbdist.common.grouping import fold
+from nbdist.common.units import duration
+from nbdist.common.wording import name_ranks, rank_list, sentence
 from nbdist.diagnose.causes import is_echo
 from nbdist.diagnose.live.failures.environment import MUST_AGREE
 from nbdist.diagnose.live.findings import finding
@@ -12,7 +15,6 @@ from nbdist.diagnose.shared.minority import minority
 from nbdist.protocol.nodes import SCRIPT, Surveyed, Unreachable
 from nbdist.protocol.run_events import NodeEnded
 from nbdist.protocol.verdict import Verdict
-from nbdist.protocol.wording import duration, fold, name_ranks, rank_list, sentence
 from nbdist.state import Muster, RunState
 
 HEARD = 3.0  # seconds; a node that has been silent for longer is about to count as lost

@@ -1,10 +1,12 @@
 """Verdicts on calls that every member has joined, and that still do not end."""
 
+from nbdist.common.grouping import fold
+from nbdist.common.units import duration
+from nbdist.common.wording import name_ranks, ranks_that
 from nbdist.diagnose.live.findings import describe_call, finding
 from nbdist.diagnose.live.hangs import whereabouts
 from nbdist.diagnose.live.waits import CERTAIN_AFTER
 from nbdist.protocol.verdict import Verdict
-from nbdist.protocol.wording import duration, fold, name_ranks, ranks_that
 from nbdist.state import RankState, RunState
 
 

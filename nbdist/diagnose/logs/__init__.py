@@ -14,14 +14,14 @@ from typing import IO
 
 import msgspec
 
-from nbdist.diagnose.logs.evidence import Evidence
-from nbdist.diagnose.logs.finding import UNKNOWN
-from nbdist.diagnose.logs.judging import judge
-from nbdist.diagnose.logs.layout import Line, clean_lines
-from nbdist.diagnose.logs.reading import read_file, read_stream
-from nbdist.diagnose.logs.runs import split_runs
-from nbdist.diagnose.logs.sieve import sift
-from nbdist.diagnose.logs.telling import healthy, tell
+from nbdist.diagnose.logs.parse.parsed_run import Evidence
+from nbdist.diagnose.logs.rules.choose import judge
+from nbdist.diagnose.logs.rules.finding import UNKNOWN
+from nbdist.diagnose.logs.rules.verdict import healthy, tell
+from nbdist.diagnose.logs.text.excerpt import sift
+from nbdist.diagnose.logs.text.lines import Line, clean_lines
+from nbdist.diagnose.logs.text.reading import read_file, read_stream
+from nbdist.diagnose.logs.text.runs import split_runs
 from nbdist.errors import NbdistError
 from nbdist.protocol.verdict import Verdict
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Hashable, Mapping
 from typing import TypeVar
 
-from nbdist.protocol.wording import fold
+from nbdist.common.grouping import fold
 
 Value = TypeVar("Value", bound=Hashable)
 

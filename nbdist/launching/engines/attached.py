@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from nbdist.launching.engines.base import Engine
 from nbdist.launching.engines.torchrun import key_prefix
-from nbdist.machine import waiting
+from nbdist.machine import address_file
 from nbdist.machine.addresses import Endpoint
 
 
@@ -14,7 +14,7 @@ class AttachedEngine(Engine):
         """A `public` one is also found by processes that are given no address."""
         self._address = address
         if public:
-            waiting.post(address)
+            address_file.post(address)
 
     def instructions(self, awaited: Sequence[int]) -> list[str]:
         return [
@@ -23,4 +23,4 @@ class AttachedEngine(Engine):
         ]
 
     def stop(self) -> None:
-        waiting.withdraw(self._address)
+        address_file.withdraw(self._address)

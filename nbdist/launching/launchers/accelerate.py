@@ -16,7 +16,7 @@ from nbdist.launching.launchers.accelerate_variables import (
     variables,
 )
 from nbdist.launching.launchers.torchrun import NO_RESTARTS, OWN_OUTPUT, OWN_WATCH, program_words
-from nbdist.launching.request import Request
+from nbdist.launching.parsed_command import Request
 from nbdist.launching.spec import Rendezvous
 
 _ONE_MACHINE = "it is for several machines"

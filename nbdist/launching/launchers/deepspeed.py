@@ -6,7 +6,7 @@ from nbdist.errors import NbdistError
 from nbdist.launching.config_file import read_small_file
 from nbdist.launching.flags import Flags, Grammar, port_number, whole_number
 from nbdist.launching.launchers.torchrun import NO_RESTARTS, OWN_OUTPUT, OWN_WATCH, program_words
-from nbdist.launching.request import Request
+from nbdist.launching.parsed_command import Request
 from nbdist.launching.spec import Rendezvous
 from nbdist.launching.validation import MOST_RANKS
 from nbdist.machine.inventory import take_inventory

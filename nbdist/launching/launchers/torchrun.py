@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from nbdist.errors import NbdistError
 from nbdist.launching.flags import Flags, Grammar, port_number, whole_number
-from nbdist.launching.request import Request
+from nbdist.launching.parsed_command import Request
 from nbdist.launching.spec import Rendezvous
 
 OWN_OUTPUT = "nbdist keeps each rank's output itself"

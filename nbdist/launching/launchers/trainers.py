@@ -13,7 +13,7 @@ from nbdist.launching.config_file import read_config
 from nbdist.launching.flags import flag_name, whole_number
 from nbdist.launching.launchers.accelerate import ACCELERATE, default_config, read_accelerate_launch
 from nbdist.launching.launchers.torchrun import TORCHRUN, read_torchrun
-from nbdist.launching.request import Request
+from nbdist.launching.parsed_command import Request
 from nbdist.launching.spec import Rendezvous
 from nbdist.machine.interpreter import inspect_interpreter
 

@@ -9,10 +9,10 @@ from typing import Any
 
 from nbdist.protocol import events as ev
 from nbdist.protocol.records import Collective, Error
-from nbdist.rank.device import is_sticky
-from nbdist.rank.frames import describe_error, describe_stack
-from nbdist.rank.observer import Observer
-from nbdist.rank.runtime import Runtime
+from nbdist.rank.core.observer import Observer
+from nbdist.rank.core.runtime import Runtime
+from nbdist.rank.introspect.device import is_sticky
+from nbdist.rank.introspect.frames import describe_error, describe_stack
 
 
 class Endings(Observer):

@@ -13,8 +13,8 @@ from typing import Any
 
 from nbdist.protocol.nodes import Seated
 from nbdist.protocol.records import Group
-from nbdist.rank.backends import C10D
-from nbdist.rank.groups import Groups, Membership, _default_timeout
+from nbdist.rank.core.groups import Groups, Membership, _default_timeout
+from nbdist.rank.introspect.backends import C10D
 
 _TOKEN = "nbdist/group"
 

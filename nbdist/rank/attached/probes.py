@@ -6,10 +6,10 @@ from typing import Any
 
 from nbdist.protocol.nodes import Caller
 from nbdist.protocol.records import Collective
-from nbdist.rank.device import started_cuda
-from nbdist.rank.groups import C10D
-from nbdist.rank.observer import Observer
-from nbdist.rank.probes.inquest import Inquest
+from nbdist.rank.core.groups import C10D
+from nbdist.rank.core.observer import Observer
+from nbdist.rank.introspect.device import started_cuda
+from nbdist.rank.probes.failure import Inquest
 from nbdist.rank.probes.settings import SettingsProbe
 
 MOST_CALLERS = 16

@@ -12,25 +12,25 @@ from typing import Any
 from msgspec.structs import replace
 
 from nbdist.errors import NbdistError
-from nbdist.machine.waiting import waiting_notebook
+from nbdist.machine.address_file import waiting_notebook
 from nbdist.protocol import events as ev
 from nbdist.protocol.commands import Assignment
 from nbdist.protocol.nodes import Knocked
+from nbdist.rank.attached.connect import knock
 from nbdist.rank.attached.endings import Endings
 from nbdist.rank.attached.groups import AttachedGroups, arguments_of, place_asked_for
-from nbdist.rank.attached.knocking import knock
 from nbdist.rank.attached.probes import Callers, Examination, GroupSettings
-from nbdist.rank.backends import C10D
-from nbdist.rank.compare import Comparing
-from nbdist.rank.device import started_cuda
-from nbdist.rank.dispatch import Dispatch
+from nbdist.rank.core.dispatch import Dispatch
+from nbdist.rank.core.nccl import NcclWaits
+from nbdist.rank.core.runtime import Runtime
+from nbdist.rank.core.status import Pulses
+from nbdist.rank.introspect.backends import C10D
+from nbdist.rank.introspect.device import started_cuda
 from nbdist.rank.memory import MemoryWatch
-from nbdist.rank.nccl import NcclWaits
 from nbdist.rank.probes.cuda import CudaProbe
-from nbdist.rank.pulses import Pulses
-from nbdist.rank.runtime import Runtime
-from nbdist.rank.setup_hooks import SetupHooks
-from nbdist.rank.training_hooks import TrainingHooks
+from nbdist.rank.stepping.compare import Comparing
+from nbdist.rank.stepping.setup_hooks import SetupHooks
+from nbdist.rank.stepping.training_hooks import TrainingHooks
 
 # Set in a process that has attached, whose helpers inherit its LOCAL_RANK without being ranks.
 _PARENT_ATTACHED = "NBDIST_ATTACHED"

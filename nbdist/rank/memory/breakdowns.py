@@ -5,9 +5,9 @@ from collections.abc import Mapping, Sequence
 from typing import Any, get_args
 
 from nbdist.protocol.memory import Breakdown, Holding, LargeTensor, Part
-from nbdist.protocol.sources import frame_at
-from nbdist.rank.memory.ledger import Block
-from nbdist.rank.tensors import short_dtype
+from nbdist.protocol.user_code import frame_at
+from nbdist.rank.introspect.tensors import short_dtype
+from nbdist.rank.memory.live_storages import Block
 
 LARGEST = 8
 SMALL_MODULE = 0.002  # of the total

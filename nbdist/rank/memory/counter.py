@@ -13,16 +13,16 @@ from torch.optim.optimizer import (
 )
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from nbdist.common.units import size
 from nbdist.protocol.memory import Part
-from nbdist.protocol.wording import size
-from nbdist.rank.memory.foresight import bytes_ahead
+from nbdist.rank.core.patching import wrap
+from nbdist.rank.core.runtime import Runtime
 from nbdist.rank.memory.gloo import Loans
 from nbdist.rank.memory.labels import Labeller
-from nbdist.rank.memory.ledger import Block, Ledger
+from nbdist.rank.memory.live_storages import Block, Ledger
 from nbdist.rank.memory.origins import Origin, origin_of
+from nbdist.rank.memory.output_size import bytes_ahead
 from nbdist.rank.memory.tensors import is_wrapper, plain_tensors, storage_of, tensors_in
-from nbdist.rank.patching import wrap
-from nbdist.rank.runtime import Runtime
 
 
 class Refusal(NamedTuple):

@@ -7,13 +7,13 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
+from nbdist.common.units import size
 from nbdist.protocol.events import Notice
 from nbdist.protocol.memory import Allocator
 from nbdist.protocol.trials import LEFT_TO_OTHERS
-from nbdist.protocol.wording import size
-from nbdist.rank.device import started_cuda
-from nbdist.rank.frames import raised_in
-from nbdist.rank.runtime import Runtime
+from nbdist.rank.core.runtime import Runtime
+from nbdist.rank.introspect.device import started_cuda
+from nbdist.rank.introspect.frames import raised_in
 
 FEATURE = "Limiting and tracking GPU memory"
 HISTORY = 100_000  # allocations that a snapshot remembers

@@ -7,9 +7,9 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from nbdist.protocol.memory import Growth
-from nbdist.protocol.sources import frame_at
-from nbdist.rank.memory.keepers import Piles, measure_piles
-from nbdist.rank.memory.ledger import Ledger, Site
+from nbdist.protocol.user_code import frame_at
+from nbdist.rank.memory.leaks import Piles, measure_piles
+from nbdist.rank.memory.live_storages import Ledger, Site
 
 NOTABLE = 16 * 2**10  # bytes a step; a list of losses is no leak
 RISES = 3

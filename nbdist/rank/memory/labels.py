@@ -7,9 +7,9 @@ from typing import Any
 import torch
 
 from nbdist.protocol.memory import Part
-from nbdist.rank.memory.ledger import Block, Ledger
+from nbdist.rank.memory.live_storages import Block, Ledger
 from nbdist.rank.memory.tensors import plain_tensors, storage_of
-from nbdist.rank.trials.training_state import Training
+from nbdist.rank.memory.training_state import Training
 
 Paths = dict[int | None, tuple[str, ...]]  # by the module's id
 

@@ -6,8 +6,8 @@ from types import FrameType
 from typing import NamedTuple
 
 from nbdist.protocol.memory import Part
-from nbdist.protocol.sources import is_plumbing, is_users
-from nbdist.rank.memory.ledger import Site
+from nbdist.protocol.user_code import is_plumbing, is_users
+from nbdist.rank.memory.live_storages import Site
 
 _PARTS: dict[str, Part] = {
     "/torch/nn/parallel/": "DDP and FSDP buffers",

@@ -13,9 +13,10 @@ from nbdist.protocol.events import Notice
 from nbdist.protocol.evidence import error_key
 from nbdist.protocol.memory import Breakdown, RankReport, RanOut
 from nbdist.protocol.records import Collective, RankMemory
-from nbdist.rank.device import started_cuda
-from nbdist.rank.frames import describe_error
-from nbdist.rank.hooks import StageObjects, question
+from nbdist.rank.core.hooks import StageObjects, question
+from nbdist.rank.core.observer import Observer
+from nbdist.rank.introspect.device import started_cuda
+from nbdist.rank.introspect.frames import describe_error
 from nbdist.rank.memory.cuda import (
     Uptake,
     cublas_workspace,
@@ -25,11 +26,10 @@ from nbdist.rank.memory.cuda import (
     statistics,
 )
 from nbdist.rank.memory.growth import GrowthWatch, Reading
-from nbdist.rank.observer import Observer
 
 if TYPE_CHECKING:
-    from nbdist.rank.memory.census import Census
     from nbdist.rank.memory.counter import Counter
+    from nbdist.rank.memory.snapshot import Census
 
 FEATURE = "Counting tensor bytes"
 KEPT_STAGES = 24
@@ -113,7 +113,7 @@ class MemoryWatch(Observer):
             if cause.cause is None or "torch" not in sys.modules:
                 return
             cause = cause.cause
-        from nbdist.rank.trials.build import build_of
+        from nbdist.rank.memory.footprint import build_of
 
         census, position = self._census(), self.rank.stages.position(error)
         refusal = self._counter and self._counter.refusal
@@ -202,7 +202,7 @@ class MemoryWatch(Observer):
         return pickle.dumps(cuda.memory._snapshot())
 
     def _census(self) -> "Census":
-        from nbdist.rank.memory.census import Census
+        from nbdist.rank.memory.snapshot import Census
 
         return Census(self.rank.plan.device, self._counter, self._buckets, self._overhead())
 

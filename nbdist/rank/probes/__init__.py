@@ -3,8 +3,8 @@
 from nbdist.rank.probes.cuda import CudaProbe
 from nbdist.rank.probes.ddp import DdpProbe
 from nbdist.rank.probes.device_asserts import DeviceAsserts
-from nbdist.rank.probes.inquest import Inquest
-from nbdist.rank.probes.meeting import MeetingProbe
+from nbdist.rank.probes.failure import Inquest
+from nbdist.rank.probes.rendezvous import MeetingProbe
 from nbdist.rank.probes.settings import SettingsProbe
 from nbdist.rank.probes.workers import WorkerProbe
 

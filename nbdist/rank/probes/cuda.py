@@ -10,9 +10,9 @@ from typing import Any
 
 from nbdist.protocol.evidence import CudaFacts, ThreadDevice
 from nbdist.protocol.records import Collective, Frame, innermost_user_frame
-from nbdist.rank.device import started_cuda
-from nbdist.rank.frames import describe, user_frame
-from nbdist.rank.probes.scene import Probe, Scene
+from nbdist.rank.introspect.device import started_cuda
+from nbdist.rank.introspect.frames import describe, user_frame
+from nbdist.rank.probes.error_context import Probe, Scene
 
 MAX_THREADS = 32
 

@@ -13,12 +13,12 @@ from typing import Any, NamedTuple
 
 from nbdist.protocol.evidence import Framework, GradientsMissing, MarkedTwice, WrappedModel
 from nbdist.protocol.records import Collective, Frame
-from nbdist.rank.backends import C10D
-from nbdist.rank.frames import describe, outwards, user_frame
-from nbdist.rank.hooks import StageObjects
-from nbdist.rank.probes.scene import Probe, Scene, framework_of, plain_name, tensor_facts
-from nbdist.rank.syntax import depends_on_rank
-from nbdist.rank.tensors import unobserved
+from nbdist.rank.core.hooks import StageObjects
+from nbdist.rank.introspect.backends import C10D
+from nbdist.rank.introspect.frames import describe, outwards, user_frame
+from nbdist.rank.introspect.syntax import depends_on_rank
+from nbdist.rank.introspect.tensors import unobserved
+from nbdist.rank.probes.error_context import Probe, Scene, framework_of, plain_name, tensor_facts
 
 _WRAPPERS = {
     "DDP": ("torch.nn.parallel.distributed", "DistributedDataParallel"),

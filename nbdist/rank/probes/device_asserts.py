@@ -10,8 +10,8 @@ import sys
 from types import ModuleType
 from typing import Any
 
-from nbdist.rank.observer import Observer
-from nbdist.rank.tensors import unobserved
+from nbdist.rank.core.observer import Observer
+from nbdist.rank.introspect.tensors import unobserved
 
 # The position of the argument that each operator checks.
 _CHECKED = {

@@ -9,10 +9,10 @@ from types import CodeType, FrameType
 from typing import Any
 
 from nbdist.protocol.evidence import GraphCut
-from nbdist.protocol.sources import frame_at, is_users
-from nbdist.rank.probes.scene import Scene
+from nbdist.protocol.user_code import frame_at, is_users
+from nbdist.rank.introspect.syntax import statements
+from nbdist.rank.probes.error_context import Scene
 from nbdist.rank.probes.source import around, enclosing_contexts, is_module, is_tensor, named_in
-from nbdist.rank.syntax import statements
 
 _CUT = re.compile(r"\.(?:detach|item|numpy|tolist|argmax)\(|\.data\b|torch\.tensor\(")
 _NO_GRAD = re.compile(r"no_grad|inference_mode|set_grad_enabled\(False")

@@ -7,8 +7,8 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from nbdist.protocol.evidence import BadUsage, FreeSpace, PortHolder
-from nbdist.rank.probes.meeting import listener_on
-from nbdist.rank.probes.scene import Scene
+from nbdist.rank.probes.error_context import Scene
+from nbdist.rank.probes.rendezvous import listener_on
 from nbdist.rank.probes.source import variables
 
 _NO_SPACE = re.compile(r"space|quota|shared memory|StreamWriter|unexpected pos|iostream|/torch_")

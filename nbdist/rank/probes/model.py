@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from nbdist.protocol.evidence import BadIndex, LoraTargets, ModelFacts, Operands, TensorFacts
-from nbdist.rank.probes.scene import Scene, plain_name, tensor_facts
+from nbdist.rank.probes.error_context import Scene, plain_name, tensor_facts
 from nbdist.rank.probes.source import around, is_module, is_tensor, named_in, variables
 
 MAX_OPERANDS = 12

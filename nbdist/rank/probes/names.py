@@ -12,8 +12,8 @@ from types import ModuleType
 from typing import Any
 
 from nbdist.protocol.evidence import MissingName
-from nbdist.protocol.sources import is_users
-from nbdist.rank.probes.scene import Scene
+from nbdist.protocol.user_code import is_users
+from nbdist.rank.probes.error_context import Scene
 from nbdist.rank.probes.source import around, named_on_line
 
 _NO_IMPORT = re.compile(r"cannot import name '(\w+)' from '([\w.]+)'")

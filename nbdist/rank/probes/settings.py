@@ -5,11 +5,11 @@ import os
 import sys
 from typing import Any
 
+from nbdist.common.masking import mask_environment
 from nbdist.protocol.evidence import RankSettings
-from nbdist.protocol.masking import mask_environment
 from nbdist.protocol.records import Collective
-from nbdist.rank.frames import describe, user_frame
-from nbdist.rank.observer import Observer
+from nbdist.rank.core.observer import Observer
+from nbdist.rank.introspect.frames import describe, user_frame
 
 _PREFIXES = ("NCCL_", "TORCH_NCCL_", "TORCH_DISTRIBUTED_", "GLOO_", "UCX_", "FI_", "RCCL_")
 _PER_RANK = ("NCCL_DEBUG_FILE", "NCCL_HOSTID", "TORCH_NCCL_DEBUG_INFO_TEMP_FILE")

@@ -6,7 +6,8 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from nbdist.protocol.evidence import ShardedWeight
-from nbdist.rank.probes.scene import Scene, plain_name
+from nbdist.rank.introspect.tensors import local
+from nbdist.rank.probes.error_context import Scene, plain_name
 from nbdist.rank.probes.source import (
     around,
     enclosing_contexts,
@@ -15,7 +16,6 @@ from nbdist.rank.probes.source import (
     is_tensor,
     named_on_line,
 )
-from nbdist.rank.tensors import local
 
 _GATHERING = re.compile(r"summon_full_params|GatheredParameters|unwrap_model_for_generation")
 _FROM_TORCH = (RuntimeError, AssertionError, IndexError, ValueError, AttributeError)

@@ -8,8 +8,8 @@ from collections.abc import Iterator, Mapping
 from types import FrameType, ModuleType
 from typing import Any
 
-from nbdist.rank.place import forget_later
-from nbdist.rank.syntax import statements
+from nbdist.rank.introspect.paused_frame import forget_later
+from nbdist.rank.introspect.syntax import statements
 
 _UNKNOWN = object()
 

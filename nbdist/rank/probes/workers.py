@@ -10,8 +10,8 @@ from typing import Any
 from nbdist.machine.oom import oom_kills
 from nbdist.protocol.evidence import WorkerDeath
 from nbdist.protocol.stack_dumps import read_dump
-from nbdist.rank.frames import outwards, user_frame
-from nbdist.rank.probes.scene import Probe, Scene
+from nbdist.rank.introspect.frames import outwards, user_frame
+from nbdist.rank.probes.error_context import Probe, Scene
 
 REPORT_DEADLINE = 2.0
 

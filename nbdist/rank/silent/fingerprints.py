@@ -3,7 +3,7 @@
 import sys
 from typing import Any
 
-from nbdist.rank.tensors import plain
+from nbdist.rank.introspect.tensors import plain
 
 SAMPLED = 1 << 16  # elements of an input
 

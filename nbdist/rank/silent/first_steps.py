@@ -5,17 +5,17 @@ from typing import Any
 
 from nbdist.protocol.records import Collective, Group
 from nbdist.protocol.silent import FirstSteps, Lines
-from nbdist.rank.hooks import StageObjects
-from nbdist.rank.observer import Observer
+from nbdist.rank.core.hooks import StageObjects
+from nbdist.rank.core.observer import Observer
+from nbdist.rank.introspect.tensors import tensors_in, unobserved
 from nbdist.rank.silent import sources
-from nbdist.rank.silent.feeding import Feeding
+from nbdist.rank.silent.async_reader import Readings, capturing
+from nbdist.rank.silent.batches import Feeding
 from nbdist.rank.silent.origins import Origins, users_line
-from nbdist.rank.silent.readings import Readings, capturing
-from nbdist.rank.silent.roster import Entry, Held, Roster, leaves_of
 from nbdist.rank.silent.traffic import Traffic
+from nbdist.rank.silent.trained_parameters import Entry, Held, Roster, leaves_of
 from nbdist.rank.silent.updates import Updates
 from nbdist.rank.silent.wrappers import Wrappers, joined_otherwise
-from nbdist.rank.tensors import tensors_in, unobserved
 
 WINDOW = 10  # optimizer steps; also the backwards whose batches are compared
 MAX_LOOKS = 32  # at the weights, around collectives that may be averaging them

@@ -14,13 +14,13 @@ from typing import Any, Literal
 
 from nbdist.protocol.records import Collective
 from nbdist.protocol.silent import NonFinite
-from nbdist.protocol.sources import frame_at
-from nbdist.rank.frames import user_frame
-from nbdist.rank.hooks import StageObjects
-from nbdist.rank.observer import Observer
-from nbdist.rank.silent.readings import Readings, capturing
-from nbdist.rank.silent.roster import leaves_of, parameters_of
-from nbdist.rank.tensors import plain, tensors_in, unobserved
+from nbdist.protocol.user_code import frame_at
+from nbdist.rank.core.hooks import StageObjects
+from nbdist.rank.core.observer import Observer
+from nbdist.rank.introspect.frames import user_frame
+from nbdist.rank.introspect.tensors import plain, tensors_in, unobserved
+from nbdist.rank.silent.async_reader import Readings, capturing
+from nbdist.rank.silent.trained_parameters import leaves_of, parameters_of
 
 # Gradients are read whole while there is credit, in elements, and sampled when there is none.
 FIRST_CREDIT = 1 << 25

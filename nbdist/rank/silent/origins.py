@@ -5,9 +5,9 @@ from collections.abc import Callable
 from typing import Any
 
 from nbdist.protocol.records import Frame
-from nbdist.protocol.sources import is_users
-from nbdist.rank.frames import describe, outwards, user_frame
-from nbdist.rank.runtime import Runtime
+from nbdist.protocol.user_code import is_users
+from nbdist.rank.core.runtime import Runtime
+from nbdist.rank.introspect.frames import describe, outwards, user_frame
 
 FEATURE = "Naming the DataLoader behind identical batches"
 

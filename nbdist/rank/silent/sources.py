@@ -7,8 +7,8 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from nbdist.protocol.records import Frame
-from nbdist.protocol.sources import frame_at
-from nbdist.rank.syntax import depends_on_rank
+from nbdist.protocol.user_code import frame_at
+from nbdist.rank.introspect.syntax import depends_on_rank
 
 _NO_SYNC = re.compile(r"\bno_sync\b|require_backward_grad_sync")
 _SEED = re.compile(r"\b(manual_seed|set_seed|seed_everything)\(")

@@ -10,9 +10,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from nbdist.protocol.records import Frame
 from nbdist.protocol.silent import Birth
-from nbdist.rank.frames import describe, outwards, user_frame
-from nbdist.rank.runtime import Runtime
-from nbdist.rank.tensors import plain, tensors_in
+from nbdist.rank.core.runtime import Runtime
+from nbdist.rank.introspect.frames import describe, outwards, user_frame
+from nbdist.rank.introspect.tensors import plain, tensors_in
 
 FINITE, INF, NAN = range(3)
 

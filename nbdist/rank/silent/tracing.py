@@ -3,8 +3,8 @@
 from typing import Any
 
 from nbdist.protocol.silent import Birth
-from nbdist.rank.hooks import question
-from nbdist.rank.observer import Observer
+from nbdist.rank.core.hooks import question
+from nbdist.rank.core.observer import Observer
 
 
 class NonFiniteTracing(Observer):

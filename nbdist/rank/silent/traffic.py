@@ -4,8 +4,8 @@ import math
 from typing import Any, Literal
 
 from nbdist.protocol.records import Collective, Frame, Group
-from nbdist.rank.silent.roster import Entry, Roster
-from nbdist.rank.tensors import plain
+from nbdist.rank.introspect.tensors import plain
+from nbdist.rank.silent.trained_parameters import Entry, Roster
 
 # "loss" lies between a forward and its backward, and "update" between that and the step's end.
 Phase = Literal["between", "forward", "loss", "backward", "update"]

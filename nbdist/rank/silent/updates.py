@@ -8,9 +8,9 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from nbdist.protocol.silent import Update
+from nbdist.rank.silent.async_reader import Readings
 from nbdist.rank.silent.fingerprints import checksum
-from nbdist.rank.silent.readings import Readings
-from nbdist.rank.silent.roster import Entry, Held, Roster
+from nbdist.rank.silent.trained_parameters import Entry, Held, Roster
 
 Checksums = list[int | None]  # in the roster's order
 

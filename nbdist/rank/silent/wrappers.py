@@ -4,8 +4,8 @@ import sys
 from typing import Any
 
 from nbdist.protocol.records import Group
-from nbdist.rank.runtime import Runtime
-from nbdist.rank.silent.roster import Entry, Roster
+from nbdist.rank.core.runtime import Runtime
+from nbdist.rank.silent.trained_parameters import Entry, Roster
 
 
 class Wrappers:

@@ -11,18 +11,18 @@ from msgspec.structs import replace
 from nbdist.errors import NbdistError
 from nbdist.protocol.records import Error, Group
 from nbdist.protocol.trials import Build, CellTrial, Usage
-from nbdist.rank.device import started_cuda
-from nbdist.rank.frames import describe_error
-from nbdist.rank.groups import LONG_TIMEOUT
-from nbdist.rank.hooks import question
+from nbdist.rank.core.groups import LONG_TIMEOUT
+from nbdist.rank.core.hooks import question
+from nbdist.rank.core.observer import Observer
+from nbdist.rank.introspect.device import started_cuda
+from nbdist.rank.introspect.frames import describe_error
 from nbdist.rank.memory import MemoryWatch
 from nbdist.rank.memory.cuda import gpus_in_use, hold_to, room_on, share_of
-from nbdist.rank.observer import Observer
 from nbdist.rank.trials.allocations import Allocations
 from nbdist.rank.trials.votes import Votes
 
 if TYPE_CHECKING:
-    from nbdist.rank.trials.training_state import Training
+    from nbdist.rank.memory.training_state import Training
 
 _PHASES = {
     "/torch/optim/": "the optimizer step",
@@ -74,8 +74,8 @@ class Trials(Observer):
         shares: list[int | None],
     ) -> CellTrial:
         """Every rank runs this at once. Afterwards it is as if none had."""
+        from nbdist.rank.memory.training_state import preserved
         from nbdist.rank.trials import wrappers
-        from nbdist.rank.trials.training_state import preserved
 
         training = self._training()
         if obstacle := wrappers.obstacle(training):
@@ -102,12 +102,12 @@ class Trials(Observer):
 
     @question
     def trial_build(self) -> Build:
-        from nbdist.rank.trials.build import build_of
+        from nbdist.rank.memory.footprint import build_of
 
         return build_of(self._training())
 
     def _training(self) -> "Training":
-        from nbdist.rank.trials.training_state import Training
+        from nbdist.rank.memory.training_state import Training
 
         if not any(item is self._canary for item in gc.get_objects()):
             gc.unfreeze()  # the script called gc.freeze(), which hides its model

@@ -5,7 +5,7 @@ from typing import Any
 from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel
 from torch.nn.parallel import DistributedDataParallel
 
-from nbdist.rank.trials.training_state import Training
+from nbdist.rank.memory.training_state import Training
 
 
 def obstacle(training: Training) -> str | None:

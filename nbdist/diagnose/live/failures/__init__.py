@@ -8,6 +8,7 @@ import signal
 
 import msgspec
 
+from nbdist.common.wording import at, name_ranks
 from nbdist.diagnose.live.failures import blame, environment, replicas
 from nbdist.diagnose.live.failures.case import Case, text_of
 from nbdist.diagnose.live.failures.rendezvous import rendezvous_verdict
@@ -20,7 +21,6 @@ from nbdist.diagnose.live.waits import left_unmatched
 from nbdist.protocol.events import Unwinding
 from nbdist.protocol.evidence import Stranded
 from nbdist.protocol.verdict import Verdict
-from nbdist.protocol.wording import at, name_ranks
 from nbdist.state import RunState
 
 __all__ = ["failure_verdict", "refined", "suspicions"]

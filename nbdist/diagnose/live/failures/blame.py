@@ -3,6 +3,7 @@
 import signal
 from collections.abc import Iterator
 
+from nbdist.common.wording import at
 from nbdist.diagnose.live.failures.case import Case, chain, echoes, recognised, text_of
 from nbdist.diagnose.live.findings import describe_call
 from nbdist.diagnose.live.mismatches import first_mismatch
@@ -10,7 +11,6 @@ from nbdist.diagnose.live.watchdog import aborted_while_waiting
 from nbdist.protocol.events import ThreadFailed, Unwinding
 from nbdist.protocol.evidence import Leaving, Swallowed
 from nbdist.protocol.records import Error
-from nbdist.protocol.wording import at
 from nbdist.state import RankState, RunState
 
 

@@ -4,11 +4,12 @@ import re
 import signal
 from collections.abc import Sequence
 
+from nbdist.common.units import size
+from nbdist.common.wording import at, signal_name
 from nbdist.diagnose.live.failures.case import Case, Explanation, chain, recognised, text_of
 from nbdist.diagnose.live.watchdog import may_be_watchdogs_doing
 from nbdist.protocol.evidence import Leaving, WorkerDeath
 from nbdist.protocol.records import Frame, innermost_user_frame
-from nbdist.protocol.wording import at, signal_name, size
 
 STACK_DEPTH = 8
 NEARLY_NO_MEMORY = 0.03  # of the host's

@@ -2,11 +2,12 @@
 
 import msgspec
 
+from nbdist.common.grouping import fold
+from nbdist.common.wording import name_ranks
 from nbdist.diagnose.live.findings import finding
 from nbdist.diagnose.shared.minority import minority
 from nbdist.protocol.evidence import RankSettings
 from nbdist.protocol.verdict import Outcome, Verdict
-from nbdist.protocol.wording import fold, name_ranks
 from nbdist.state import RunState
 
 # Peers that differ in one of these cannot talk. Each has the value that leaving it unset means.

@@ -2,11 +2,11 @@
 
 import re
 
+from nbdist.common.wording import at, counted
 from nbdist.diagnose.live.failures.case import Case, Explanation, describe_tensor
 from nbdist.launching.devices import OR_SHARE
 from nbdist.protocol.evidence import CudaFacts, ModelFacts, Operands, ThreadDevice
 from nbdist.protocol.stages import STAGES
-from nbdist.protocol.wording import at, counted
 
 _BIND = '`torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))`'
 _RUNS_AHEAD = "CUDA kernels run asynchronously, so the error may come from before this line"

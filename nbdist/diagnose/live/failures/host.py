@@ -1,8 +1,8 @@
 """Ports, disks and shared memory."""
 
+from nbdist.common.units import size
 from nbdist.diagnose.live.failures.case import Case, Explanation
 from nbdist.protocol.evidence import FreeSpace, Meeting, PortHolder
-from nbdist.protocol.wording import size
 
 NEARLY_FULL = 0.05
 

@@ -3,6 +3,7 @@
 import difflib
 import re
 
+from nbdist.common.wording import at
 from nbdist.diagnose.causes import Recognition
 from nbdist.diagnose.live.failures.case import (
     Case,
@@ -22,7 +23,6 @@ from nbdist.protocol.evidence import (
     TensorFacts,
 )
 from nbdist.protocol.silent import NonFinite
-from nbdist.protocol.wording import at
 from nbdist.state import RunState
 
 _ABOUT_NAN = re.compile(

@@ -2,10 +2,11 @@
 
 from collections import Counter
 
+from nbdist.common.grouping import fold
+from nbdist.common.wording import name_ranks
 from nbdist.diagnose.live.findings import finding
 from nbdist.protocol.evidence import Meeting
 from nbdist.protocol.verdict import Confidence, Verdict
-from nbdist.protocol.wording import fold, name_ranks
 from nbdist.state import RankState, RunState
 
 STAGE = "init_process_group"

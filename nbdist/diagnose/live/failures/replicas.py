@@ -6,6 +6,8 @@ from itertools import zip_longest
 
 import msgspec
 
+from nbdist.common.grouping import fold
+from nbdist.common.wording import at, name_ranks, ranks_that
 from nbdist.diagnose.live.failures.case import Case, Explanation, some_names
 from nbdist.diagnose.live.findings import finding
 from nbdist.diagnose.live.hangs import whereabouts
@@ -13,7 +15,6 @@ from nbdist.diagnose.live.waits import left_unmatched
 from nbdist.diagnose.shared.minority import minority
 from nbdist.protocol.evidence import GradientsMissing, MarkedTwice, TensorFacts, WrappedModel
 from nbdist.protocol.verdict import Outcome, Verdict
-from nbdist.protocol.wording import at, fold, name_ranks, ranks_that
 from nbdist.state import RankState, RunState
 
 _FIND_UNUSED = {

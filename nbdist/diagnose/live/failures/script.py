@@ -2,11 +2,11 @@
 
 import re
 
+from nbdist.common.wording import at
 from nbdist.diagnose.causes.removals import successor
 from nbdist.diagnose.live.failures.case import Case, Explanation
 from nbdist.diagnose.live.failures.model import follows_from_nan
 from nbdist.protocol.evidence import BadUsage, MissingName
-from nbdist.protocol.wording import at
 
 # Live objects would have proven these; the words alone also fit an ordinary mistake.
 _NEED_PROOF = ("index-out-of-range", "sharded-param-access", "device-map-with-ddp")

@@ -4,6 +4,8 @@ from textwrap import shorten
 
 import msgspec
 
+from nbdist.common.grouping import fold_messages
+from nbdist.common.wording import name_ranks, sentence
 from nbdist.diagnose.causes import CAUSES
 from nbdist.diagnose.live.failures.case import Case, Explanation
 from nbdist.diagnose.live.failures.gpus import sticky_advice
@@ -11,7 +13,6 @@ from nbdist.diagnose.live.failures.rules import explain
 from nbdist.diagnose.live.findings import finding
 from nbdist.diagnose.live.hangs import describe_wait
 from nbdist.protocol.verdict import Outcome, Verdict
-from nbdist.protocol.wording import fold_messages, name_ranks, sentence
 from nbdist.state import RunState
 
 MAX_WORDINGS = 4

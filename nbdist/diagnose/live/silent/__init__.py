@@ -3,8 +3,12 @@
 from collections.abc import Iterator
 
 from nbdist.diagnose.live.silent.divergence import divergence_verdict
+from nbdist.diagnose.live.silent.ineffective_training import (
+    duplicates_verdict,
+    lone_verdict,
+    neglect_verdict,
+)
 from nbdist.diagnose.live.silent.non_finite import non_finite_verdict
-from nbdist.diagnose.live.silent.waste import duplicates_verdict, lone_verdict, neglect_verdict
 from nbdist.protocol.silent import FirstSteps
 from nbdist.protocol.verdict import Verdict
 from nbdist.state import RankState, RunState

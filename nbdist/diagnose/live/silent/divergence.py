@@ -4,19 +4,15 @@ from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from nbdist.common.grouping import fold
+from nbdist.common.wording import name_ranks
 from nbdist.diagnose.causes import CAUSES
 from nbdist.diagnose.live.findings import finding
-from nbdist.diagnose.live.silent.replicas import (
-    Reports,
-    listed,
-    replica_sets,
-    step_stage,
-)
+from nbdist.diagnose.live.silent.replicas import Reports, listed, replica_sets, step_stage
 from nbdist.diagnose.shared.minority import minority
 from nbdist.protocol.records import Frame
 from nbdist.protocol.silent import FirstSteps, Update
 from nbdist.protocol.verdict import Verdict
-from nbdist.protocol.wording import fold, name_ranks
 from nbdist.state import RunState
 
 CAUSE = "replicas-diverged"

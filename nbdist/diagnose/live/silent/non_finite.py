@@ -2,10 +2,10 @@
 
 from msgspec.structs import replace
 
+from nbdist.common.wording import name_ranks
 from nbdist.diagnose.live.findings import finding
 from nbdist.protocol.silent import Birth, NonFinite
 from nbdist.protocol.verdict import Location, Verdict
-from nbdist.protocol.wording import name_ranks
 from nbdist.state import RunState
 
 TRACE = "`%dist_why --trace-nan` reruns to this step and names the module that first made it."

@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 
+from nbdist.common.grouping import fold
 from nbdist.protocol.silent import FirstSteps
-from nbdist.protocol.wording import fold
 
 Reports = dict[int, FirstSteps]
 

@@ -3,9 +3,9 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from nbdist.diagnose.memory import growth_fix
+from nbdist.common.units import size
+from nbdist.diagnose.shared.memory import growth_fix
 from nbdist.protocol.memory import RanOut
-from nbdist.protocol.wording import size
 
 WORTHWHILE = 0.05  # of the capacity
 MOST_FIXES = 4

@@ -1,11 +1,11 @@
 """Verdicts on memory that the rank itself holds."""
 
+from nbdist.common.units import size
 from nbdist.diagnose.live.failures.case import Case, Explanation
 from nbdist.diagnose.live.failures.oom.advice import Plight, advise
 from nbdist.diagnose.live.failures.oom.figures import Figures
-from nbdist.diagnose.memory import describe_growth
+from nbdist.diagnose.shared.memory import describe_growth
 from nbdist.protocol.memory import Breakdown, RanOut
-from nbdist.protocol.wording import size
 
 _RUNNING = ("generate", "first_forward", "first_backward", "optimizer_step")
 

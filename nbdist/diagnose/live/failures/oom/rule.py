@@ -3,17 +3,17 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
+from nbdist.common.units import size
 from nbdist.diagnose.live.failures.case import Case, Explanation, chain
 from nbdist.diagnose.live.failures.oom.figures import Figures, figures_of
-from nbdist.diagnose.live.failures.oom.neighbours import crowded_out
+from nbdist.diagnose.live.failures.oom.other_processes import crowded_out
 from nbdist.diagnose.live.failures.oom.own import fragmentation, own_tensors, plight_of
 from nbdist.diagnose.live.failures.oom.shares import Shares, shares_of
-from nbdist.diagnose.memory import Occupancy, occupancy
+from nbdist.diagnose.shared.memory import Occupancy, occupancy
 from nbdist.diagnose.shared.oom import others_hold_much
 from nbdist.protocol.devices import CUDA_CONTEXT_BYTES
 from nbdist.protocol.memory import RanOut
 from nbdist.protocol.records import Error, Gpu
-from nbdist.protocol.wording import size
 
 NEARLY_FULL = 0.1  # of a GPU is free
 FRAGMENTED = 0.1  # of the capacity lies unused in torch's cache

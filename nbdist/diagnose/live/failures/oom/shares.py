@@ -2,10 +2,10 @@
 
 from dataclasses import dataclass, replace
 
+from nbdist.common.units import size
 from nbdist.diagnose.live.failures.oom.figures import Figures
-from nbdist.diagnose.memory import Occupancy
+from nbdist.diagnose.shared.memory import Occupancy
 from nbdist.protocol.devices import CUDA_CONTEXT_BYTES
-from nbdist.protocol.wording import size
 
 ROUNDING = 16 * 2**20  # torch's message gives four figures, each to a hundredth of a GiB
 

@@ -1,0 +1,143 @@
+"""Launching from Python, and the cluster that the magics act on."""
+
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, Literal
+
+from nbdist.api.cluster import Cluster, core_of, handle_for
+from nbdist.cluster import ClusterCore
+from nbdist.errors import NbdistError
+from nbdist.launching import LaunchOptions, LaunchSpec, parse_size, resolve
+from nbdist.launching.multinode import attachment
+from nbdist.operations.doctor import examine
+from nbdist.protocol.devices import DeviceChoice
+from nbdist.protocol.verdict import Verdict
+
+Size = int | str
+
+_current: ClusterCore | None = None
+
+
+def launch(
+    command: str | Sequence[str] = (),
+    *,
+    nproc: int | None = None,
+    device: DeviceChoice = "auto",
+    env: Mapping[str, str] | None = None,
+    memory_limit: Size | Mapping[int, Size] | None = None,
+    track_memory: bool = False,
+    hang_timeout: float | None = None,
+    warm: bool | None = None,
+    nnodes: int | None = None,
+    listen: str | None = None,
+    engine: Literal["torchrun", "slurm"] | None = None,
+    srun: str | None = None,
+    share_gpu: bool = False,
+) -> Cluster:
+    """Start ranks in the background, held before the script's first line.
+
+    `command` is a script with its arguments, `-m module`, or a whole launcher line, as one string
+    or as words. Without one, the ranks are idle with their group ready. The other arguments are
+    the options of `%dist_launch`.
+
+        with nbdist.launch("train.py --batch-size 8", nproc=2) as cluster:
+            cluster.step("first_forward")
+            print(cluster.eval("loss.item()"))
+    """
+    options = LaunchOptions(
+        nproc=nproc,
+        device=device,
+        env=dict(env or {}),
+        warm=warm,
+        hang_timeout=hang_timeout,
+        memory_limits=memory_limits(memory_limit),
+        track_memory=track_memory,
+        nnodes=nnodes,
+        listen=listen,
+        engine=engine,
+        srun=srun,
+        share_gpu=share_gpu,
+    )
+    return handle_for(start(resolve(command, options)))
+
+
+def watch(
+    *, nproc: int | None = None, listen: str | None = None, hang_timeout: float | None = None
+) -> Cluster:
+    """Wait for processes that something else starts, as `%dist_attach` does."""
+    options = LaunchOptions(nproc, listen=listen, hang_timeout=hang_timeout)
+    return handle_for(start(attachment(options)))
+
+
+def doctor(
+    command: str | Sequence[str] = (),
+    *,
+    nproc: int | None = None,
+    device: DeviceChoice = "auto",
+    env: Mapping[str, str] | None = None,
+    collectives: bool = False,
+    hang_timeout: float | None = None,
+    share_gpu: bool = False,
+) -> Verdict:
+    """Check the machine and a launch without running its script, as `%dist_doctor` does."""
+    options = LaunchOptions(
+        nproc, device, dict(env or {}), hang_timeout=hang_timeout, share_gpu=share_gpu
+    )
+    return examine(command, options, collectives=collectives, latest=_current)
+
+
+def report(file: str | os.PathLike[str], cluster: Cluster | None = None) -> Path:
+    """Write the run to a `.html` or `.md` file with its secrets masked, as `%dist_report` does."""
+    from nbdist.views.report import write_cluster_report  # slow to import
+
+    if cluster is None:
+        core = launched()
+    else:
+        core = core_of(cluster)
+    return write_cluster_report(file, core, core.why())
+
+
+def current() -> Cluster:
+    """The cluster that was launched last, by `%dist_launch` or by `launch`."""
+    return handle_for(launched())
+
+
+# The rest is for nbdist's own front ends.
+
+
+def memory_limits(given: Size | Mapping[int, Size] | None) -> dict[int | None, int]:
+    limits: Any = given if isinstance(given, Mapping) else {None: given}
+    return {rank: _bytes(size) for rank, size in limits.items() if size is not None}
+
+
+def _bytes(size: Size) -> int:
+    if isinstance(size, str):
+        return parse_size(size)
+    return size
+
+
+def start(spec: LaunchSpec) -> ClusterCore:
+    global _current
+    _current = ClusterCore(spec)
+    return _current
+
+
+def start_instead(spec: LaunchSpec, *, cold: bool = False) -> ClusterCore:
+    """In place of the last launch. Nodes that have joined from other machines are kept."""
+    if _current is not None and _current.can_carry(spec):
+        _current.restart(spec=spec, cold=cold, wait=False)
+        return _current
+    if _current is not None:
+        _current.stop()
+    return start(spec)
+
+
+def latest() -> ClusterCore | None:
+    return _current
+
+
+def launched() -> ClusterCore:
+    if _current is None:
+        raise NbdistError("Nothing has been launched yet; start with %dist_launch SCRIPT.")
+    return _current

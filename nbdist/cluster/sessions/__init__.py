@@ -1,0 +1,1 @@
+"""One session for each kind of run: local, on other machines, or attached."""

@@ -1,0 +1,380 @@
+"""The live side of a cluster: its nodes, the run that they carry, and waiting for it."""
+
+import contextlib
+import functools
+import itertools
+import os
+import signal
+import threading
+import time
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator
+
+import msgspec
+
+from nbdist.cluster.preflight import check_beside
+from nbdist.cluster.requests import Request
+from nbdist.cluster.transport.hub import Arrival, Hub
+from nbdist.common.log import log_bug
+from nbdist.diagnose.live import Judge
+from nbdist.diagnose.live.waits import CERTAIN_AFTER
+from nbdist.launching import LaunchSpec, plan_ranks, shared_environment
+from nbdist.launching.engines.base import Engine
+from nbdist.launching.engines.local import LocalEngine
+from nbdist.launching.sharing import sharing_notices
+from nbdist.machine.processes import with_kernel_named
+from nbdist.protocol import commands as cmd
+from nbdist.protocol import events as ev
+from nbdist.protocol import run_events as run
+from nbdist.protocol.nodes import Unreachable
+from nbdist.protocol.run_events import Entry, NodeEnded
+from nbdist.protocol.verdict import Verdict
+from nbdist.state import RunState, new_state
+
+NOTICEABLE = 0.1
+JUDGE_INTERVAL = 0.1
+JUDGE_REST = 30  # times as long as the last review took, where that is longer
+
+# These change what there is to say, so they are judged at once.
+_DECISIVE = (
+    ev.Paused,
+    ev.Resumed,
+    ev.Finished,
+    ev.Failed,
+    ev.Exited,
+    ev.LaunchFailed,
+    ev.Recovered,
+    Unreachable,
+)
+
+Listener = Callable[[Entry], None]
+
+
+class Session:
+    """Everything here is guarded by `lock`, which the hub's thread takes for each batch."""
+
+    spec: LaunchSpec
+    state: RunState
+
+    def __init__(self, spec: LaunchSpec, *, prewarm: bool) -> None:
+        self.lock = threading.Condition()
+        self.listeners: list[Listener] = []
+        self._blocked_since: list[float] = []  # of the main thread's calls, outermost first
+        self.lost = False  # the nodes are gone for good
+        self.cleared = False
+        self._prewarm = prewarm
+        self._run = 0
+        self._joined = False
+        self._ids = itertools.count(1)
+        self._requests: dict[int, Request] = {}
+        self._goal: cmd.Goal | None = None
+        self._held: list[cmd.NodeCommand] = []  # until the node has joined
+        self._hub, self._engine = self._connect(spec)
+        self.start(spec, warm=bool(spec.options.warm))
+        self._hub.start()
+
+    def _connect(self, spec: LaunchSpec) -> tuple[Hub, Engine]:
+        hub = Hub(self._receive)
+        return hub, LocalEngine(hub.listen_privately(), hub.folder)
+
+    def serves(self, spec: LaunchSpec) -> bool:
+        """Whether these nodes can carry another run, of this launch."""
+        return not self.lost and spec.remote is None
+
+    def start(self, spec: LaunchSpec, *, warm: bool, notices: Iterable[str] = ()) -> None:
+        """Begin a new run. The node first ends the ranks of the last one."""
+        with self.lock:
+            self._run += 1
+            self.spec, self._began, self._goal, self.cleared = spec, time.monotonic(), None, False
+            self.record(_run_started(spec))
+            for notice in (*spec.notices, *sharing_notices(spec), *notices):
+                self.tell(notice)
+            self._reported_rules: set[str] = set()
+            self._judge, self._judge_again_at = Judge(spec.options.hang_timeout), 0.0
+            self._drop_requests()
+            self._launch(spec, warm)
+
+    def _launch(self, spec: LaunchSpec, warm: bool) -> None:
+        environment = shared_environment(spec)
+        interpreter = cmd.Interpreter(spec.python, spec.python_flags, spec.cwd, environment)
+        plans, port = tuple(plan_ranks(spec)), spec.master_port
+        self._send(0, cmd.Start(self._run, interpreter, plans, port, warm, self._prewarm))
+        check_beside(spec, self.state, self.lock, functools.partial(self._checked, self._run))
+
+    def _checked(self, number: int, warnings: list[Verdict]) -> None:
+        if number == self._run:
+            self.record(run.MachineChecked(warnings))
+
+    def record(
+        self, event: ev.Event | run.RunEvent, *, node: int = 0, rank: int | None = None
+    ) -> None:
+        """The only way in which the state changes."""
+        with self.lock:
+            now = self.now()
+            if isinstance(event, run.RunStarted):
+                self.state = new_state(event)
+            else:
+                if self.state.stopped:  # and so has its clock
+                    now = self.state.now
+                self.state.apply(event, now, rank=rank, node=node)
+            for listener in self.listeners:
+                listener(Entry(now, node, rank, event))
+
+    def tell(self, notice: str) -> None:
+        with self.lock:
+            if notice not in self.state.notices:
+                self.record(ev.Notice(notice))
+
+    @property
+    def gathering(self) -> bool:
+        """Whether the ranks cannot start yet, for want of their nodes."""
+        return False
+
+    def forget_goal(self) -> None:
+        self._goal = None
+
+    def clear(self) -> None:
+        self._send(0, cmd.Clear())
+
+    def release(self, timeout: float) -> None:
+        """End the ranks, and wait until their memory is free."""
+        with self.lock:
+            number = self._run
+            self.record(run.Releasing(under_way=True))
+            try:
+                self.mark_stopped()
+                self.clear()
+                self.lock.wait_for(lambda: self.cleared, timeout)
+            finally:
+                if number == self._run:
+                    self.record(run.Releasing(under_way=False))
+
+    def close(self) -> None:
+        self.mark_stopped()
+        self._engine.stop()
+        self._hub.close()
+        self._end_orphans()
+
+    def mark_stopped(self) -> None:
+        """Keep what is known now: the deaths that follow are our own doing."""
+        with self.lock:
+            self._review()
+            self.record(run.Stopped())
+            self._drop_requests()
+
+    def now(self) -> float:
+        return time.monotonic() - self._began
+
+    # Commands
+
+    def move(self, ranks: Iterable[int], goal: cmd.Goal) -> Request:
+        with self.lock:
+            self._goal = goal
+            request = self._open(ranks)
+            request.moves = True
+            by_progress = defaultdict(list)
+            for rank in request.pending:
+                by_progress[len(self.state.ranks[rank].stages)].append(rank)
+            for seen, members in by_progress.items():
+                self._deliver(members, cmd.Resume(request.id, goal, seen))
+            return request
+
+    def request(self, ranks: Iterable[int], make: Callable[[int], cmd.RankCommand]) -> Request:
+        with self.lock:
+            request = self._open(ranks)
+            self._deliver(request.pending, make(request.id))
+            return request
+
+    def dump_stacks(self, ranks: Iterable[int]) -> Request:
+        with self.lock:
+            request = self._open(ranks)
+            for node, members in self._by_node(request.pending).items():
+                self._send(node, cmd.DumpStacks(request.id, tuple(members)))
+            return request
+
+    def _open(self, ranks: Iterable[int]) -> Request:
+        live = {rank for rank in ranks if self.state.ranks[rank].alive and not self.state.stopped}
+        request = Request(next(self._ids), live)
+        if live:
+            self._requests[request.id] = request
+        return request
+
+    def _by_node(self, ranks: Iterable[int]) -> dict[int, list[int]]:
+        members = defaultdict(list)
+        for rank in ranks:
+            members[self.state.ranks[rank].node].append(rank)
+        return members
+
+    def _deliver(self, ranks: Iterable[int], command: cmd.RankCommand) -> None:
+        for node, members in self._by_node(ranks).items():
+            self._send(node, cmd.Deliver(self._run, tuple(members), command))
+
+    def _send(self, node: int, command: cmd.NodeCommand) -> None:
+        if self._joined:
+            self._hub.send(node, command)
+        else:
+            self._held.append(command)
+
+    def _drop_requests(self) -> None:
+        while self._requests:
+            self._requests.popitem()[1].pending.clear()
+        self.lock.notify_all()
+
+    @property
+    def moving(self) -> bool:
+        """Whether an order to move has yet to reach some rank."""
+        return any(request.moves for request in self._requests.values())
+
+    # Waiting
+
+    def wait(self, done: Callable[[], object], timeout: float | None = None) -> bool:
+        """`done` is tried under the lock, after every batch of events and every tick."""
+        with self.lock:
+            return bool(
+                self.lock.wait_for(lambda: done() or self.state.stopped, timeout) and done()
+            )
+
+    @contextlib.contextmanager
+    def blocking(self) -> Iterator[None]:
+        """Marks a call that keeps the kernel busy, so that the dashboard can say so."""
+        if threading.current_thread() is threading.main_thread():
+            calls = self._blocked_since
+        else:
+            calls = []
+        calls.append(time.monotonic())
+        try:
+            yield
+        finally:
+            calls.pop()
+
+    @property
+    def blocks_kernel(self) -> bool:
+        """A quick cell does not count, or each one would make the dashboard flicker and redraw."""
+        return any(time.monotonic() - since > NOTICEABLE for since in self._blocked_since[:1])
+
+    # Events, on the hub's thread
+
+    def _receive(self, arrivals: list[Arrival]) -> None:
+        with self.lock:
+            decisive = False
+            for arrival in arrivals:
+                self._take(arrival)
+                decisive = decisive or isinstance(arrival.event, _DECISIVE)
+            if self._hub.bug and not self.lost:
+                self.lost = True
+                self.record(run.NodeLost(NodeEnded("exited", self._hub.bug)))
+                self.mark_stopped()
+            if not arrivals and not self.lost:
+                self._check_node()
+            if decisive or self.now() >= self._judge_again_at:
+                self._review()
+            self.lock.notify_all()
+
+    def _take(self, arrival: Arrival) -> None:
+        node, number, rank, event = arrival
+        if not self._joined:
+            self._joined = True
+            for command in self._held:
+                self._hub.send(node, command)
+        if number != self._run:
+            return
+        event = _with_kernel_named(event)
+        if isinstance(event, ev.Cleared):
+            self.record(event, node=node)
+            self.cleared = True
+        elif self.state.stopped:
+            return
+        elif isinstance(event, ev.WarmRefused):
+            self._start_again_cold(event.reason)
+        else:
+            self._apply(node, rank, event)
+
+    def _apply(self, node: int, rank: int | None, event: ev.Event) -> None:
+        if rank is not None:
+            self._route(rank, event)
+        self.record(event, node=node, rank=rank)
+
+    def _route(self, rank: int, event: ev.Event) -> None:
+        if isinstance(event, ev.Exited):
+            for request in self._requests.values():
+                request.pending.discard(rank)
+        elif isinstance(event, ev.Answered | ev.Caveat | ev.Displayed | ev.Output):
+            if isinstance(event, ev.Output):
+                asked = self.state.ranks[rank].cell
+            else:
+                asked = event.request
+            if asked in self._requests:
+                self._requests[asked].apply(rank, event)
+        else:
+            return
+        self._requests = {key: open_ for key, open_ in self._requests.items() if open_.pending}
+
+    def _start_again_cold(self, reason: str) -> None:
+        goal, notices = self._goal, [*self.state.notices, f"Started cold, because {reason}."]
+        self.start(self.spec, warm=False, notices=notices)
+        if goal is not None:
+            self.move(range(self.spec.nproc), goal)
+
+    def _check_node(self) -> None:
+        if not self.state.stopped and (failure := self._engine.failure()):
+            self.lost = True
+            self.record(run.NodeLost(failure))
+            self._end_orphans()
+            self.mark_stopped()
+
+    def _end_orphans(self) -> None:
+        """A node that was killed could not end its ranks' children. Each rank leads a group."""
+        if self._engine.killed:  # only ever our own child, whose ranks' pids are this machine's
+            for rank in self.state.ranks:
+                if rank.pid is not None and rank.exit is None:
+                    with contextlib.suppress(ProcessLookupError, PermissionError):
+                        os.killpg(rank.pid, signal.SIGKILL)
+                    self.record(run.OrphanKilled(), node=rank.node, rank=rank.rank)
+
+    def _review(self) -> None:
+        state = self.state
+        if state.stopped:
+            return
+        state.advance(self.now())
+        cpu = time.thread_time()
+        waits, verdict = self._judge.review(state)
+        rest = JUDGE_REST * (time.thread_time() - cpu)
+        self._judge_again_at = state.now + max(JUDGE_INTERVAL, rest)
+        for wait in waits:  # look again as soon as it could count as a deadlock
+            stood = (state.ranks[rank].blocked_since or 0 for rank in wait.ranks)
+            if (ripe := max(stood) + CERTAIN_AFTER) > state.now:
+                self._judge_again_at = min(self._judge_again_at, ripe)
+        verdict = self._standing(verdict)
+        if (waits, verdict) != (state.waits, state.verdict):
+            self.record(run.Judged(waits, verdict))
+        self._report_rule_errors()
+
+    def _standing(self, verdict: Verdict | None) -> Verdict | None:
+        """The verdict that counts, given the latest one."""
+        return verdict
+
+    def _report_rule_errors(self) -> None:
+        for rule, error in self._judge.errors.items():
+            if rule not in self._reported_rules:
+                self._reported_rules.add(rule)
+                problem = f"nbdist's rule {rule} raised {error!r}"
+                self.tell(f"{problem}, which is a bug in nbdist. {log_bug(problem, error)}")
+
+
+def _run_started(spec: LaunchSpec) -> run.RunStarted:
+    world_size = 0  # attached ranks are admitted one by one
+    if spec.abilities.owns_ranks:
+        world_size = spec.nproc
+    shares_gpus = bool(spec.shared_gpus)
+    return run.RunStarted(
+        spec.title, spec.command, spec.device, world_size, spec.abilities, shares_gpus
+    )
+
+
+def _with_kernel_named(event: ev.Event) -> ev.Event:
+    if isinstance(event, ev.Sampled):
+        return msgspec.structs.replace(event, gpus=with_kernel_named(event.gpus))
+    if isinstance(event, ev.Cleared) and event.sample:
+        gpus = with_kernel_named(event.sample.gpus)
+        return ev.Cleared(msgspec.structs.replace(event.sample, gpus=gpus))
+    return event

@@ -1,0 +1,1 @@
+"""The kernel's sockets, and how nodes prove who they are."""

@@ -1,0 +1,196 @@
+"""The hub for nodes that come over the network: who they are, and whether they are still there."""
+
+import itertools
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Protocol
+
+import msgspec
+import zmq
+
+from nbdist.cluster.transport.hub import Arrival, Hub, arrivals_in
+from nbdist.cluster.transport.listener import Door
+from nbdist.machine.addresses import Endpoint
+from nbdist.protocol import wire
+from nbdist.protocol.nodes import Farewell, Hello
+from nbdist.protocol.version import __version__
+
+SILENCE = 6.0  # seconds after which a node counts as lost
+SECOND_LOOK = 0.05  # ZeroMQ forgets a peer only a moment after it reports the closing
+MOST_AT_ONCE = 2000
+REST_PER_NODE = 0.001  # between two reads, so that many nodes' messages are taken in batches
+MOST_REST = 0.08
+
+
+class Host(Protocol):
+    """Told of comings and goings, on the hub's thread."""
+
+    def came(self, node: int, hello: Hello) -> None: ...
+    def went(self, node: int, reason: str) -> None: ...
+    def returned(self, node: int) -> None: ...
+    def refused(self, notice: str) -> None: ...
+
+
+@dataclass
+class Peer:
+    identity: bytes
+    index: int
+    hello: Hello
+    line: wire.Wire = field(default_factory=wire.Wire)
+    silent: float = 0.0
+    gone: bool = False
+
+
+class NetworkHub(Hub):
+    def __init__(
+        self, receive: Callable[[list[Arrival]], None], host: Host, seats: int | None
+    ) -> None:
+        """`seats` is the number of nodes to expect, or None where processes attach."""
+        super().__init__(receive)
+        self._host, self._seats = host, seats
+        self._peers: dict[bytes, Peer] = {}
+        self._seated: dict[int, Peer] = {}
+        self._beaten = self._due = time.monotonic()
+
+    def listen(self, endpoint: Endpoint) -> Endpoint:
+        router = self._socket
+        router.sndhwm, router.router_mandatory, router.router_handover = 0, True, True
+        self._door = Door(router, endpoint)
+        self._poller.register(self._door.authenticator, zmq.POLLIN)
+        self._poller.register(self._door.monitor, zmq.POLLIN)
+        return self._door.address
+
+    def _transmit(self, node: int, body: bytes) -> None:
+        if peer := self._seated.get(node):
+            self._say(peer, peer.line.wrap(body))
+
+    def _say(self, peer: Peer, frames: list[bytes]) -> None:
+        if not self._put(peer.identity, frames):
+            self._lose(peer, "its connection closed")
+
+    def _put(self, identity: bytes, frames: list[bytes]) -> bool:
+        try:
+            self._socket.send_multipart([identity, *frames], zmq.NOBLOCK)
+        except zmq.ZMQError:
+            return False
+        return True
+
+    def _lose(self, peer: Peer, reason: str) -> None:
+        if not peer.gone:
+            peer.gone = True
+            self._host.went(peer.index, reason)
+
+    def _attend(self, ready: dict[object, int]) -> None:
+        if self._door.authenticator in ready:
+            self._door.authenticate()
+        if self._door.monitor in ready:
+            if self._door.refused_someone():
+                self._host.refused("A connection was refused: it has another key, or none.")
+            else:
+                self._due = min(self._due, time.monotonic() + SECOND_LOOK)
+        if self._socket in ready:
+            arrivals = self._read()
+        else:
+            arrivals = []
+        self._receive(arrivals)
+        for node, _, _, event in arrivals:
+            if isinstance(event, Farewell) and (peer := self._seated.pop(node, None)):
+                self._lose(peer, event.reason)
+                del self._peers[peer.identity]
+        if time.monotonic() >= self._due:
+            self._beat()
+        if arrivals and len(self._seated) > 8:
+            time.sleep(min(MOST_REST, REST_PER_NODE * len(self._seated)))
+
+    def _beat(self) -> None:
+        """Time for which the kernel itself stood still does not count as a node's silence."""
+        now = time.monotonic()
+        listened = min(now - self._beaten, 2 * wire.BEAT)
+        self._beaten, self._due = now, now + wire.BEAT
+        for peer in self._seated.values():
+            self._say(peer, peer.line.beat())
+            peer.silent += listened
+            if peer.silent > SILENCE:
+                self._lose(peer, f"nothing has come from it for {SILENCE:.0f} s")
+
+    def _read(self) -> list[Arrival]:
+        arrivals: list[Arrival] = []
+        for _ in range(MOST_AT_ONCE):
+            try:
+                identity, *frames = self._socket.recv_multipart(zmq.NOBLOCK)
+            except zmq.Again:
+                break
+            try:
+                arrivals += self._hear(identity, frames)
+            except (wire.Malformed, msgspec.DecodeError, RecursionError, UnicodeError) as error:
+                peer = self._peers.get(identity)
+                if peer:
+                    sender = f"node {peer.index}"
+                else:
+                    sender = "a connection that has not joined"
+                self._host.refused(f"A message from {sender} was refused: {str(error)[:200]}.")
+        return arrivals
+
+    def _hear(self, identity: bytes, frames: list[bytes]) -> list[Arrival]:
+        if frames[0] == wire.HELLO:
+            self._greet(identity, frames)
+            return []
+        if (peer := self._peers.get(identity)) is None:
+            self._put(identity, [wire.REFUSED, b"it is not one of this launch's nodes"])
+            raise wire.Malformed("a node says hello first")
+        peer.silent = 0.0
+        body = peer.line.unwrap(frames)
+        if peer.gone:
+            peer.gone = False
+            self._host.returned(peer.index)
+        if peer.line.owed > wire.MAX_FRAME:
+            self._put(identity, peer.line.beat())
+        if not body:
+            return []
+        return arrivals_in(body, peer.index)
+
+    def _greet(self, identity: bytes, frames: list[bytes]) -> None:
+        if len(frames) != 3:
+            raise wire.Malformed("it is not a hello")
+        if (version := frames[1].decode(errors="replace")[:40]) != __version__:
+            why = f"it has nbdist {version} and the notebook {__version__}, so install the same"
+            return self._turn_away(identity, "A node", why)
+        hello = msgspec.msgpack.decode(frames[2], type=Hello)
+        if identity not in self._peers:
+            seat = self._seat_for(hello)
+            if isinstance(seat, str):
+                return self._turn_away(identity, f"A node on {hello.host}", seat)
+            if earlier := self._seated.get(seat):
+                del self._peers[earlier.identity]
+            self._peers[identity] = self._seated[seat] = Peer(identity, seat, hello)
+            self._host.came(seat, hello)
+        peer = self._peers[identity]
+        for message in ([wire.WELCOME, b"%d" % peer.index], *peer.line.again()):
+            self._put(identity, message)
+        return None
+
+    def _turn_away(self, identity: bytes, who: str, why: str) -> None:
+        self._put(identity, [wire.REFUSED, why.encode()])
+        self._host.refused(f"{who} was refused: {why}.")
+
+    def _seat_for(self, hello: Hello) -> int | str:
+        """The node's index, or why it has none."""
+        if hello.returning:
+            return "it belongs to an earlier launch, or another node has taken its place"
+        if self._seats is None:
+            if not hello.attaching:
+                return "the notebook waits for processes to attach, and launches nothing"
+            return next(i for i in itertools.count(len(self._seated)) if i not in self._seated)
+        if hello.attaching:
+            return "the notebook has a launch of its own, so run %dist_attach there first"
+        free = [i for i in range(self._seats) if i not in self._seated or self._seated[i].gone]
+        if hello.index is None:
+            if free:
+                return free[0]
+            return "every node of this launch has joined"
+        if hello.index in free:
+            return hello.index
+        if hello.index in self._seated:
+            return f"node rank {hello.index} is taken by {self._seated[hello.index].hello.host}"
+        return f"its node rank is {hello.index}, but this launch has 0 to {self._seats - 1}"

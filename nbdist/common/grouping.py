@@ -1,0 +1,25 @@
+"""Groups ranks that have the same value or message."""
+
+import re
+from collections import defaultdict
+from collections.abc import Hashable, Mapping
+from typing import TypeVar
+
+Value = TypeVar("Value", bound=Hashable)
+
+
+def fold(values: Mapping[int, Value]) -> dict[Value, list[int]]:
+    """Group ranks that have the same value, in the order of their lowest rank."""
+    groups: dict[Value, list[int]] = defaultdict(list)
+    for rank in sorted(values):
+        groups[values[rank]].append(rank)
+    return dict(groups)
+
+
+def fold_messages(messages: Mapping[int, str]) -> dict[str, list[int]]:
+    """As `fold`, but messages that differ only in their rank's GPU are one, about `GPU N`."""
+    groups = fold({rank: re.sub(r"\bGPU \d+ has", "GPU N has", m) for rank, m in messages.items()})
+    return {
+        general if len({messages[rank] for rank in ranks}) > 1 else messages[ranks[0]]: ranks
+        for general, ranks in groups.items()
+    }

@@ -1,0 +1,32 @@
+"""Sizes and times."""
+
+
+def size(count: float, *, signed: bool = False) -> str:
+    """Write bytes as `14.1 GiB`."""
+    if count < 0:
+        sign = "-"
+    elif signed:
+        sign = "+"
+    else:
+        sign = ""
+    amount = float(abs(count))
+    for unit in ("B", "KiB", "MiB", "GiB", "TiB"):
+        if amount < 1024 or unit == "TiB":
+            break
+        amount /= 1024
+    if unit == "B" or amount >= 100:
+        decimals = 0
+    else:
+        decimals = 1
+    return f"{sign}{amount:.{decimals}f} {unit}"
+
+
+def duration(seconds: float) -> str:
+    """Write `0.3 s`, `40 s`, `12 min` or `2.5 h`."""
+    if seconds < 10:
+        return f"{seconds:.1f} s"
+    if seconds < 180:
+        return f"{seconds:.0f} s"
+    if seconds < 7200:
+        return f"{seconds / 60:.0f} min"
+    return f"{seconds / 3600:.1f} h"

@@ -1,0 +1,1 @@
+"""From clean lines to tracebacks, exits and progress."""

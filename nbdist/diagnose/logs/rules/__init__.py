@@ -1,0 +1,1 @@
+"""From a parsed run to its verdict."""

@@ -1,0 +1,1 @@
+"""Predicts a training step's peak memory without running it on a GPU."""

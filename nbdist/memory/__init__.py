@@ -1,1 +1,0 @@
-"""Bisection and estimates of memory."""

@@ -1,0 +1,159 @@
+"""The ranks of one run on this machine: how they start, and how they end."""
+
+import contextlib
+import errno
+import functools
+import os
+import socket
+import time
+from collections import deque
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+import msgspec
+import psutil
+
+from nbdist.machine.network import port_holder
+from nbdist.node import postmortem
+from nbdist.node.fork_server import CannotFork, WarmSource
+from nbdist.node.process import RankProcess
+from nbdist.node.spawning import spawn
+from nbdist.protocol import events as ev
+from nbdist.protocol.commands import Assignment, Start
+from nbdist.protocol.program import Program, RankPlan
+from nbdist.protocol.records import Stack
+
+KILL_DEADLINE = 10.0
+
+Emit = Callable[[int | None, ev.Event], None]
+Store = contextlib.AbstractContextManager[socket.socket | None]  # None: another node has it
+
+
+class Crew:
+    def __init__(self, order: Start, folder: Path, emit: Emit) -> None:
+        self.order, self.folder, self._emit = order, folder, emit
+        self.ranks: dict[int, RankProcess] = {}
+        self._dump_offsets: dict[int, int] = {}
+        self._oom_kills = deque([postmortem.oom_kills()], maxlen=20)
+
+    def start(self, source: WarmSource | None, store: Store | None = None) -> None:
+        """Start the ranks, warm if there is a `source` and it can."""
+        order = self.order
+        self.folder.mkdir(exist_ok=True)
+        os.chdir(order.interpreter.cwd)
+        with store or store_listener(order.plans[0].env["MASTER_ADDR"], order.port) as listener:
+            if listener:
+                master_port = listener.getsockname()[1]
+            else:
+                master_port = order.port
+            port = {"MASTER_PORT": str(master_port)}
+            for plan in order.plans:
+                program = self._as_file(plan.program)
+                plan = msgspec.structs.replace(plan, env=plan.env | port, program=program)
+                if listener and plan.rank == 0:
+                    served = [listener.fileno()]
+                else:
+                    served = []
+                try:
+                    self._start_rank(plan, served, source)
+                except CannotFork as reason:
+                    self._emit(None, ev.Notice(f"Started cold, because {reason}."))
+                    self._start_rank(plan, served, source := None)
+
+    def _start_rank(self, plan: RankPlan, store: list[int], source: WarmSource | None) -> None:
+        def cold(fds: list[int]) -> int:
+            return spawn(self.order.interpreter, "cold_rank", fds[:1] + store, fds[1:], plan.env)
+
+        def warm(source: WarmSource, fds: list[int]) -> int:
+            source.guess(plan.program)
+            source.prepare(self.order.interpreter)
+            return source.fork(fds + store, check=not self.ranks)
+
+        log = self.folder / f"rank{plan.rank}.log"
+        if source:
+            process = RankProcess(plan.rank, log, functools.partial(warm, source))
+        else:
+            process = RankProcess(plan.rank, log, cold)
+        process.warm = source is not None
+        self.ranks[plan.rank] = process
+        process.send(Assignment(plan, str(self.folder)))
+        self._emit(plan.rank, ev.Spawned(process.pid, str(log)))
+
+    def _as_file(self, program: Program) -> Program:
+        """Tracebacks, `inspect` and spawned workers all need a cell's source in a file."""
+        if program.kind != "cell":
+            return program
+        file = self.folder / "cell.py"
+        if not file.exists():
+            file.write_text(program.target, encoding="utf-8")
+        return msgspec.structs.replace(program, target=str(file))
+
+    def last_words(self, process: RankProcess, status: int) -> Iterator[ev.Event]:
+        process.exited = True
+        yield from process.read()
+        code, oom_kill = (
+            os.waitstatus_to_exitcode(status),
+            postmortem.oom_kills() != self._oom_kills[0],
+        )
+        start = self._dump_offsets.get(process.rank, 0)
+        yield postmortem.examine(self.folder, process.rank, code, start, oom_kill)
+
+    def count_oom_kills(self) -> None:
+        """Only a kill within the last few samples is evidence about a rank that dies now."""
+        self._oom_kills.append(postmortem.oom_kills())
+
+    def dump_stacks(self, ranks: tuple[int, ...]) -> dict[int, list[Stack]]:
+        live = [rank for rank in ranks if rank in self.ranks and not self.ranks[rank].exited]
+        pids = {rank: self.ranks[rank].pid for rank in live}
+        return postmortem.dump_stacks(self.folder, pids, self._dump_offsets)
+
+    def close(self) -> None:
+        for process in self.ranks.values():
+            process.close()
+
+
+class PortInUse(Exception):
+    pass
+
+
+def store_listener(address: str, port: int | None) -> socket.socket:
+    """Opened here, so that the port is certain and peers can queue before rank 0 serves it."""
+    try:
+        if ":" in address:
+            family = socket.AF_INET6
+        else:
+            family = socket.AF_INET
+        return socket.create_server((address, port or 0), family=family, backlog=4096)
+    except OSError as error:
+        if error.errno == errno.EADDRINUSE:
+            raise PortInUse(f"Port {port} is in use{_holder(port or 0)}.") from None
+        raise
+
+
+def _holder(port: int) -> str:
+    holder = port_holder(port)
+    with contextlib.suppress(psutil.Error):
+        if holder and holder.pid:
+            return f" by pid {holder.pid} ({psutil.Process(holder.pid).name()})"
+    return ""
+
+
+def end_descendants(spare: int | None = None) -> set[int]:
+    """Kill all that this process started, directly or not, but `spare` and its children."""
+    ended: set[int] = set()
+    give_up = time.monotonic() + KILL_DEADLINE
+    while time.monotonic() < give_up:
+        children = [child for child in psutil.Process().children() if child.pid != spare]
+        if not children:
+            break
+        for child in children:
+            with contextlib.suppress(psutil.Error):
+                for process in (child, *child.children(recursive=True)):
+                    ended.add(process.pid)
+                    with contextlib.suppress(psutil.Error):
+                        process.kill()
+        time.sleep(0.002)
+        for child in children:
+            with contextlib.suppress(ChildProcessError):
+                os.waitpid(child.pid, os.WNOHANG)
+    return ended

@@ -1,0 +1,1 @@
+"""Things that are done with a cluster: compares, memory reports, pdb, reruns and checks."""

@@ -1,0 +1,1 @@
+"""What every rank has: the runtime, its hooks, stages, pauses, cells and collectives."""

@@ -1,0 +1,168 @@
+"""The record of a rank's collectives, with the line of the script that led to each."""
+
+import contextlib
+import functools
+import sys
+import threading
+from collections import Counter, deque
+from collections.abc import Callable
+from types import FrameType
+from typing import Any
+
+from nbdist.protocol.crash_files import CollectiveLog
+from nbdist.protocol.events import Unwinding
+from nbdist.protocol.records import QUEUE_DEPTH, Collective, Frame, Group
+from nbdist.protocol.user_code import frame_at, is_plumbing, is_users
+from nbdist.rank.core.context import Context
+from nbdist.rank.core.hooks import Hooks
+from nbdist.rank.core.stages import Stages
+from nbdist.rank.introspect.frames import describe_error, main_frame
+from nbdist.rank.introspect.signatures import Signature
+from nbdist.rank.introspect.syntax import depends_on_rank
+
+UNSENT = 256  # between two pulses; of a faster stream on gloo, only the latest calls are compared
+
+_REPORTED = "_nbdist_reported"
+
+_ORIGINS = {
+    "/torch/autograd/": "backward",
+    "/torch/nn/parallel/": "DDP",
+    "/torch/distributed/utils.py": "DDP",
+    "/torch/distributed/algorithms/join.py": "join()",
+    "/torch/distributed/fsdp/": "FSDP",
+    "/torch/nn/modules/_functions.py": "SyncBatchNorm",
+}
+_TRANSPARENT = ("/distributed_c10d.py", "/c10d_logger.py", "/torch/_ops.py", "/_contextlib.py")
+
+
+class Collectives(Hooks):
+    def __init__(self, context: Context, stages: Stages) -> None:
+        self._context, self._stages = context, stages
+        self.unsent: deque[Collective] = deque(maxlen=QUEUE_DEPTH)
+        self.last: Collective | None = None
+        self.last_thread: int | None = None
+        self.admit: Callable[[Group, str], None] | None = None  # may raise, to keep a call back
+        self._counts: Counter[tuple[Any, ...]] = Counter()
+
+    def start(self) -> None:
+        self._log = CollectiveLog(self._context.assignment.folder, self._context.plan.rank)
+
+    def heartbeat(self) -> None:
+        self._log.heartbeat()
+
+    def restart_counts(self) -> None:
+        self.forget()
+        self._log.clear()
+
+    def forget(self) -> None:
+        self.unsent.clear()
+        self._counts.clear()
+        self.last = None
+        self._context.device.queue.forget()
+
+    def count_from(self, group: Group, earlier_calls: int) -> None:
+        self._counts[group.key,] = earlier_calls
+
+    def record_meeting(self, group: Group, op: str) -> None:
+        """Making a group waits for its members, just as a collective does."""
+        self.record(group, Signature(op, asynchronous=False))
+
+    def record(self, group: Group, signature: Signature) -> Collective | None:
+        if signature.tensors and signature.tensors[0].is_meta:
+            return None
+        op, stages = signature.op, self._stages
+        peer = signature.peer
+        if peer is not None and 0 <= peer < len(group.ranks):
+            peer = group.ranks[peer]
+        on_nccl = signature.gpu is not None and group.backend != "gloo"
+        tag = 0 if on_nccl else signature.tag  # NCCL pairs messages by their order alone
+        lane = (group.key, op, peer, tag) if op in ("send", "recv") else (group.key,)
+        self._counts[lane] += 1
+        here = sys._getframe(1)  # our own frame would be a cycle that keeps the callers' tensors
+        origin, entry = _origin(here)
+        where, guarded = _call_site(here) or _call_site(main_frame()) or (None, False)
+        asynchronous = signature.asynchronous
+        if asynchronous is None:
+            asynchronous = _called_asynchronously(entry)
+        position = ""
+        if self._context.in_script:
+            position = stages.position()
+        call = Collective(
+            group.key,
+            self._counts[lane],
+            op,
+            signature.shapes,
+            signature.dtype,
+            signature.reduce,
+            peer,
+            tag,
+            enqueued=on_nccl,
+            asynchronous=asynchronous,
+            origin=origin or ("backward" if stages.in_backward else ""),
+            where=where,
+            guarded=guarded,
+            position=position,
+        )
+        self._log.write(call)
+        self.unsent.append(call)
+        thread = None if stages.in_backward else threading.get_ident()
+        self.last, self.last_thread = call, thread
+        if self._context.in_script:
+            self._note_exception(call)
+            self._context.notify("before_collective", call, signature.tensors)
+        return call
+
+    def _note_exception(self, call: Collective) -> None:
+        """`finally: dist.barrier()` turns a crash into a hang, and hides the traceback."""
+        error = sys.exc_info()[1]
+        if isinstance(error, Exception) and not hasattr(error, _REPORTED):
+            with contextlib.suppress(AttributeError, TypeError):  # a frozen exception
+                setattr(error, _REPORTED, True)  # a reference would keep its frames' tensors
+            self._context.emit(Unwinding(describe_error(error), self._stages.position(error), call))
+
+
+def _origin(caller: FrameType | None) -> tuple[str, FrameType | None]:
+    """The library that issued a collective, and the torch.distributed function it called."""
+    entry = None
+    while caller is not None:
+        origin = _library_of(caller.f_code.co_filename)
+        if origin is not None:
+            name = entry.f_code.co_name if entry else ""
+            return origin or (name if "object" in name else ""), entry
+        if caller.f_code.co_filename.endswith("/distributed_c10d.py"):
+            entry = caller
+        caller = caller.f_back
+    return "", entry
+
+
+@functools.cache
+def _library_of(file: str) -> str | None:
+    """None for the files that every call passes through, and "" for the user's own."""
+    if is_plumbing(file) or file.endswith(_TRANSPARENT):
+        return None
+    if is_users(file):
+        return ""
+    known = next((name for part, name in _ORIGINS.items() if part in file), None)
+    return known or file.rpartition("-packages/")[2].partition("/")[0]
+
+
+def _called_asynchronously(entry: FrameType | None) -> bool:
+    """For the operators that do not say: send, recv, and all of them in older versions of torch."""
+    if entry is None or entry.f_code.co_name in ("isend", "irecv", "batch_isend_irecv"):
+        return True
+    return "async_op" in entry.f_code.co_varnames and bool(entry.f_locals.get("async_op"))
+
+
+def _call_site(frame: FrameType | None) -> tuple[Frame, bool] | None:
+    """The user's innermost line, and whether an `if` on the rank leads to it."""
+    path = []
+    while frame is not None:
+        if is_users((code := frame.f_code).co_filename):
+            path.append((code.co_filename, frame.f_lineno, code.co_name))
+        frame = frame.f_back
+    return _describe_path(*path) if path else None
+
+
+@functools.lru_cache(maxsize=1024)
+def _describe_path(*path: tuple[str, int, str]) -> tuple[Frame, bool]:
+    return frame_at(*path[0]), any(depends_on_rank(file, line) for file, line, _ in path)

@@ -1,0 +1,87 @@
+"""What every part of a rank may use: its plan, its device, hooks into libraries, and the kernel."""
+
+import abc
+import weakref
+from collections import defaultdict
+from collections.abc import Callable
+from typing import Any
+
+from nbdist.common.log import log_bug
+from nbdist.protocol import events as ev
+from nbdist.protocol.commands import Assignment
+from nbdist.protocol.program import RankPlan
+from nbdist.protocol.records import RankMemory
+from nbdist.rank.core.dynamo import uncompiled
+from nbdist.rank.core.hooks import Hooks
+from nbdist.rank.core.link import Link
+from nbdist.rank.core.patching import ImportWatcher, wrap
+from nbdist.rank.introspect.device import Device, is_sticky
+
+
+class Context(abc.ABC):
+    """The lower half of `Runtime`, which the runtime's own parts are given."""
+
+    assignment: Assignment
+    link: Link
+
+    def __init__(self) -> None:
+        self.attached = False  # hooks are inert before the fork, and in the script's children
+        self.wrappers: weakref.WeakSet[Any] = weakref.WeakSet()  # what `distribute` returned
+        self.imports = ImportWatcher(self.switch_off)
+        self.device = Device()
+        self.observers: list[Hooks] = []
+        self.listeners: dict[str, list[Hooks]] = defaultdict(list)  # by the name of a hook
+        self._early_notices: list[str] = []
+
+    @property
+    def plan(self) -> RankPlan:
+        return self.assignment.plan
+
+    @property
+    @abc.abstractmethod
+    def in_script(self) -> bool:
+        """Whether the calling code belongs to this rank's script, and not to a cell or a worker."""
+
+    @abc.abstractmethod
+    def emit(self, event: ev.Event) -> None:
+        """Send an event to the kernel."""
+
+    def _install(self, observers: list[Hooks]) -> None:
+        self.observers = observers
+        for observer in observers:
+            observer.install()
+            for name in vars(type(observer)).keys() & vars(Hooks).keys():
+                self.listeners[name].append(observer)
+
+    def patch(self, module: str, path: str, around: Callable[..., Any], feature: str) -> None:
+        """Once `module` is imported, send calls of `path` to `around(original, *args, **kw)`."""
+
+        def apply(imported: object) -> None:
+            wrap(imported, path, around)
+
+        self.imports.when_imported(module, apply, feature)
+
+    @uncompiled
+    def notify(self, hook: str, *args: Any) -> None:
+        for observer in self.listeners[hook]:
+            try:
+                getattr(observer, hook)(*args)
+            except Exception as error:
+                self.listeners[hook] = [o for o in self.listeners[hook] if o is not observer]
+                self.switch_off(f"{type(observer).__name__}.{hook}", error)
+
+    def switch_off(self, feature: str, error: Exception) -> None:
+        if is_sticky(error):  # the script's own error, which it is about to meet as well
+            return
+        problem = f"{feature} is switched off on this run: {type(error).__name__}: {error}"
+        notice = f"{problem}. {log_bug(problem, error)}"
+        if self.attached:
+            self.emit(ev.Notice(notice))
+        else:
+            self._early_notices.append(notice)
+
+    def memory(self) -> RankMemory:
+        memory = self.device.memory()
+        for observer in self.listeners["amend_memory"]:
+            memory = observer.amend_memory(memory)
+        return memory

@@ -1,0 +1,67 @@
+"""Sees every collective, whoever issues it.
+
+All of them pass through torch's dispatcher as `c10d` operators, also those that DDP's reducer
+issues from C++. A kernel on the key just above the backends sees each with its real arguments,
+and leaves `torch.distributed` itself unpatched for torch.compile to recognise.
+"""
+
+import functools
+from types import ModuleType
+from typing import Any
+
+from nbdist.rank.core.observer import Observer
+from nbdist.rank.introspect.signatures import OPERATORS, Signature, signature_of
+
+
+class CollectiveRefused(RuntimeError):
+    """A cell's collective would have paired with one of the script's own."""
+
+
+class Dispatch(Observer):
+    def install(self) -> None:
+        self._blind = False
+        self.rank.imports.when_imported("torch", self._intercept, "Diagnosis of hangs")
+
+    def _intercept(self, torch: ModuleType) -> None:
+        self._unbox = torch.distributed.ProcessGroup.unbox
+        self._below = torch._C._dispatch_keyset_full_after(torch._C.DispatchKey.BackendSelect)
+        self._library = torch.library.Library("c10d", "IMPL")
+        for name in OPERATORS:
+            if hasattr(torch.ops.c10d, name):
+                operator = getattr(torch.ops.c10d, name).default
+                names = [argument.name for argument in operator._schema.arguments]
+                kernel = functools.partial(self._dispatch, name, operator, names)
+                self._library.impl(name, kernel, "BackendSelect", with_keyset=True)
+
+    def _dispatch(self, name: str, operator: Any, names: list[str], keys: Any, *args: Any) -> Any:
+        given = dict(zip(names, args, strict=False))  # trailing defaults are left out
+        group = self._unbox(given["process_group"])
+        member = None
+        if self.rank.attached:
+            member = self.rank.groups.membership(group)
+        if member is not None:
+            self.rank.gate.stop_if_broken_off()
+            if refusal := self.rank.cells.refusal():
+                raise CollectiveRefused(refusal)
+            if self.rank.collectives.admit is not None:
+                self.rank.collectives.admit(member.group, OPERATORS[name][0])
+            signature = self._signature(name, given)
+            call = self.rank.collectives.record(member.group, signature)
+            if member.replacement is not None:
+                given["process_group"] = member.replacement.boxed()
+            if call is not None and call.enqueued and signature.gpu is not None:
+                if signature.tensors:  # a barrier may choose another GPU
+                    member.gpu = signature.gpu
+                with self.rank.device.queue.issuing(call, signature.gpu):
+                    self.rank.device.refresh()
+                    return operator.redispatch(keys & self._below, *given.values())
+        return operator.redispatch(keys & self._below, *given.values())
+
+    def _signature(self, name: str, given: dict[str, Any]) -> Signature:
+        try:
+            return signature_of(name, given)
+        except Exception as error:  # torch has changed; the call must still go out and be counted
+            if not self._blind:
+                self._blind = True
+                self.rank.switch_off("Comparing the arguments of collectives", error)
+            return Signature(OPERATORS[name][0])

@@ -1,0 +1,102 @@
+"""Keeps a rank on NCCL alive and answering: in a save, and in its own clean-up."""
+
+import sys
+import threading
+import time
+from collections.abc import Callable
+from types import ModuleType
+from typing import Any
+
+from nbdist.protocol.events import GroupsDestroyed
+from nbdist.rank.core.observer import Observer
+from nbdist.rank.core.patching import wrap
+from nbdist.rank.introspect.backends import C10D, nccl_backends
+from nbdist.rank.introspect.device import started_cuda
+from nbdist.rank.introspect.frames import describe, failure_in_hand, user_frame
+from nbdist.rank.introspect.gpu_queue import POLL
+
+PEERS_DESTROY_WITHIN = 2.0  # seconds; after that, the rest of a shutdown runs beside the script
+
+
+class NcclWaits(Observer):
+    """For every rank, attached ones too. It adds no wait that the script would not have had."""
+
+    def install(self) -> None:
+        rank, queue, feature = self.rank, self.rank.device.queue, "Diagnosis of hangs on NCCL"
+        rank.patch(C10D, "destroy_process_group", self._destroy, feature)
+        rank.patch("torch.storage", "_StorageBase.cpu", self._copy_to_host, feature)
+        rank.patch("torch.cuda.graphs", "CUDAGraph.capture_begin", queue.begin_capture, feature)
+        rank.patch("torch.cuda.graphs", "CUDAGraph.capture_end", queue.end_capture, feature)
+
+    def _copy_to_host(self, call: Callable[..., Any], /, storage: Any) -> Any:
+        """`torch.save` copies with the GIL held, so the stream is awaited first, without it."""
+        queue = self.rank.device.queue
+        if self.rank.attached and storage.is_cuda and storage.device.index in queue.gpus:
+            self._wait(lambda: sys.modules["torch.cuda"].current_stream(storage.device).query())
+        return call(storage)
+
+    def _destroy(self, call: Callable[..., Any], /, group: Any = None) -> Any:
+        """A rank that is in here will join nothing more, however long the call takes."""
+        rank, c10d = self.rank, sys.modules[C10D]
+        if rank.attached and started_cuda():  # its peers may be in the group's very first call
+            if failure_in_hand() is None:
+                self._wait(lambda: not rank.device.queue.busy())
+            everything = group is None or group is c10d.GroupMember.WORLD
+            live = rank.groups.live()
+            keys = tuple(member.group.key for member, own in live if everything or own is group)
+            rank.emit(GroupsDestroyed(keys, describe(user_frame(sys._getframe()))))
+        return call(group)
+
+    def _wait(self, done: Callable[[], bool]) -> None:
+        while not done():
+            time.sleep(POLL)
+        if self.rank.in_script:
+            self.rank.gate.stop_if_broken_off()
+
+
+class NcclEnding(Observer):
+    """For launched ranks, which outlive their scripts.
+
+    Destroying a communicator may wait until each peer has done the same, or has exited. A peer
+    that has finished or failed does neither, and the wait would hide this rank's own error.
+    """
+
+    def install(self) -> None:
+        self._shutdown: threading.Thread | None = None
+        self.rank.imports.when_imported(C10D, self._hook, "Ending a process group on NCCL")
+
+    def _hook(self, c10d: ModuleType) -> None:
+        in_torch_2_6 = hasattr(c10d, "_shutdown_backend")
+        if in_torch_2_6:
+            shutdown_name = "_shutdown_backend"
+        else:
+            shutdown_name = "ProcessGroup.shutdown"
+        wrap(c10d, shutdown_name, self._shut_down)
+
+    def _shut_down(self, call: Callable[..., Any], /, group: Any) -> None:
+        if not (self.rank.attached and self.rank.device.queue.gpus and nccl_backends(group)):
+            call(group)
+            return
+        earlier, errors = self._shutdown, []
+        peers_are_late = earlier is not None and earlier.is_alive()
+
+        def shut_down() -> None:
+            if earlier is not None:
+                earlier.join()  # every rank has to keep the same order
+            try:
+                call(group)
+            except RuntimeError as error:
+                errors.append(error)
+
+        self._shutdown = threading.Thread(target=shut_down, name="nbdist-destroy", daemon=True)
+        self._shutdown.start()
+        if failure_in_hand() is None and not peers_are_late:
+            self._shutdown.join(PEERS_DESTROY_WITHIN)
+        if errors:
+            raise errors[0]
+
+    def finished(self) -> None:
+        """The script is not over while its stream is in a collective."""
+        while self.rank.device.queue.holds_up_script():
+            time.sleep(POLL)
+        self.rank.gate.stop_if_broken_off()

@@ -1,0 +1,239 @@
+"""Where and when the script's thread stops, and what it does while it is stopped."""
+
+import queue
+import signal
+import sys
+import threading
+from collections.abc import Callable
+from types import FrameType
+from typing import Any, NoReturn, Protocol
+
+from nbdist.protocol import events as ev
+from nbdist.protocol.commands import Goal, Pace
+from nbdist.protocol.user_code import is_plumbing, is_users
+from nbdist.rank.core.context import Context
+from nbdist.rank.core.dynamo import uncompiled
+from nbdist.rank.introspect.frames import main_frame, user_frame, user_frames
+from nbdist.rank.introspect.paused_frame import Place, forget_later
+from nbdist.rank.introspect.syntax import statement_lines
+
+# Gets the main thread's attention, even in a sleep. It is ignored by default and nobody uses it.
+NUDGE = signal.SIGURG
+
+Job = Callable[[], None]
+
+
+class Progress(Protocol):
+    """How far the script has come."""
+
+    completed: list[str]
+    step: int
+    step_seconds: float
+    in_backward: bool
+
+    def before_pause(self) -> None: ...
+
+
+class Gate:
+    def __init__(self, context: Context, progress: Progress) -> None:
+        self._context, self._progress = context, progress
+        self.reset()
+
+    def reset(self) -> None:
+        """Also in a forked child, where a thread that it lacks may have held the lock."""
+        self.cell_threads: set[int] = set()  # those that are in a cell's code
+        self._lock = threading.RLock()
+        self._jobs: queue.SimpleQueue[Job | None] = queue.SimpleQueue()
+        self._goal, self._seen = Goal(), 0
+        self.final = False  # stopped for good
+        self._ordered = False  # an order to run has come
+        self._pause_at_once = False
+        self._interrupt_cell = False
+        self._broken_off: Place | None = None
+        self._traced: list[FrameType] = []
+        self._outer_trace: Any = None
+        self.place: Place | None = None  # set while the script is stopped
+
+    def listen(self) -> None:
+        if threading.current_thread() is threading.main_thread():  # any thread may attach
+            signal.signal(NUDGE, self._nudged)
+
+    # The agent's side
+
+    def resume(self, goal: Goal, seen: int) -> None:
+        with self._lock:
+            self._goal, self._seen, self._pause_at_once = goal, seen, False
+            self._ordered = True
+            if self.place is not None and not self.final and not self.reason():
+                self.place = None
+                self._context.emit(ev.Resumed())
+                self._jobs.put(None)
+
+    def resume_freely(self) -> None:
+        self.resume(Goal(), len(self._progress.completed))
+
+    def request_pause(self, at_once: bool) -> Pace:
+        progress = self._progress
+        with self._lock:
+            if self.place is not None:
+                between_steps = self.reason() == "step"
+                return Pace(progress.step + (not between_steps), progress.step_seconds)
+            if at_once:
+                self._pause_at_once = True
+                self._nudge()
+            else:
+                self._goal = Goal(any_stage=True, step=progress.step + 1)
+                self._seen = len(progress.completed)
+            return Pace(progress.step + 1, progress.step_seconds)
+
+    def submit(self, job: Job) -> bool:
+        """Run a job on the script's thread, if that is stopped."""
+        with self._lock:
+            if self.place is not None:
+                self._jobs.put(job)
+            return self.place is not None
+
+    def break_in(self, script_too: bool) -> None:
+        """Interrupt the cell, or stop the script for good as soon as its blocked call returns."""
+        with self._lock:
+            if self.place is not None:
+                self._interrupt_cell = True
+            elif script_too:
+                self._broken_off = Place(user_frame(main_frame()))
+            self._nudge()
+
+    def _nudge(self) -> None:
+        signal.pthread_kill(threading.main_thread().ident or 0, NUDGE)
+
+    # The script's side
+
+    def reason(self, ending: str | None = None) -> Any:
+        """Why the script should pause now, or once the stage `ending` has; else None."""
+        goal, progress = self._goal, self._progress
+        new = progress.completed[self._seen :] + ([ending] if ending else [])
+        if new and (goal.any_stage or goal.stage in new):
+            return "stage"
+        if goal.step is not None and progress.step >= goal.step:
+            return "step"
+        if not self._pause_at_once:
+            return None
+        return "interrupt"
+
+    def hold_at_start(self) -> None:
+        """The first order may come before the rank gets here, or after."""
+        with self._lock:
+            if self._ordered:
+                self._context.emit(ev.Resumed())
+                return
+            self._enter(Place(None), ev.Paused("start", None))
+        self._run_jobs()
+
+    def checkpoint(self, frame: FrameType | None = None) -> None:
+        """Pause here if the goal is met."""
+        self.stop_if_broken_off()
+        if reason := self.reason():
+            self.pause(reason, frame or user_frame(sys._getframe()))
+
+    def pause(self, reason: Any, frame: FrameType | None) -> None:
+        self._untrace()
+        self._progress.before_pause()
+        place = Place(frame)
+        self._serve(place, ev.Paused(reason, place.where))
+
+    def stop(self, place: Place, event: ev.Event) -> NoReturn:
+        """Answer questions until the node ends this process."""
+        self._untrace()
+        self.final, self._progress.in_backward = True, False
+        while True:
+            self._serve(place, event)
+
+    def stop_if_broken_off(self) -> None:
+        if (place := self._broken_off) is not None and not self._on_autograds_thread():
+            self._broken_off = None
+            self.stop(place, ev.Paused("broken off", place.where))
+
+    def _on_autograds_thread(self) -> bool:
+        """On CUDA. It may hold DDP's lock, so the aborted call is left to raise and unwind it."""
+        on_main = threading.get_ident() == threading.main_thread().ident
+        return self._progress.in_backward and not on_main
+
+    def _serve(self, place: Place, event: ev.Event) -> None:
+        self._context.device.note()
+        with self._lock:
+            if self.place is not None and not self.final:
+                return  # another of the script's threads is paused already
+            self._enter(place, event)
+        self._run_jobs()
+
+    def _enter(self, place: Place, event: ev.Event) -> None:
+        self.place, self._pause_at_once = place, False
+        self._context.notify("stopping")
+        self._context.emit(event)
+
+    @uncompiled
+    def _run_jobs(self) -> None:
+        while (job := self._jobs.get()) is not None:
+            self._interrupt_cell = False
+            job()
+
+    def pause_after_statement(self, frame: FrameType) -> None:
+        """Pause once the statement that `frame` is in is over, so that its assignment is done."""
+        lines = statement_lines(frame.f_code.co_filename, frame.f_lineno)
+
+        def trace(traced: FrameType, event: str, _: Any) -> Any:
+            forget_later(traced)
+            caller = traced.f_back
+            if event == "exception" or (event == "line" and traced.f_lineno in lines):
+                return trace
+            self._untrace()
+            if event == "return" and caller is not None and is_users(caller.f_code.co_filename):
+                self.pause_after_statement(caller)
+            else:
+                self.checkpoint(traced)
+            return traced.f_trace  # a debugger may have set its own during the pause
+
+        self._trace([frame], trace)
+
+    def _nudged(self, _: int, frame: FrameType | None) -> None:
+        if not self._context.attached:
+            return
+        if self.place is not None:
+            if self._interrupt_cell and threading.get_ident() in self.cell_threads:
+                self._interrupt_cell = False
+                raise KeyboardInterrupt
+        elif frame is not None and is_plumbing(frame.f_code.co_filename):
+            threading.Timer(0.01, self._nudge).start()  # it may hold one of our locks
+        elif self._broken_off is not None:
+            self.stop_if_broken_off()
+        elif self._pause_at_once:
+            self._pause_in_user_code(frame)
+
+    def _pause_in_user_code(self, frame: FrameType | None) -> None:
+        """Library code may hold locks that a cell would need, so it gets to finish first."""
+        if frame is user_frame(frame):
+            self.checkpoint(frame)
+            return
+
+        def trace(traced: FrameType, event: str, _: Any) -> Any:
+            forget_later(traced)
+            if event != "line":
+                return trace
+            self._untrace()
+            self.checkpoint(traced)
+            return traced.f_trace
+
+        self._trace(list(user_frames(frame)), trace)
+
+    def _trace(self, frames: list[FrameType], trace: Any) -> None:
+        self._untrace()
+        self._traced, self._outer_trace = frames, sys.gettrace()
+        for frame in frames:
+            frame.f_trace = trace
+        if frames:
+            sys.settrace(lambda *_: None)
+
+    def _untrace(self) -> None:
+        if self._traced:
+            sys.settrace(self._outer_trace)
+        while self._traced:
+            self._traced.pop().f_trace = None

@@ -1,0 +1,208 @@
+"""The key facts of each stage. Reading them issues no collective and draws no random number."""
+
+import math
+import sys
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, NamedTuple
+
+from nbdist.protocol.events import Wrapper
+from nbdist.rank.core.hooks import StageObjects
+from nbdist.rank.introspect.device import started_cuda
+from nbdist.rank.introspect.tensors import local, short_dtype
+
+
+class Fact(NamedTuple):
+    """For a fact that is not simply compared by its text."""
+
+    text: str
+    comparable: str | float | None  # None: it is unknown, or differs with the number of ranks
+
+
+Facts = dict[str, str | Fact]
+
+PENDING = Fact("unavailable: the GPU is still busy", None)
+
+_WRAPPERS: dict[str, Wrapper] = {
+    "DistributedDataParallel": "ddp",
+    "FullyShardedDataParallel": "fsdp",
+    "FSDPModule": "fsdp",
+    "DeepSpeedEngine": "deepspeed",
+}
+
+
+def facts_of(objects: StageObjects, *, read_tensors: bool) -> dict[str, Fact]:
+    read = READERS.get(objects.name or "")
+    try:
+        if read:
+            facts = read(objects, read_tensors)
+        else:
+            facts = {}
+    except Exception as error:  # models are the user's own, and may be anything
+        facts = {"facts": Fact(f"unavailable: {type(error).__name__}: {error}"[:200], None)}
+    return {name: Fact(f, f) if isinstance(f, str) else f for name, f in facts.items()}
+
+
+def wrapper_of(objects: StageObjects) -> Wrapper | None:
+    if objects.name != "distribute":
+        return None
+    bases = (base.__name__ for base in type(objects.model).__mro__)
+    return next((_WRAPPERS[base] for base in bases if base in _WRAPPERS), "other")
+
+
+def _placement(parameters: list[Any]) -> Fact:
+    """Each rank has a GPU of its own; only a model that is spread over several is news."""
+    text = _shares(parameters, lambda parameter: parameter.device)
+    devices = {parameter.device for parameter in parameters}
+    return Fact(text, devices.pop().type if len(devices) == 1 else text)
+
+
+def _count(parameters: Iterable[Any]) -> int:
+    # DeepSpeed's ZeRO-3 leaves empty tensors that know their real size.
+    return sum(getattr(parameter, "ds_numel", parameter.numel()) for parameter in parameters)
+
+
+def _shares(parameters: list[Any], key: Callable[[Any], object]) -> str:
+    counts: Counter[str] = Counter()
+    for parameter in parameters:
+        counts[str(key(parameter))] += _count([parameter])
+    if len(counts) <= 1:
+        return next(iter(counts), "none")
+    total = counts.total() or 1
+    return ", ".join(f"{name} ({count / total:.1%})" for name, count in counts.most_common())
+
+
+def _shapes(value: Any, depth: int = 0) -> str:
+    if hasattr(value, "shape") and hasattr(value, "dtype"):
+        return f"{list(value.shape)} {short_dtype(value)}"
+    if depth < 3 and isinstance(value, Mapping):
+        described = ((key, _shapes(item, depth + 1)) for key, item in value.items())
+        return ", ".join(f"{key} {shape}" for key, shape in described if shape)
+    if depth < 3 and isinstance(value, list | tuple):
+        return ", ".join(filter(None, (_shapes(item, depth + 1) for item in value[:8])))
+    return ""
+
+
+def _group(_: StageObjects, __: bool) -> Facts:
+    dist, cuda = sys.modules["torch.distributed"], started_cuda()
+    backend = str(dist.get_backend())
+    if "nccl" in backend:
+        device = "not set yet"
+    else:
+        device = "cpu"
+    return {
+        "backend": backend,
+        "world size": Fact(str(dist.get_world_size()), None),
+        "device": Fact(f"cuda:{cuda.current_device()}" if cuda else device, None),
+    }
+
+
+def _model(objects: StageObjects, _: bool) -> Facts:
+    parameters = list(objects.model.parameters())
+    return {
+        "model": type(objects.model).__name__,
+        "parameters": f"{_count(parameters):,}",
+        "dtype": _shares(parameters, short_dtype),
+        "placement": _placement(parameters),
+    }
+
+
+def _adapter(objects: StageObjects, _: bool) -> Facts:
+    parameters = list(objects.model.parameters())
+    trainable = [parameter for parameter in parameters if parameter.requires_grad]
+    modules = objects.model.named_modules()
+    targets = Counter(name.rpartition(".")[2] for name, m in modules if "base_layer" in m._modules)
+    share = _count(trainable) / (_count(parameters) or 1)
+    return {
+        "trainable": f"{_count(trainable):,} of {_count(parameters):,} ({share:.2%})",
+        "target modules": ", ".join(f"{name} ×{n}" for name, n in targets.items()) or "none",
+        "trainable dtype": _shares(trainable, short_dtype),
+    }
+
+
+def _wrapper(objects: StageObjects, _: bool) -> Facts:
+    model = objects.model
+    parameters = list(model.parameters())
+    bases = {base.__name__ for base in type(model).__mro__}
+    sharded = any(hasattr(parameter, "_local_tensor") for parameter in parameters)
+    if sharded and "FSDPModule" in bases:
+        wrapper_name = "fully_shard"
+    else:
+        wrapper_name = type(model).__name__
+    return {
+        "wrapper": wrapper_name,
+        "parameters on this rank": f"{sum(local(p).numel() for p in parameters):,}",
+        "placement": _placement(parameters),
+    }
+
+
+def _call(objects: StageObjects, read_tensors: bool) -> Facts:
+    output = objects.output
+    facts: Facts = {"inputs": _shapes(objects.inputs) or "no tensors"}
+    if isinstance(output, Mapping):
+        loss = output.get("loss")
+    elif isinstance(output, tuple) and output:
+        loss = output[0]
+    else:
+        loss = output
+    if getattr(loss, "ndim", None) == 0:
+        return facts | {"loss": _number(loss, read_tensors)}
+    return facts | {"output": _shapes(output) or type(output).__name__}
+
+
+def _number(tensor: Any, read_tensors: bool) -> Fact:
+    if read_tensors:
+        return _measured(local(tensor).item())
+    return PENDING
+
+
+def _measured(number: float) -> Fact:
+    return Fact(f"{number:.6g}", float(number))
+
+
+def _gradients(objects: StageObjects, read_tensors: bool) -> Facts:
+    facts: Facts = {}
+    if getattr(objects.inputs, "ndim", None) == 0:
+        facts["loss"] = _number(objects.inputs, read_tensors)
+    if objects.model is None:
+        return facts
+    trainable = [p for p in objects.model.parameters() if p.requires_grad and p.numel()]
+    gradients = [p.grad for p in trainable if p.grad is not None]
+    sharded = any(hasattr(p, "_local_tensor") or hasattr(p, "_fsdp_flattened") for p in trainable)
+    if sharded:
+        label = "gradient norm (this rank's shard)"
+    else:
+        label = "gradient norm"
+    if gradients:
+        if read_tensors:
+            facts[label] = _measured(_norm(gradients))
+        else:
+            facts[label] = PENDING
+    return facts | {"with a gradient": f"{len(gradients)} of {len(trainable)} trainable tensors"}
+
+
+def _norm(gradients: list[Any]) -> float:
+    shards = (local(g.coalesce().values() if g.is_sparse else g) for g in gradients)
+    return math.hypot(*(shard.norm().item() for shard in shards))
+
+
+def _optimizer(objects: StageObjects, _: bool) -> Facts:
+    groups = objects.optimizer.param_groups
+    rates = {group["lr"] for group in groups if isinstance(group.get("lr"), int | float)}
+    return {
+        "optimizer": type(objects.optimizer).__name__,
+        "learning rate": ", ".join(f"{rate:g}" for rate in sorted(rates)) or "not a number",
+        "parameters": f"{_count(p for group in groups for p in group['params']):,}",
+    }
+
+
+READERS: dict[str, Callable[[StageObjects, bool], Facts]] = {
+    "init_process_group": _group,
+    "model_load": _model,
+    "lora_wrap": _adapter,
+    "distribute": _wrapper,
+    "generate": _call,
+    "first_forward": _call,
+    "first_backward": _gradients,
+    "optimizer_step": _optimizer,
+}

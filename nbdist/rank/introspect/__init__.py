@@ -1,0 +1,1 @@
+"""Reads live objects: frames, tensors, source code and the GPU."""

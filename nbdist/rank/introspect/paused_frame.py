@@ -1,0 +1,86 @@
+"""The frame in which a rank is stopped, and running code in it."""
+
+import contextlib
+import ctypes
+import inspect
+import sys
+from collections.abc import Iterator
+from dataclasses import dataclass
+from types import FrameType
+from typing import Any
+
+from nbdist.protocol.records import Frame
+from nbdist.rank.introspect.frames import describe
+
+_snapshots: list[dict[str, Any]] = []
+
+
+@dataclass
+class Place:
+    frame: FrameType | None  # None: the globals of `__main__`
+    error: BaseException | None = None  # what it failed with
+
+    @property
+    def where(self) -> Frame | None:
+        return describe(self.frame)
+
+    @contextlib.contextmanager
+    def namespace(self, extras: dict[str, Any]) -> Iterator[dict[str, Any]]:
+        """The frame's variables as one dict, whose changes are written back.
+
+        One dict rather than globals and locals, or a cell's lambdas would not see the locals.
+        """
+        frame = self.frame
+        if frame is None:
+            module = vars(sys.modules["__main__"])
+        else:
+            module = frame.f_globals
+        if frame is None or frame.f_locals is module:
+            local = {}
+        else:
+            local = frame.f_locals
+        lent = {k: value for k, value in extras.items() if k not in module and k not in local}
+        if frame is None or frame.f_locals is module:
+            module.update(lent)
+            try:
+                yield module
+            finally:
+                for name, value in lent.items():
+                    if name in module and module[name] is value:
+                        del module[name]
+            return
+        before = {**lent, **module, **local}
+        merged = dict(before)
+        try:
+            yield merged
+        finally:
+            _write_back(frame, before, merged)
+
+
+def _write_back(frame: FrameType, before: dict[str, Any], after: dict[str, Any]) -> None:
+    code = frame.f_code
+    own = {*code.co_varnames, *code.co_cellvars, *code.co_freevars}
+    changed = {k: v for k, v in after.items() if k not in before or before[k] is not v}
+    local = frame.f_locals
+    for name, value in changed.items():
+        (local if name in own else frame.f_globals)[name] = value
+    for name in before.keys() - after.keys():
+        if name in own:
+            local[name] = None  # a running frame's variable cannot be unbound from outside
+        else:
+            frame.f_globals.pop(name, None)
+    if sys.version_info < (3, 13):
+        ctypes.pythonapi.PyFrame_LocalsToFast(ctypes.py_object(frame), ctypes.c_int(0))
+    forget_later(frame)
+
+
+def forget_later(frame: FrameType) -> None:
+    """Before 3.13, `f_locals` is a copy that would keep the first batch's tensors alive."""
+    if sys.version_info < (3, 13) and frame.f_code.co_flags & inspect.CO_OPTIMIZED:
+        _snapshots.append(frame.f_locals)
+
+
+def forget_snapshots() -> None:
+    """Call on the script's thread, and not from a trace function, which writes them back."""
+    while _snapshots and sys.gettrace() is None:
+        _snapshots.pop().clear()

@@ -1,0 +1,140 @@
+"""Fingerprints what the models are fed before each of the first backwards."""
+
+import sys
+import threading
+from collections.abc import Callable
+from typing import Any
+
+from nbdist.protocol.records import Frame
+from nbdist.protocol.silent import Feed
+from nbdist.rank.core.patching import wrap
+from nbdist.rank.core.runtime import Runtime
+from nbdist.rank.introspect.frames import describe, user_frame, user_frames
+from nbdist.rank.introspect.tensors import tensors_in, unobserved
+from nbdist.rank.silent.async_reader import Readings, capturing
+from nbdist.rank.silent.fingerprints import batch_fingerprint, checksum, random_state
+from nbdist.rank.silent.targets import targets_of
+from nbdist.rank.silent.traffic import Traffic
+from nbdist.rank.silent.trained_parameters import Roster
+from nbdist.rank.silent.wrappers import ddp_wrappers
+
+MAX_CALLS = 200  # between two backwards, so that a script which never trains is let go
+MAX_INPUTS = 64
+
+
+class Feeding:
+    def __init__(self, rank: Runtime, roster: Roster, traffic: Traffic, readings: Readings):
+        self.feeds: list[Feed] = []
+        self.forward_at: Frame | None = None
+        self.bypass_at: Frame | None = None
+        self._rank, self._roster, self._traffic, self._readings = rank, roster, traffic, readings
+        self._unhook: Callable[[], None] | None = None
+        self._wanted = self._entered = self._traced = False
+        self._calls = 0
+        self._inputs: list[Any] = []  # our own scalars
+        self._random_before: bytes | None = None
+        self._training = False
+
+    def listen(self) -> None:
+        """Only after the first forward, when the stages' own hook on `__call__` is gone."""
+        self._wanted, self._calls = self._entered and self._rank.plan.world_size > 1, 0
+        self._hook()
+
+    def stop(self) -> None:
+        self._wanted = False
+        self._drop_hook()
+
+    def make_way(self) -> None:
+        """torch.compile may trace a call of a model, so from now on the losses must do."""
+        self._traced |= self._unhook is not None
+        self._drop_hook()
+
+    def _hook(self) -> None:
+        if self._wanted and not self._traced and self._unhook is None and self._calls < MAX_CALLS:
+            self._unhook = wrap(sys.modules["torch"].nn, "Module.__call__", self._call)
+
+    def _drop_hook(self) -> None:
+        if self._unhook is not None:
+            self._unhook()
+            self._unhook = None
+
+    def _call(self, call: Callable[..., Any], /, module: Any, *args: Any, **kwargs: Any) -> Any:
+        """The hook is off while a model runs, so that its inner modules never meet it."""
+        if sys.modules["torch"].compiler.is_dynamo_compiling() or not self._in_forward_code():
+            return call(module, *args, **kwargs)
+        self._drop_hook()
+        self._calls += 1
+        try:
+            self._enter_safely(module, args, kwargs)
+            return call(module, *args, **kwargs)
+        finally:
+            self.leave()
+            self._hook()
+
+    def _in_forward_code(self) -> bool:
+        on_main = threading.current_thread() is threading.main_thread()
+        return on_main and self._rank.in_script and not self._rank.stages.in_backward
+
+    def _enter_safely(self, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        try:
+            self.enter(module, args, kwargs)
+        except Exception as error:  # inputs are the user's own, and may be anything
+            self._wanted = False
+            self._rank.switch_off("Comparing the ranks' batches", error)
+
+    def enter(self, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        self._traffic.phase, self._entered = "forward", True
+        self._training = sys.modules["torch"].is_grad_enabled()
+        if not self._training or capturing():
+            return
+        here = describe(user_frame(sys._getframe(1)))
+        if any(parameter.requires_grad for parameter in module.parameters()):
+            self._roster.add_model(module)
+            self.forward_at = self.forward_at or here
+            self.bypass_at = self.bypass_at or self._bypass(module)
+        elif self._inputs:
+            return  # a loss, whose input depends on the weights and on dropout
+        given = list(tensors_in([args, kwargs]))
+        if self._random_before is None and next(module.parameters(), None) is not None:
+            tuned = (t for t in given if t.requires_grad and not t.is_nested)
+            self._roster.input_shapes.update(tuple(t.shape) for t in tuned)
+        with unobserved():
+            self._random_before = self._random_before or random_state()
+            data = [t for t in given if t.grad_fn is None]
+            self._inputs += map(batch_fingerprint, data[: MAX_INPUTS - len(self._inputs)])
+
+    def leave(self) -> None:
+        self._traffic.phase = "loss" if self._training else "between"
+
+    def _bypass(self, module: Any) -> Frame | None:
+        """The line that went around a DDP wrapper, perhaps into a method of the module inside."""
+        parts = [part for ddp in ddp_wrappers(self._rank) for part in ddp.module.modules()]
+        if not any(module is part for part in parts):
+            return None
+        classes = {base for part in parts for base in type(part).__mro__}
+        methods = {getattr(m, "__code__", None) for base in classes for m in vars(base).values()}
+        callers = user_frames(sys._getframe(1))
+        return describe(next((frame for frame in callers if frame.f_code not in methods), None))
+
+    def backward_begins(self, outputs: list[Any]) -> None:
+        inputs, self._inputs = [scalar for scalar in self._inputs if scalar is not None], []
+        before, self._random_before = self._random_before, None
+        random = before is not None and before != random_state()
+        loss = None
+        if outputs and outputs[0].numel() == 1:
+            loss = checksum(outputs[0])
+        targets = list(map(batch_fingerprint, targets_of(outputs) if random else ()))
+        split = 1 + len(inputs)
+
+        def note(values: list[Any]) -> None:
+            self.feeds.append(
+                Feed(_mark(values[1:split]), values[0], random, _mark(values[split:]))
+            )
+
+        self._readings.take([loss, *inputs, *targets], note)
+
+
+def _mark(fingerprints: list[int | None]) -> int | None:
+    if fingerprints and None not in fingerprints:
+        return hash(tuple(fingerprints))
+    return None

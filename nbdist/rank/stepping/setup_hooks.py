@@ -1,0 +1,103 @@
+"""Finds the stages that build a run: its group, its model, its adapter and its wrapper."""
+
+import functools
+import gc
+import sys
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+from nbdist.protocol.stages import STAGES
+from nbdist.rank.core.observer import Observer
+
+# Calls that run a stage and return soon after. A pause waits for their result.
+ENCLOSING_CALLS = [
+    ("accelerate.accelerator", "Accelerator.__init__"),
+    ("accelerate.accelerator", "Accelerator.prepare"),
+    ("accelerate.state", "PartialState.__init__"),
+    ("torch.distributed.device_mesh", "init_device_mesh"),
+]
+
+
+class SetupHooks(Observer):
+    def install(self) -> None:
+        self._children: weakref.WeakSet[Any] = weakref.WeakSet()
+        for stage in STAGES.values():
+            for module, path in stage.calls:
+                around = functools.partial(self._run, stage.name)
+                self.rank.patch(module, path, around, f"The stage {stage.name}")
+        for module, path in ENCLOSING_CALLS:
+            self.rank.patch(module, path, self._enclose, f"Pausing after {path}")
+        # `to`, `cuda`, `half` and the like all end in this.
+        self.rank.patch(
+            "torch.nn.modules.module", "Module._apply", self._convert, "A stage's facts"
+        )
+        fsdp2 = "torch.distributed.fsdp._fully_shard._fully_shard"
+        self.rank.patch(fsdp2, "fully_shard", self._shard, "The stage distribute")
+
+    def _run(self, stage: str, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        stages = self.rank.stages
+        if not self.rank.in_script or stages.is_open(stage):
+            return call(*args, **kwargs)
+        with stages.running(stage):
+            result = call(*args, **kwargs)
+            self._keep_model(stage, result, args)
+        stages.pause_with_result()
+        return result
+
+    def _keep_model(self, stage: str, result: Any, args: tuple[Any, ...]) -> None:
+        if isinstance(result, tuple):
+            first = result[0]
+        else:
+            first = result
+        for candidate in (first, *args[:1]):
+            if isinstance(candidate, sys.modules["torch"].nn.Module):
+                self.rank.stages.objects.model = candidate
+                if stage == "distribute":
+                    self.rank.wrappers.add(candidate)
+                return
+
+    def _convert(self, call: Callable[..., Any], /, module: Any, *args: Any, **kwargs: Any) -> Any:
+        result = call(module, *args, **kwargs)
+        stages = self.rank.stages
+        last = STAGES.get(stages.objects.name or "")
+        building = last is not None and last.builds_the_run
+        if module is stages.objects.model and building and self.rank.in_script:
+            stages.model_converted()
+        return result
+
+    def _enclose(self, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        if not self.rank.in_script:
+            return call(*args, **kwargs)
+        stages = self.rank.stages
+        before = len(stages.completed)
+        with stages.enclosing():
+            result = call(*args, **kwargs)
+        if len(stages.completed) > before:
+            stages.pause_with_result()
+        return result
+
+    def _shard(self, call: Callable[..., Any], /, module: Any, *args: Any, **kwargs: Any) -> Any:
+        """`fully_shard` is called layer by layer; the stage lasts until it gets the root."""
+        stages = self.rank.stages
+        if not self.rank.in_script:
+            return call(module, *args, **kwargs)
+        if not stages.is_open("distribute"):
+            stages.begin("distribute", open_ended=True)
+            self._children = weakref.WeakSet(_every_submodule())
+        with stages.guard():
+            result = call(module, *args, **kwargs)
+        if not isinstance(module, list):
+            self._keep_model("distribute", module, ())
+            if module not in self._children:
+                stages.end()
+                stages.pause_with_result()
+        return result
+
+
+def _every_submodule() -> list[Any]:
+    """A module does not know its parent, so ask every module for its children."""
+    base = sys.modules["torch"].nn.Module
+    modules = (item for item in gc.get_objects() if issubclass(type(item), base))
+    children = (child for module in modules for child in vars(module).get("_modules", {}).values())
+    return [child for child in children if child is not None]

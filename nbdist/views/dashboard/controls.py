@@ -1,0 +1,140 @@
+"""The dashboard's buttons: which of them apply, and what they do."""
+
+import threading
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, ClassVar
+
+from nbdist.common.log import log_bug
+from nbdist.errors import NbdistError
+from nbdist.views.markup import Html, joined
+
+if TYPE_CHECKING:
+    from nbdist.cluster import ClusterCore
+
+_QUESTIONS = ("stacks", "breakdown")
+
+
+class NoControls:
+    """For a run that can only be looked at."""
+
+    problem = ""  # why the last action failed
+
+    def view(self) -> dict[str, Any]:
+        return {"enabled": [], "hint": "", "pause": 0}
+
+    def moment(self) -> tuple[int, bool]:
+        return 0, False
+
+    def answers(self) -> dict[str, Html]:
+        return {}
+
+    def click(self, action: object, pause: object) -> None:
+        pass
+
+    def search(self, span: str, pause: object, display_id: str) -> bool:
+        return False
+
+
+class Controls(NoControls):
+    """Runs one action at a time, off the kernel's main thread."""
+
+    # Set by the magics: search this range on this cluster, and show that in this display.
+    start_search: ClassVar[Callable[["ClusterCore", str, str], None]]
+
+    def __init__(self, cluster: "ClusterCore", changed: Callable[[], None]) -> None:
+        self._cluster, self._changed = cluster, changed
+        self._acting = threading.Lock()
+        self._answers: dict[str, tuple[int, Html]] = {}  # with the pause that each is about
+        self._actions: dict[str, Callable[[], object]] = {
+            "step": lambda: cluster.step(wait=False),
+            "continue": lambda: cluster.resume(wait=False),
+            "interrupt": lambda: cluster.interrupt(wait=False),
+            "restart": lambda: cluster.restart(wait=False),
+            "stop": cluster.stop,
+            "stacks": self._read_stacks,
+            "breakdown": self._break_memory_down,
+        }
+
+    def view(self) -> dict[str, Any]:
+        """What the page needs to draw the buttons. Call it under the cluster's lock."""
+        acting, waiting = self._acting.locked(), self._cluster.waiting
+        hint = ""
+        if waiting and not acting:
+            hint = "A cell is waiting: use the kernel's interrupt (■)"
+        if acting or waiting:
+            enabled = []
+        else:
+            enabled = self._applicable()
+        return {"enabled": enabled, "hint": hint, "pause": self._cluster.pause_id}
+
+    def moment(self) -> tuple[int, bool]:
+        """Which pause this is, and whether a cell is waiting. It needs no lock."""
+        return self._cluster.pause_id, self._cluster.waiting
+
+    def search(self, span: str, pause: object, display_id: str) -> bool:
+        """Whether a search has started. It may take seconds to end the ranks."""
+        if not self.allows("restart", pause):
+            return False
+        Controls.start_search(self._cluster, span, display_id)
+        return True
+
+    def answers(self) -> dict[str, Html]:
+        """What the ranks said to each question, until they are moved."""
+        given = {name: self._answers.get(name, (None, Html())) for name in _QUESTIONS}
+        now = self._cluster.pause_id
+        return {name: answer if pause == now else Html() for name, (pause, answer) in given.items()}
+
+    def allows(self, action: object, pause: object) -> bool:
+        """A busy kernel gets its clicks late, so those meant for an earlier pause are dropped."""
+        with self._cluster.lock:
+            return pause == self._cluster.pause_id and action in self.view()["enabled"]
+
+    def click(self, action: object, pause: object) -> None:
+        if self.allows(action, pause) and self._acting.acquire(blocking=False):
+            self.problem = ""
+            threading.Thread(target=self._run, args=[action], daemon=True).start()
+            self._changed()
+
+    def _applicable(self) -> list[str]:
+        state = self._cluster.state
+        if state.stopped:
+            return []
+        running = any(rank.phase == "running" or rank.cell is not None for rank in state.ranks)
+        movable = state.status == "paused" and self._cluster.spec.program.kind != "idle"
+        actions = []
+        if movable:
+            actions += ["step", "continue"]
+        if running:
+            actions.append("interrupt")
+        if state.abilities.can_restart:
+            actions.append("restart")
+        actions.append("stop")
+        # A question would wait for the missing nodes, and keep every button grey until then.
+        if not (state.muster and state.muster.awaited):
+            actions += _QUESTIONS
+        return actions
+
+    def _run(self, action: str) -> None:
+        try:
+            self._actions[action]()
+        except NbdistError as error:
+            self.problem = str(error)
+        except Exception as error:  # no cell is there to show it
+            problem = f"{action.title()} failed: {type(error).__name__}: {error}"
+            self.problem = f"{problem}. {log_bug(problem, error)}"
+        finally:
+            self._acting.release()
+            self._changed()
+
+    def _read_stacks(self) -> None:
+        from nbdist.views.stacks import stacks_text
+
+        self._answers["stacks"] = (
+            self._cluster.pause_id,
+            joined(stacks_text(self._cluster.stacks())),
+        )
+
+    def _break_memory_down(self) -> None:
+        from nbdist.views.memory.breakdown import memory_html
+
+        self._answers["breakdown"] = self._cluster.pause_id, memory_html(self._cluster.memory())

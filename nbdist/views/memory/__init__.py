@@ -1,0 +1,1 @@
+"""Views of what memory holds, and of estimates."""

@@ -1,0 +1,188 @@
+"""Where the ranks stand, with ranks that stand alike told once."""
+
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+from nbdist.common.grouping import fold, fold_messages
+from nbdist.common.units import duration, size
+from nbdist.common.wording import at, clip, counted, sentence
+from nbdist.state import RankState, RunState
+from nbdist.views.phrases import (
+    TONES,
+    UNFOLDED_RANKS,
+    Tone,
+    activity,
+    brief_ranks,
+    during,
+    pause_place,
+    spread,
+    wait_text,
+)
+from nbdist.views.tracebacks import error_text, exit_text, frame_lines
+
+MAX_SITUATIONS = 8
+
+
+@dataclass(frozen=True)
+class Situation:
+    tone: Tone
+    title: str
+    facts: tuple[tuple[str, str], ...] = ()  # a value has a line per group of ranks that differs
+    trace: str = ""
+
+
+def situations(state: RunState) -> list[Situation]:
+    """Failures first, then the ranks that stand still, then who waits for whom."""
+    return [*failures(state), *standing(state), *waits(state)]
+
+
+def failures(state: RunState) -> list[Situation]:
+    culprits = set(state.verdict.ranks if state.verdict else ())
+    if culprits:
+        victims = set(state.broken) - culprits
+    else:
+        victims = set()
+    order = {rank: (rank in victims, index) for index, rank in enumerate(state.broken)}
+    told = {rank: _failure(state.ranks[rank], victim=rank in victims) for rank in state.broken}
+    traces = fold_messages({rank: trace for rank, (_, _, trace) in told.items()})
+    told = {rank: (*told[rank][:2], trace) for trace, ranks in traces.items() for rank in ranks}
+    groups = sorted(fold(told).items(), key=lambda group: min(map(order.__getitem__, group[1])))
+    return _capped(
+        [
+            Situation(tone, f"{_who(state, ranks)} {what}", trace=trace)
+            for (tone, what, trace), ranks in groups
+        ]
+    )
+
+
+def standing(state: RunState) -> list[Situation]:
+    """The ranks that have not failed and do not wait."""
+    told = state.waiting | set(state.broken)
+    places = {rank.rank: _place(rank) for rank in state.ranks if rank.rank not in told}
+    groups = fold(places).values()
+    return _capped([_standing(state, [state.ranks[rank] for rank in ranks]) for ranks in groups])
+
+
+def waits(state: RunState) -> list[Situation]:
+    found = [Situation("warn", sentence(wait_text(state, wait))) for wait in state.waits]
+    return [*gathering(state), *_capped(found)]
+
+
+def gathering(state: RunState) -> list[Situation]:
+    """Who has joined over the network, who is awaited, and the lines that bring them."""
+    # Live diagnosis is slow to import, and `nbdist explain` prints through this package.
+    from nbdist.diagnose.live.nodes import name_nodes
+
+    muster = state.muster
+    if muster is None or state.stopped or not (muster.awaited or muster.lines):
+        return []
+    if muster.queue:
+        title = muster.queue
+    elif muster.awaited:
+        title = f"Waiting for {name_nodes(state, muster.awaited)}"
+    else:
+        title = "Waiting for processes to attach"
+    if muster.awaited and state.nodes:
+        title += f"; {name_nodes(state, state.nodes)} joined"
+    if muster.awaited and muster.lines:
+        title += ". Run one line on each machine:"
+    return [Situation("active", title, trace="\n".join(muster.lines))]
+
+
+def _capped(found: list[Situation]) -> list[Situation]:
+    if len(found) <= MAX_SITUATIONS:
+        return found
+    rest = counted(len(found) - MAX_SITUATIONS, "more group")
+    return [*found[:MAX_SITUATIONS], Situation("quiet", f"And {rest} of ranks")]
+
+
+def _who(state: RunState, ranks: Sequence[int]) -> str:
+    nodes = {state.ranks[rank].node for rank in ranks}
+    node = None
+    if len(nodes) == 1 and len(state.nodes) > 1:
+        node = state.nodes.get(nodes.pop())
+    who = sentence(brief_ranks(ranks))
+    if node:
+        return f"{who} on {node.host}"
+    return who
+
+
+def _failure(rank: RankState, *, victim: bool) -> tuple[Tone, str, str]:
+    place = f"{during(rank.position)}{at(rank.where)}"
+    if rank.failure is not None:
+        error = rank.failure.error
+        if victim:
+            return "quiet", f"failed as a result, {place} ({error.type})", ""
+        return "bad", f"failed {place}", error_text(error)
+    if rank.exit is None:
+        return "bad", f"lost contact {place}", ""
+    death = f"died ({exit_text(rank.exit.code)})"
+    if victim:
+        return "quiet", f"{death} as a result, {place}", ""
+    return "bad", f"{death} {place}", "\n".join(_last_words(rank))
+
+
+def _last_words(rank: RankState) -> Iterator[str]:
+    if rank.exit and rank.exit.stacks:
+        yield "Stack (most recent call last):"
+        yield from frame_lines(rank.exit.stacks[0].frames)
+    elif lines := rank.output.lines()[-5:]:
+        yield "Last output:"
+        yield from (f"  {clip(line, 300)}" for line in lines)
+    if rank.exit and rank.exit.oom_kill:
+        yield rank.exit.oom_kill
+
+
+def _place(rank: RankState) -> Hashable:
+    if rank.phase == "running":  # its line and step are changing
+        return (rank.phase, rank.position)
+    return (rank.phase, rank.pause, rank.position, rank.where, rank.step)
+
+
+def _standing(state: RunState, ranks: Sequence[RankState]) -> Situation:
+    first, who = ranks[0], _who(state, [rank.rank for rank in ranks])
+    tone = TONES[first.phase]
+    verb = "is" if len(ranks) == 1 else "are"
+    if first.phase == "paused":
+        title = f"{who} paused {pause_place(first)}{at(first.where)}"
+        after_stage = first.pause and first.pause.reason == "stage" and first.stages
+        if after_stage:
+            return Situation(tone, title, _stage_facts(state, ranks))
+        return Situation(tone, title, ())
+    if first.phase == "finished":
+        steps = ""
+        if first.step:
+            steps = f" after {counted(first.step, 'step')}"
+        return Situation(tone, f"{who} finished{steps}{at(first.where)}")
+    if first.phase == "running":
+        where = None
+        if all(rank.where == first.where for rank in ranks):
+            where = first.where
+        return Situation(tone, f"{who} {verb} running {during(first.position)}{at(where)}")
+    return Situation(tone, f"{who} {verb} {activity(first, None)}")
+
+
+def _stage_facts(state: RunState, ranks: Sequence[RankState]) -> tuple[tuple[str, str], ...]:
+    ends = {rank.rank: rank.stages[-1] for rank in ranks}
+    facts = [("time", spread((end.seconds for end in ends.values()), duration))]
+    if changes := [end.memory_change for end in ends.values() if end.memory_change is not None]:
+        if state.device == "cuda":
+            kind = "of tensors"
+        else:
+            kind = "on the host"
+        change = spread(changes, lambda count: size(count, signed=True))
+        facts.append(("memory", f"{change} {kind}"))
+    for name in dict.fromkeys(name for end in ends.values() for name in end.facts):
+        values = {rank: end.facts.get(name, "none") for rank, end in ends.items()}
+        facts.append((name, _by_rank(values)))
+    return tuple(facts)
+
+
+def _by_rank(values: Mapping[int, str]) -> str:
+    groups = fold(values)
+    if len(groups) == 1:
+        return next(iter(groups))
+    lines = [f"{brief_ranks(ranks)}: {value}" for value, ranks in groups.items()]
+    if len(lines) > UNFOLDED_RANKS:
+        lines[UNFOLDED_RANKS:] = [f"and {counted(len(lines) - UNFOLDED_RANKS, 'other value')}"]
+    return "\n".join(lines)
