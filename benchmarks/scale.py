@@ -27,7 +27,7 @@ from nbdist.machine.keys import KEY_VARIABLE, load_keys
 from nbdist.protocol import commands as cmd
 from nbdist.protocol import events as ev
 from nbdist.protocol import framing, wire
-from nbdist.protocol.nodes import Farewell, Hello, RemoteStart, Survey, Surveyed
+from nbdist.protocol.nodes import Hello, NodeExiting, RemoteStart, Survey, Surveyed
 from nbdist.protocol.records import Collective, Frame, Gpu, GpuProcess, Group, RankMemory
 from nbdist.protocol.stages import STAGES
 from nbdist.protocol.version import __version__
@@ -103,7 +103,7 @@ class ReplayedNode:
             case cmd.Deliver(ranks=ranks, command=command):
                 self.send([(rank, ev.Answered(command["request"])) for rank in ranks])
             case cmd.Quit():
-                self.send([(None, Farewell("it was told to quit"))])
+                self.send([(None, NodeExiting("it was told to quit"))])
                 self.ended = True
 
     def second(self, step: int, calls: msgspec.Raw, *, blocked: bool = False) -> None:
@@ -112,9 +112,9 @@ class ReplayedNode:
         for rank in self.ranks:
             memory = RankMemory(None, f"GPU-{rank}", 30 * GIB + rank + step, 40 * GIB, 35 * GIB)
             own = () if blocked and rank == CULPRIT else calls
-            events.append((rank, ev.Pulse(HERE, step, memory, own)))
+            events.append((rank, ev.RankStatus(HERE, step, memory, own)))
             if blocked:
-                events.append((rank, ev.Pulse(HERE, step, memory, (), rank != CULPRIT)))
+                events.append((rank, ev.RankStatus(HERE, step, memory, (), rank != CULPRIT)))
             else:
                 events.append((rank, ev.Output(f"step {step}: loss {1 / step:.3f} on {rank}\n")))
         if blocked and CULPRIT in self.ranks:
@@ -168,7 +168,7 @@ def replay(script: Path) -> bool:
     spawning = multiprocessing.get_context("spawn")
     hang, hung_at = spawning.Event(), spawning.Value("d", 0.0)
     with core_of(nbdist.launch([script], nnodes=NODES)) as cluster:
-        address = cluster.state.muster.address
+        address = cluster.state.join_status.address
         player = spawning.Process(target=play, args=[address, hang, hung_at], daemon=True)
         player.start()
         with contextlib.redirect_stdout(io.StringIO()):  # there is no page to draw on

@@ -11,7 +11,7 @@ from nbdist.api.bisection import Bisection
 from nbdist.api.state import Rank, Stage, State
 from nbdist.bisection.strategy import Trial
 from nbdist.estimation.workload import Estimate
-from nbdist.operations.compare import Alike, Comparison, Difference
+from nbdist.operations.compare import Comparison, Difference, EqualRanks
 from nbdist.operations.memory import MemoryReport
 from nbdist.protocol.memory import Breakdown, Growth, RankReport
 from nbdist.protocol.records import Frame, Stack
@@ -23,7 +23,7 @@ RECORDS = {
     "A rank in a state": Rank,
     "A rank's stage": Stage,
     "Comparison": Comparison,
-    "A group of equal ranks": Alike,
+    "A group of equal ranks": EqualRanks,
     "A difference": Difference,
     "Memory report": MemoryReport,
     "A rank's memory": RankReport,

@@ -7,7 +7,7 @@ from typing import Literal
 
 import msgspec
 
-from nbdist.bisection.findings import Subject
+from nbdist.bisection.findings import SearchTarget
 from nbdist.bisection.parameter import Range
 from nbdist.bisection.remedies import with_build
 from nbdist.bisection.safety import EQUAL_SHARES, equal_shares, neighbours, unlimited_ranks
@@ -47,7 +47,7 @@ class Reruns:
         self._shares = equal_shares(spec, held)
         if self._shares:
             notes = (*notes, EQUAL_SHARES)
-        self.subject = Subject(span, "cell", steps, notes=notes, opens=False)
+        self.subject = SearchTarget(span, "cell", steps, notes=notes, opens=False)
 
     def make_room(self) -> None:
         """The trials run on the ranks that hold the memory."""

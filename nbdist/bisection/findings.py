@@ -20,7 +20,7 @@ _BATCH_WORDS = {"batch", "batchsize", "bs", "bsz", "b", "mbs", "microbatch"}
 
 
 @dataclass(frozen=True)
-class Subject:
+class SearchTarget:
     """What is searched."""
 
     range: Range
@@ -32,7 +32,7 @@ class Subject:
     opens: bool = True  # whether a failing trial can be opened in the stepper
 
 
-def findings(subject: Subject, trials: Sequence[Trial]) -> list[str]:
+def findings(subject: SearchTarget, trials: Sequence[Trial]) -> list[str]:
     """The first is the answer."""
     if trials and trials[-1].outcome not in ("ok", "oom"):
         return list(_broken_off(subject, trials))
@@ -56,7 +56,7 @@ def findings(subject: Subject, trials: Sequence[Trial]) -> list[str]:
     return [answer, *_advice(subject, trials), *_doubts(subject, trials)]
 
 
-def _broken_off(subject: Subject, trials: Sequence[Trial]) -> Iterator[str]:
+def _broken_off(subject: SearchTarget, trials: Sequence[Trial]) -> Iterator[str]:
     last = trials[-1]
     yield (
         f"The search stopped: the trial of {subject.range.name}={last.value} {last.outcome}, and "
@@ -71,7 +71,7 @@ def _broken_off(subject: Subject, trials: Sequence[Trial]) -> Iterator[str]:
         )
 
 
-def _so_far(subject: Subject, trials: Sequence[Trial]) -> str | None:
+def _so_far(subject: SearchTarget, trials: Sequence[Trial]) -> str | None:
     fits, fails = bracket(trials)
     known = []
     if fits:
@@ -104,7 +104,7 @@ def _makes_no_difference(trials: Sequence[Trial]) -> bool:
     return min(peaks) > 0 and isclose(min(peaks), max(peaks), rel_tol=0.001)
 
 
-def _no_difference(subject: Subject, trials: Sequence[Trial]) -> str:
+def _no_difference(subject: SearchTarget, trials: Sequence[Trial]) -> str:
     values = [trial.value for trial in trials]
     return (
         f"{subject.range.name} makes no difference to memory: the peak was the same at "
@@ -112,7 +112,7 @@ def _no_difference(subject: Subject, trials: Sequence[Trial]) -> str:
     )
 
 
-def _advice(subject: Subject, trials: Sequence[Trial]) -> Iterator[str]:
+def _advice(subject: SearchTarget, trials: Sequence[Trial]) -> Iterator[str]:
     name, roomy = subject.range.name, with_headroom(subject.range.low, trials)
     if not any(peak for trial in trials for peak in trial.peak_bytes):
         return
@@ -131,7 +131,7 @@ def _advice(subject: Subject, trials: Sequence[Trial]) -> Iterator[str]:
         )
 
 
-def _doubts(subject: Subject, trials: Sequence[Trial]) -> Iterator[str]:
+def _doubts(subject: SearchTarget, trials: Sequence[Trial]) -> Iterator[str]:
     fits, fails = bracket(trials)
     fitting = [trial for trial in trials if trial.outcome == "ok"]
     if above := [trial.value for trial in fitting if fails and trial.value >= fails]:

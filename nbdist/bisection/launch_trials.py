@@ -11,15 +11,15 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
-from nbdist.bisection.findings import Subject
-from nbdist.bisection.parameter import Knob, Range
+from nbdist.bisection.findings import SearchTarget
+from nbdist.bisection.parameter import Range, SearchParameter
 from nbdist.bisection.remedies import with_build
 from nbdist.bisection.safety import beside_others, capped
 from nbdist.bisection.strategy import Trial
 from nbdist.cluster import ClusterCore
 from nbdist.errors import NbdistError
 from nbdist.launching import LaunchSpec
-from nbdist.launching.sandbox import UNPROTECTED, rehearse
+from nbdist.launching.sandbox import UNPROTECTED, in_sandbox
 from nbdist.protocol.trials import Usage
 
 GLANCE = 0.2  # seconds between looks at whether the search was stopped
@@ -40,11 +40,13 @@ class Relaunches:
         if spec.program.kind == "idle":
             raise NbdistError("These ranks have no script; bisect a cell with %%dist_bisect.")
         options = replace(capped(spec).options, warm=spec.options.warm is not False)
-        self._knob = knob = Knob(replace(spec, options=options), span.name)
+        self._knob = parameter = SearchParameter(replace(spec, options=options), span.name)
         appended = None
-        if knob.appended:
-            appended = shlex.join(knob.as_arguments("N"))
-        self.subject = Subject(span, spec.title, steps, knob.current, appended, (UNPROTECTED,))
+        if parameter.appended:
+            appended = shlex.join(parameter.as_arguments("N"))
+        self.subject = SearchTarget(
+            span, spec.title, steps, parameter.current, appended, (UNPROTECTED,)
+        )
         self._debug, self._make_room = debug, make_room
         self._cluster: ClusterCore | None = None
         self._lent_for: LaunchSpec | None = None
@@ -93,7 +95,7 @@ class Relaunches:
         return cluster
 
     def _spec(self, value: int, folder: Path) -> LaunchSpec:
-        return beside_others(rehearse(self._knob.set(value, folder), folder))
+        return beside_others(in_sandbox(self._knob.set(value, folder), folder))
 
 
 def _run_steps(cluster: ClusterCore, steps: int, cancelled: threading.Event) -> bool:

@@ -37,7 +37,7 @@ class Range:
         return f"{self.name}={self.low}..{self.high}"
 
 
-class Knob:
+class SearchParameter:
     """NAME in one launch: an option, a key of a config, a variable, or an option to append."""
 
     def __init__(self, spec: LaunchSpec, name: str) -> None:

@@ -11,7 +11,7 @@ from nbdist.cluster import ClusterCore
 from nbdist.common.units import size
 from nbdist.common.wording import sentence
 from nbdist.errors import NbdistError
-from nbdist.protocol.trials import Build
+from nbdist.protocol.trials import ModelFootprint
 
 CHECKPOINTING, HALF, FSDP = "gradient checkpointing", "half precision", "FSDP"
 WORTHWHILE = 0.95  # a change must bring the need below this share
@@ -21,7 +21,7 @@ def with_build(trial: Trial, lowest: int, cluster: ClusterCore) -> Trial:
     """Add what `remedies` will need, while the ranks are still there to be asked."""
     if trial.outcome == "oom" and trial.value == lowest and trial.ranks:
         with suppress(NbdistError):
-            (build,) = cluster.ask("trial_build", Build, trial.ranks[:1]).values()
+            (build,) = cluster.ask("trial_build", ModelFootprint, trial.ranks[:1]).values()
             return replace(trial, build=build)
     return trial
 
@@ -74,7 +74,7 @@ def remedies(trial: Trial) -> Iterator[str]:
         yield told(enough)
 
 
-def _applicable(build: Build, nproc: int) -> list[str]:
+def _applicable(build: ModelFootprint, nproc: int) -> list[str]:
     applies = {
         CHECKPOINTING: _has_run(build) and not build.checkpointed,
         HALF: build.in_fp32 > build.weights / 10,
@@ -83,16 +83,16 @@ def _applicable(build: Build, nproc: int) -> list[str]:
     return [option for option, does in applies.items() if does]
 
 
-def _has_run(build: Build) -> bool:
+def _has_run(build: ModelFootprint) -> bool:
     """Before there is an optimizer, LoRA may yet freeze the weights."""
     return build.moments is not None
 
 
-def _activations(build: Build, peak: int) -> int:
+def _activations(build: ModelFootprint, peak: int) -> int:
     return max(0, peak - build.held - build.trainable * build.replicated) * _has_run(build)
 
 
-def _need(build: Build, activations: float, nproc: int, changes: Sequence[str]) -> float:
+def _need(build: ModelFootprint, activations: float, nproc: int, changes: Sequence[str]) -> float:
     trained = build.trainable * _has_run(build)
     lasting: float = build.weights + trained * (build.moments or 0)
     gradients: float = trained

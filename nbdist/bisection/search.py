@@ -5,7 +5,7 @@ from collections import deque
 from collections.abc import Callable
 from typing import Any, Literal, Protocol
 
-from nbdist.bisection.findings import Subject, findings
+from nbdist.bisection.findings import SearchTarget, findings
 from nbdist.bisection.strategy import Trial, bracket, next_value, with_headroom
 from nbdist.cluster import ClusterCore
 from nbdist.common.log import log_bug
@@ -18,7 +18,7 @@ Status = Literal["searching", "paused", "stopped", "failed", "done"]
 class Trials(Protocol):
     """A way to try values: by relaunching a command, or by rerunning a cell."""
 
-    subject: Subject
+    subject: SearchTarget
 
     def make_room(self) -> None:
         """Before trials start, or start again. Raises if they cannot."""

@@ -12,7 +12,7 @@ from typing import Literal
 
 from nbdist.bisection.peak_model import Curves, curves_through
 from nbdist.common.wording import name_ranks
-from nbdist.protocol.trials import Build, Usage
+from nbdist.protocol.trials import ModelFootprint, Usage
 from nbdist.protocol.verdict import Verdict
 
 GUIDED_TRIALS = 8  # curves that have not found the boundary by then are wrong
@@ -31,7 +31,9 @@ class Trial:
     steps: int = 0  # optimizer steps that it got through
     notices: Sequence[str] = field(default=(), repr=False)
     verdict: Verdict | None = field(default=None, repr=False)
-    build: Build | None = field(default=None, repr=False)  # if even the lowest value ran out
+    build: ModelFootprint | None = field(
+        default=None, repr=False
+    )  # if even the lowest value ran out
 
     @property
     def peak_bytes(self) -> list[int | None]:

@@ -68,9 +68,9 @@ def _environment(address: str) -> dict[str, str]:
 
 def _watch_here(command: list[str], options: argparse.Namespace) -> Verdict:
     with ClusterCore(attachment(attach_options(options), shlex.join(command))) as cluster:
-        assert cluster.state.muster is not None
+        assert cluster.state.join_status is not None
         progress = Progress(cluster, sys.stderr, sys.stderr)
-        env = _environment(cluster.state.muster.address)
+        env = _environment(cluster.state.join_status.address)
         job_output = None
         if options.json:
             job_output = sys.stderr

@@ -14,7 +14,7 @@ from nbdist.cluster import interrupts, planning
 from nbdist.cluster.requests import Request
 from nbdist.cluster.sessions.local import Listener, Session
 from nbdist.cluster.stage_names import check_stage
-from nbdist.common.grouping import fold
+from nbdist.common.grouping import group_by_value
 from nbdist.common.wording import name_ranks, ranks_that, sentence
 from nbdist.diagnose.live import DISAGREEMENTS, verdict_so_far
 from nbdist.errors import NbdistError, RankError
@@ -106,7 +106,7 @@ class ClusterCore:
             state = session.state
             # One rank may fail before the order to move has even reached the others.
             overdue = any(
-                state.now - state.ranks[r].phase_since > self._grace for r in state.broken
+                state.now - state.ranks[r].phase_since > self._grace for r in state.failed_ranks
             )
             abrupt = overdue or any(node.failure for node in state.nodes.values())
             return bool(abrupt or not session.moving) and planning.is_settled(state, self._grace)
@@ -280,7 +280,9 @@ class ClusterCore:
             errors = {rank: f"{e.type}: {e.message}" for rank, e in request.errors.items()}
             silent = [rank for rank, reply in request.replies.items() if not reply.answered]
             if errors:
-                return "; ".join(f"{name_ranks(r)}: {text}" for text, r in fold(errors).items())
+                return "; ".join(
+                    f"{name_ranks(r)}: {text}" for text, r in group_by_value(errors).items()
+                )
             if silent and self.state.status in ("hung", "failed"):
                 return self.why().summary
             if not silent:

@@ -34,7 +34,7 @@ def pause(session: Session) -> None:
 
     asked = session.request(range(len(state.ranks)), cmd.Pause)
     session.wait(lambda: not asked.pending, ANSWER_DEADLINE)
-    paces = [msgspec.convert(r.value, cmd.Pace) for r in asked.replies.values() if r.value]
+    paces = [msgspec.convert(r.value, cmd.PauseReply) for r in asked.replies.values() if r.value]
     if any("first_forward" in rank.completed or rank.step for rank in state.ranks) and paces:
         step = max(pace.step for pace in paces)
         if step > 1:

@@ -124,7 +124,7 @@ def is_settled(state: RunState, grace: float) -> bool:
     busy = {rank.rank for rank in state.ranks if rank.busy}
     if busy <= _held_up(state, busy):
         return True
-    alarms = [state.ranks[rank].phase_since for rank in state.broken[:1]]
+    alarms = [state.ranks[rank].phase_since for rank in state.failed_ranks[:1]]
     alarms += [r.phase_since for r in state.ranks if r.pause and r.pause.reason == "breakpoint"]
     return any(state.now - since > grace for since in alarms)
 

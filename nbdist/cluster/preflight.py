@@ -17,7 +17,7 @@ def check_beside(
     spec: LaunchSpec, state: RunState, lock: threading.Condition, report: Report
 ) -> None:
     """`report` gets the findings, under `lock`, which guards the state."""
-    if not spec.rehearsal:
+    if not spec.sandboxed:
         arguments = (spec, state, lock, report)
         threading.Thread(target=_check, args=arguments, name="nbdist-doctor", daemon=True).start()
 

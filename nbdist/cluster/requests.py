@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from nbdist.common.grouping import fold
+from nbdist.common.grouping import group_by_value
 from nbdist.common.wording import name_ranks, sentence
 from nbdist.protocol import events as ev
 from nbdist.protocol.records import Error
@@ -40,7 +40,9 @@ class Request:
 
     @property
     def caveats(self) -> list[str]:
-        said = fold({rank: reply.caveat for rank, reply in self.replies.items() if reply.caveat})
+        said = group_by_value(
+            {rank: reply.caveat for rank, reply in self.replies.items() if reply.caveat}
+        )
         return [f"{sentence(name_ranks(ranks))}: {text}" for text, ranks in said.items()]
 
     def apply(self, rank: int, event: ev.Event) -> None:

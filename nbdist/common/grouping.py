@@ -8,7 +8,7 @@ from typing import TypeVar
 Value = TypeVar("Value", bound=Hashable)
 
 
-def fold(values: Mapping[int, Value]) -> dict[Value, list[int]]:
+def group_by_value(values: Mapping[int, Value]) -> dict[Value, list[int]]:
     """Group ranks that have the same value, in the order of their lowest rank."""
     groups: dict[Value, list[int]] = defaultdict(list)
     for rank in sorted(values):
@@ -16,9 +16,11 @@ def fold(values: Mapping[int, Value]) -> dict[Value, list[int]]:
     return dict(groups)
 
 
-def fold_messages(messages: Mapping[int, str]) -> dict[str, list[int]]:
+def group_by_message(messages: Mapping[int, str]) -> dict[str, list[int]]:
     """As `fold`, but messages that differ only in their rank's GPU are one, about `GPU N`."""
-    groups = fold({rank: re.sub(r"\bGPU \d+ has", "GPU N has", m) for rank, m in messages.items()})
+    groups = group_by_value(
+        {rank: re.sub(r"\bGPU \d+ has", "GPU N has", m) for rank, m in messages.items()}
+    )
     return {
         general if len({messages[rank] for rank in ranks}) > 1 else messages[ranks[0]]: ranks
         for general, ranks in groups.items()

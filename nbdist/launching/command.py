@@ -12,12 +12,12 @@ from nbdist.launching.launchers.accelerate import read_accelerate, read_accelera
 from nbdist.launching.launchers.deepspeed import read_deepspeed
 from nbdist.launching.launchers.torchrun import read_legacy_launch, read_torchrun
 from nbdist.launching.launchers.trainers import read_llamafactory, read_trl
-from nbdist.launching.parsed_command import Request
+from nbdist.launching.parsed_command import ParsedCommand
 from nbdist.launching.shell_words import ASSIGNMENT
 from nbdist.protocol.program import Program
 
 # A reader notes what its part of the line asks for, and returns the words that remain.
-Reader = Callable[[Request, list[str]], list[str]]
+Reader = Callable[[ParsedCommand, list[str]], list[str]]
 
 _COMMANDS: dict[str, Reader] = {
     "accelerate": read_accelerate,
@@ -40,7 +40,7 @@ _PYTHON = re.compile(r"python[0-9.]*t?")
 _PYTHON_SWITCHES = re.compile(r"-[bBEIOPqRsuv]+")
 
 
-def read_command(request: Request, words: list[str]) -> Program:
+def read_command(request: ParsedCommand, words: list[str]) -> Program:
     """Fill in the request, and return what the ranks run."""
     while words:
         first, *rest = words
@@ -69,7 +69,7 @@ def _module(words: list[str]) -> Program:
     return Program("module", words[0], tuple(words[1:]))
 
 
-def _read_python(request: Request, python: str, words: list[str]) -> list[str]:
+def _read_python(request: ParsedCommand, python: str, words: list[str]) -> list[str]:
     # A bare `python` means the notebook's own, which is often not the first on PATH.
     if python not in ("python", "python3"):
         request.python = _which(request, python)
@@ -93,7 +93,7 @@ def _read_python(request: Request, python: str, words: list[str]) -> list[str]:
     return words
 
 
-def _adopt_interpreter(request: Request, command: str) -> None:
+def _adopt_interpreter(request: ParsedCommand, command: str) -> None:
     """`/envs/x/bin/torchrun` runs the script with that environment's interpreter."""
     if os.sep not in command:
         return
@@ -102,7 +102,7 @@ def _adopt_interpreter(request: Request, command: str) -> None:
     request.python = _interpreter_of(path) or request.python
 
 
-def _find_script(request: Request, name: str) -> str:
+def _find_script(request: ParsedCommand, name: str) -> str:
     if name in _FOREIGN_LAUNCHERS:
         raise NbdistError(f"nbdist starts the ranks itself: leave out {name} and its flags.")
     if name.startswith("-"):
@@ -122,7 +122,7 @@ def _find_script(request: Request, name: str) -> str:
     return path
 
 
-def _which(request: Request, name: str) -> str | None:
+def _which(request: ParsedCommand, name: str) -> str | None:
     """Look beside the interpreter first: a kernel's environment is often not on its PATH."""
     beside = Path(request.python or sys.executable).parent
     found = shutil.which(name, path=f"{beside}{os.pathsep}{request.environment.get('PATH', '')}")

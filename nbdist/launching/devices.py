@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
-from nbdist.launching.parsed_command import Request
+from nbdist.launching.parsed_command import ParsedCommand
 from nbdist.launching.spec import LaunchSpec
 from nbdist.machine.interpreter import Interpreter, TorchBuild, torch_build
 from nbdist.machine.inventory import Inventory, take_inventory
@@ -34,7 +34,7 @@ def survey(interpreter: Interpreter, env: Mapping[str, str], *, cpu_chosen: bool
     return Hardware(interpreter, torch_build(interpreter), inventory, visible)
 
 
-def choose_device(request: Request, hardware: Hardware) -> DeviceKind:
+def choose_device(request: ParsedCommand, hardware: Hardware) -> DeviceKind:
     if request.device != "auto":
         return request.device
     if hardware.visible.hidden_on_purpose:

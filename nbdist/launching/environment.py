@@ -112,6 +112,6 @@ def _watch(spec: LaunchSpec, rank: int) -> Watch:
     return Watch(
         memory_limit=limits.get(rank, limits.get(None)),
         track_memory=spec.options.track_memory,
-        rehearsal=spec.rehearsal,
+        sandboxed=spec.sandboxed,
         leave_room=spec.leave_room,
     )

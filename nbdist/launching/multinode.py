@@ -11,7 +11,7 @@ from pathlib import Path
 from nbdist.errors import NbdistError
 from nbdist.launching.environment import LOOPBACK
 from nbdist.launching.flags import whole_number
-from nbdist.launching.parsed_command import Request
+from nbdist.launching.parsed_command import ParsedCommand
 from nbdist.launching.sharing import default_ranks, may_share, sharing
 from nbdist.launching.shell_words import split_line
 from nbdist.launching.spec import LaunchOptions, LaunchSpec, Remote
@@ -26,7 +26,7 @@ _SRUN_NODES = re.compile(r"(?:^| )(?:-N ?|--nodes[= ])([0-9]{1,9})")
 _SRUN_REFUSED = re.compile(r"-n[0-9]*|--ntasks(?:-per-[a-z]+)?(?:=.*)?")
 
 
-def remote_launch(request: Request, options: LaunchOptions) -> Remote | None:
+def remote_launch(request: ParsedCommand, options: LaunchOptions) -> Remote | None:
     """None for a launch whose node is the kernel's own child."""
     engine = options.engine or ("slurm" if options.srun is not None else "torchrun")
     if engine not in ("torchrun", "slurm"):
@@ -104,7 +104,7 @@ def _listen(options: LaunchOptions) -> Endpoint:
     return parse_endpoint(options.listen)
 
 
-def _machines(request: Request, options: LaunchOptions, srun: list[str] | None) -> int:
+def _machines(request: ParsedCommand, options: LaunchOptions, srun: list[str] | None) -> int:
     count: object = options.nnodes
     if srun is not None and (given := _SRUN_NODES.search(" ".join(srun))):
         if count not in (None, int(given[1])):
@@ -131,7 +131,7 @@ def _srun_words(text: str) -> list[str]:
     return words
 
 
-def _fit_slurm(request: Request, options: LaunchOptions) -> None:
+def _fit_slurm(request: ParsedCommand, options: LaunchOptions) -> None:
     if shutil.which("srun") is None:
         raise NbdistError(
             "There is no srun on PATH: start the notebook where Slurm's commands are."

@@ -9,7 +9,7 @@ from nbdist.protocol.devices import DeviceChoice
 
 
 @dataclass
-class Request:
+class ParsedCommand:
     env: dict[str, str] = field(default_factory=dict)
     python: str | None = None
     python_flags: list[str] = field(default_factory=list)

@@ -14,7 +14,7 @@ from nbdist.launching.environment import LOOPBACK, RANK_VARIABLES
 from nbdist.launching.flags import port_number
 from nbdist.launching.launchers.accelerate_variables import workarounds
 from nbdist.launching.multinode import remote_launch
-from nbdist.launching.parsed_command import Request
+from nbdist.launching.parsed_command import ParsedCommand
 from nbdist.launching.sharing import default_ranks, may_share, sharing
 from nbdist.launching.shell_words import split_line
 from nbdist.launching.spec import LaunchOptions, LaunchRefused, LaunchSpec
@@ -51,7 +51,7 @@ def draft(
         raise NbdistError("nbdist does not run on native Windows: use it inside WSL.")
     check_options(options)
     words = _words(command)
-    request = Request(env=dict(options.env))
+    request = ParsedCommand(env=dict(options.env))
     if cell is None:
         program = read_command(request, words)
     else:
@@ -123,7 +123,9 @@ def merged_options(own: LaunchOptions, given: LaunchOptions) -> LaunchOptions:
     return replace(own, **changes)
 
 
-def _fit_machine(request: Request, hardware: Hardware, *, share: bool) -> tuple[DeviceKind, int]:
+def _fit_machine(
+    request: ParsedCommand, hardware: Hardware, *, share: bool
+) -> tuple[DeviceKind, int]:
     device = choose_device(request, hardware)
     if request.launcher == "accelerate":
         _fit_accelerate(request, device, hardware)
@@ -149,7 +151,7 @@ def _words(command: str | Sequence[str] | None) -> list[str]:
     return words
 
 
-def _read_cell(request: Request, words: list[str], cell: str) -> Program:
+def _read_cell(request: ParsedCommand, words: list[str], cell: str) -> Program:
     """Variables may come before the cell's arguments, which begin at the first flag."""
     start = next((i for i, word in enumerate(words) if word.startswith("-")), len(words))
     if not all("=" in word for word in words[:start]):
@@ -164,7 +166,7 @@ def _read_cell(request: Request, words: list[str], cell: str) -> Program:
     return Program("cell", cell, tuple(args))
 
 
-def _overrule(request: Request, options: LaunchOptions) -> None:
+def _overrule(request: ParsedCommand, options: LaunchOptions) -> None:
     """nbdist's own options win over the command's."""
     if options.nproc and request.nproc not in (None, options.nproc):
         request.notices.append(
@@ -177,7 +179,7 @@ def _overrule(request: Request, options: LaunchOptions) -> None:
     check_text(*request.env, *request.env.values())
 
 
-def _settle_rendezvous(request: Request, *, local: bool) -> None:
+def _settle_rendezvous(request: ParsedCommand, *, local: bool) -> None:
     rendezvous = request.rendezvous
     if rendezvous.machine_rank >= rendezvous.machines and rendezvous.backend == "static":
         raise NbdistError(
@@ -203,7 +205,7 @@ def _settle_rendezvous(request: Request, *, local: bool) -> None:
             request.not_honoured(name, "the launcher sets it for each rank")
 
 
-def _check_interpreter(request: Request, program: Program) -> Interpreter:
+def _check_interpreter(request: ParsedCommand, program: Program) -> Interpreter:
     package = None
     if program.kind == "module":
         package = program.target.partition(".")[0]
@@ -238,7 +240,7 @@ def _has_module(interpreter: Interpreter, name: str) -> bool:
     return True
 
 
-def _fit_accelerate(request: Request, device: str, hardware: Hardware) -> None:
+def _fit_accelerate(request: ParsedCommand, device: str, hardware: Hardware) -> None:
     if device == "cuda":
         inherited = request.environment
         needed = workarounds(hardware.inventory)

@@ -33,7 +33,7 @@ TRACKERS_OFF = {
 }
 
 
-def rehearse(spec: LaunchSpec, scratch_folder: Path) -> LaunchSpec:
+def in_sandbox(spec: LaunchSpec, scratch_folder: Path) -> LaunchSpec:
     """The same launch, with what it writes sent to `scratch_folder`. Show `UNPROTECTED` once.
 
     What an earlier rehearsal left in that folder is deleted, so no run resumes from another.
@@ -49,7 +49,7 @@ def rehearse(spec: LaunchSpec, scratch_folder: Path) -> LaunchSpec:
         "TRACKIO_DIR": str(scratch / "trackio"),
     }
     env = {**spec.env, **TRACKERS_OFF, **local_trackers, SCRATCH_VARIABLE: str(scratch)}
-    return replace(moved, env=env, rehearsal=True)
+    return replace(moved, env=env, sandboxed=True)
 
 
 def _is_output(setting: Setting) -> bool:

@@ -8,7 +8,7 @@ import math
 from dataclasses import dataclass, replace
 
 from nbdist.common.wording import counted
-from nbdist.launching.parsed_command import Request
+from nbdist.launching.parsed_command import ParsedCommand
 from nbdist.launching.spec import LaunchOptions, LaunchSpec
 
 SHARE_VARIABLE = "NBDIST_SHARE_GPU"
@@ -27,7 +27,7 @@ class Place:
     hosts: int
 
 
-def may_share(request: Request, options: LaunchOptions) -> bool:
+def may_share(request: ParsedCommand, options: LaunchOptions) -> bool:
     return options.share_gpu or request.environment.get(SHARE_VARIABLE) == "1"
 
 

@@ -88,7 +88,7 @@ class LaunchSpec:
     gpus_wanted: int | None = 0
     shared_gpus: int = 0  # how many GPUs a machine's ranks share; 0 if each has its own
     notices: tuple[str, ...] = ()  # such as the flags that are not honoured
-    rehearsal: bool = False
+    sandboxed: bool = False
     leave_room: bool = False  # see Watch
     remote: Remote | None = None
 

@@ -19,7 +19,7 @@ from nbdist.node.process import RankLink
 from nbdist.protocol import commands as cmd
 from nbdist.protocol import crash_files, framing
 from nbdist.protocol import events as ev
-from nbdist.protocol.nodes import Admission, Admit, Knocked, Vanished
+from nbdist.protocol.nodes import Admission, Admit, AttachRequested, ExitedUnobserved
 
 _FATAL = re.compile(rb"Fatal Python error: (Segmentation|Aborted|Bus|Floating|Illegal)")
 _SIGNALS = {
@@ -31,7 +31,7 @@ _SIGNALS = {
 }
 
 
-class Guest(RankLink):
+class AttachedProcess(RankLink):
     def __init__(self, link: socket.socket, pid: int) -> None:
         super().__init__(link)
         self.pid = pid
@@ -39,47 +39,49 @@ class Guest(RankLink):
         self.leaving = False  # it has said how it ends
 
 
-class Watcher(NodeLoop[Guest]):
+class AttachNode(NodeLoop[AttachedProcess]):
     def __init__(
         self,
         kernel: "zmq.Socket[bytes]",
         folder: Path,
-        door: socket.socket,
+        listener: socket.socket,
         ending: Callable[[], str | None],
     ) -> None:
         super().__init__(kernel, folder)
-        self._door, self._ending = door, ending
-        self._guests: list[Guest] = []
+        self._listener, self._ending = listener, ending
+        self._attached: list[AttachedProcess] = []
         self._dump_offsets: dict[int, int] = {}
         self._oom_kills = deque([postmortem.oom_kills()], maxlen=20)
 
     def wind_up(self) -> None:
-        unanswered = [guest.link for guest in self._guests if guest.rank is None]
-        turn_away(self._door, unanswered, self._ending() or "The notebook has stopped watching.")
-        for guest in self._guests:
-            guest.link.close()
+        unanswered = [attached.link for attached in self._attached if attached.rank is None]
+        turn_away(
+            self._listener, unanswered, self._ending() or "The notebook has stopped watching."
+        )
+        for attached in self._attached:
+            attached.link.close()
 
-    def _processes(self) -> list[Guest]:
-        return self._guests
+    def _processes(self) -> list[AttachedProcess]:
+        return self._attached
 
-    def _doors(self) -> list[int]:
-        return [self._door.fileno()]
+    def _listeners(self) -> list[int]:
+        return [self._listener.fileno()]
 
     def _attend(self, ready: set[object]) -> None:
-        if self._door.fileno() in ready:
-            link, _ = self._door.accept()
+        if self._listener.fileno() in ready:
+            link, _ = self._listener.accept()
             pid, user = peer_of(link)
             if user == os.geteuid():
-                self._guests.append(Guest(link, pid))
+                self._attached.append(AttachedProcess(link, pid))
             else:
                 link.close()
-        for guest in [guest for guest in self._guests if not guest.readable()]:
-            self._guests.remove(guest)
-            if guest.rank is not None:
-                self._see_off(guest, guest.rank)
+        for attached in [attached for attached in self._attached if not attached.readable()]:
+            self._attached.remove(attached)
+            if attached.rank is not None:
+                self._see_off(attached, attached.rank)
 
-    def _from_rank(self, process: Guest, event: ev.Event) -> None:
-        if isinstance(event, Knocked):
+    def _from_rank(self, process: AttachedProcess, event: ev.Event) -> None:
+        if isinstance(event, AttachRequested):
             self._emit(None, msgspec.structs.replace(event, pid=process.pid))
         elif process.rank is not None and not isinstance(event, ev.Imported):
             if isinstance(event, ev.Finished | ev.Failed | ev.Resumed):
@@ -87,7 +89,9 @@ class Watcher(NodeLoop[Guest]):
             self._emit(process.rank, event)
 
     def _obey(self, command: cmd.NodeCommand) -> None:
-        by_rank = {guest.rank: guest for guest in self._guests if guest.rank is not None}
+        by_rank = {
+            attached.rank: attached for attached in self._attached if attached.rank is not None
+        }
         match command:
             case Admit():
                 self._admit(command)
@@ -106,23 +110,23 @@ class Watcher(NodeLoop[Guest]):
         for file in self._folder.glob(f"rank{rank}.*"):  # an earlier job's
             file.unlink()
         self._dump_offsets.pop(rank, None)
-        guest = next((g for g in self._guests if g.pid == admit.pid and g.rank is None), None)
-        if guest is None:
+        attached = next((g for g in self._attached if g.pid == admit.pid and g.rank is None), None)
+        if attached is None:
             self._emit(rank, ev.Exited(0))
             return
-        guest.rank, self._sampler.pids[rank] = rank, guest.pid
-        guest.send(Admission(cmd.Assignment(admit.plan, str(self._folder))))
+        attached.rank, self._sampler.pids[rank] = rank, attached.pid
+        attached.send(Admission(cmd.Assignment(admit.plan, str(self._folder))))
         self._sampler.sample_soon()
 
-    def _see_off(self, guest: Guest, rank: int) -> None:
+    def _see_off(self, attached: AttachedProcess, rank: int) -> None:
         """Only a parent learns an exit status, but a crash leaves its name in the stack dump."""
         self._sampler.pids.pop(rank, None)
         start, dump = self._dump_offsets.get(rank, 0), b""
         with contextlib.suppress(OSError):
             dump = crash_files.stacks_file(self._folder, rank).read_bytes()[start:]
         fatal = _FATAL.search(dump)
-        if not fatal and not guest.leaving:
-            self._emit(rank, Vanished(postmortem.oom_kills() != self._oom_kills[0]))
+        if not fatal and not attached.leaving:
+            self._emit(rank, ExitedUnobserved(postmortem.oom_kills() != self._oom_kills[0]))
         code = -_SIGNALS[fatal[1]] if fatal else 0
         self._emit(rank, postmortem.examine(self._folder, rank, code, start, oom_kill=False))
 
@@ -134,25 +138,25 @@ class Watcher(NodeLoop[Guest]):
         self._oom_kills.append(postmortem.oom_kills())
 
 
-def _answers_dump_signal(guest: Guest) -> bool:
+def _answers_dump_signal(attached: AttachedProcess) -> bool:
     """The signal would end a process that has no handler for it, as one that is exiting."""
     try:
-        status = Path(f"/proc/{guest.pid}/status").read_text()
+        status = Path(f"/proc/{attached.pid}/status").read_text()
     except OSError:
         return False
     caught = re.search(r"^SigCgt:\s*(\w+)", status, re.MULTILINE)
-    return not guest.leaving and bool(
+    return not attached.leaving and bool(
         caught and int(caught[1], 16) >> crash_files.DUMP_SIGNAL - 1 & 1
     )
 
 
-def turn_away(door: socket.socket, unanswered: Sequence[socket.socket], why: str) -> None:
+def turn_away(listener: socket.socket, unanswered: Sequence[socket.socket], why: str) -> None:
     """Tell each process that asked to attach why it will not be watched."""
     links = list(unanswered)
-    door.setblocking(False)
-    with door, contextlib.suppress(OSError):
+    listener.setblocking(False)
+    with listener, contextlib.suppress(OSError):
         while True:
-            links.append(door.accept()[0])
+            links.append(listener.accept()[0])
     for link in links:
         with contextlib.suppress(OSError):
             link.sendall(framing.frame(Admission(None, why)))

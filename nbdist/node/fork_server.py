@@ -23,7 +23,7 @@ class CannotFork(Exception):
     """The message says why the ranks have to start cold."""
 
 
-class WarmSource:
+class ForkServerClient:
     def __init__(self) -> None:
         self.pid: int | None = None
         self._control: socket.socket | None = None

@@ -11,13 +11,13 @@ import msgspec
 
 from nbdist.errors import NbdistError
 from nbdist.machine.addresses import Endpoint, parse_endpoint
-from nbdist.node.attached import Watcher, turn_away
+from nbdist.node.attached import AttachNode, turn_away
 from nbdist.node.loop import NodeLoop
 from nbdist.node.main import live
 from nbdist.node.remote import RemoteNode
 from nbdist.node.uplink import Uplink
 from nbdist.protocol import framing
-from nbdist.protocol.nodes import Farewell, Hello
+from nbdist.protocol.nodes import Hello, NodeExiting
 
 PATIENCE = 120.0  # seconds without the notebook, after which a node ends its ranks and itself
 WATCHERS_PATIENCE = 15.0  # it ends nothing, and a paused job should not wait for long
@@ -37,22 +37,22 @@ def launch_ranks(address: Endpoint, index: int | None, patience: float) -> NoRet
 
 def watch_processes() -> NoReturn:
     """The arguments are the notebook's address, and the listener to which processes attach."""
-    door = socket.socket(fileno=int(sys.argv[2]))
+    listener = socket.socket(fileno=int(sys.argv[2]))
     try:
         hello = Hello(socket.gethostname(), os.getpid(), attaching=True)
         uplink = Uplink(parse_endpoint(sys.argv[1]), hello, WATCHERS_PATIENCE)
     except NbdistError as error:
-        turn_away(door, [], str(error))
+        turn_away(listener, [], str(error))
         os._exit(2)
     folder = Path(tempfile.mkdtemp(prefix="nbdist-"))
-    watcher = Watcher(uplink.socket, folder, door, lambda: uplink.ending)
+    watcher = AttachNode(uplink.socket, folder, listener, lambda: uplink.ending)
     _serve(watcher, folder, uplink)
     os._exit(0)
 
 
 def _serve(node: NodeLoop[Any], folder: Path, uplink: Uplink) -> str | None:
     ending = live(node, folder, uplink.start)
-    farewell = msgspec.Raw(framing.encode(Farewell(ending or "it was told to quit")))
+    farewell = msgspec.Raw(framing.encode(NodeExiting(ending or "it was told to quit")))
     uplink.close(framing.encode([framing.Report(0, None, farewell)]))
     return uplink.ending or (ending and f"This node leaves: {ending}.")
 

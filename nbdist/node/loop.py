@@ -78,13 +78,13 @@ class NodeLoop(Generic[Process]):
         """The node is about to exit."""
         raise NotImplementedError
 
-    def _doors(self) -> list[int]:
+    def _listeners(self) -> list[int]:
         """More descriptors to wake up for."""
         return []
 
     def _poll(self) -> set[object]:
         watched: list[tuple[object, int]] = [(self._kernel, zmq.POLLIN)]
-        watched += [(fd, zmq.POLLIN) for fd in (self._woken.fileno(), *self._doors())]
+        watched += [(fd, zmq.POLLIN) for fd in (self._woken.fileno(), *self._listeners())]
         for process in self._processes():
             watched += [(fd, zmq.POLLIN) for fd in process.readable()]
             if process.outbox:
@@ -119,5 +119,5 @@ class NodeLoop(Generic[Process]):
 
 
 def _is_routine(event: ev.Event) -> bool:
-    steady = isinstance(event, ev.Pulse) and event.step > ev.STEADY_AFTER
+    steady = isinstance(event, ev.RankStatus) and event.step > ev.STEADY_AFTER
     return steady or isinstance(event, ev.Output)

@@ -9,10 +9,10 @@ from pathlib import Path
 import zmq
 
 from nbdist.machine.lifetime import adopt_orphans
-from nbdist.node.fork_server import WarmSource
+from nbdist.node.fork_server import ForkServerClient
 from nbdist.node.loop import NodeLoop
 from nbdist.node.process import RankProcess
-from nbdist.node.ranks import Crew, PortInUse, Store, end_descendants
+from nbdist.node.ranks import PortInUse, RankSupervisor, Store, end_descendants
 from nbdist.protocol import commands as cmd
 from nbdist.protocol import events as ev
 
@@ -21,8 +21,8 @@ class Node(NodeLoop[RankProcess]):
     def __init__(self, kernel: "zmq.Socket[bytes]", folder: Path) -> None:
         super().__init__(kernel, folder)
         self._can_adopt = adopt_orphans()
-        self._source = WarmSource()
-        self._crew: Crew | None = None
+        self._source = ForkServerClient()
+        self._supervisor: RankSupervisor | None = None
         signal.signal(signal.SIGCHLD, lambda *_: None)
         signal.set_wakeup_fd(self._waker.fileno(), warn_on_full_buffer=False)
 
@@ -30,70 +30,72 @@ class Node(NodeLoop[RankProcess]):
         end_descendants()
 
     def _processes(self) -> list[RankProcess]:
-        if not self._crew:
+        if not self._supervisor:
             return []
-        return list(self._crew.ranks.values())
+        return list(self._supervisor.ranks.values())
 
     def _attend(self, ready: set[object]) -> None:
         if self._woken.fileno() in ready:
             self._reap()
 
     def _obey(self, command: cmd.NodeCommand) -> None:
-        crew = self._crew
+        supervisor = self._supervisor
         match command:
             case cmd.Start():
                 self._begin(command.run)
                 self._start(command)
             case cmd.Clear():
                 self._emit(None, ev.Cleared(self._clear()))
-            case cmd.Deliver() if crew and command.run == self._run:
-                for rank in crew.ranks.keys() & command.ranks:
-                    crew.ranks[rank].send(command.command)
-            case cmd.DumpStacks() if crew:
-                for rank, stacks in crew.dump_stacks(command.ranks).items():
+            case cmd.Deliver() if supervisor and command.run == self._run:
+                for rank in supervisor.ranks.keys() & command.ranks:
+                    supervisor.ranks[rank].send(command.command)
+            case cmd.DumpStacks() if supervisor:
+                for rank, stacks in supervisor.dump_stacks(command.ranks).items():
                     self._emit(rank, ev.Answered(command.request, stacks))
 
     def _begin(self, run: int) -> None:
         self._clear()
-        if self._crew is not None:
-            shutil.rmtree(self._crew.folder, ignore_errors=True)
-        self._crew, self._run = None, run
+        if self._supervisor is not None:
+            shutil.rmtree(self._supervisor.folder, ignore_errors=True)
+        self._supervisor, self._run = None, run
         self._join()
 
     def _start(self, order: cmd.Start, store: Store | None = None) -> None:
         if order.warm and not self._can_adopt:
             self._emit(None, ev.Notice("Started cold, because warm starts need Linux."))
-        crew = self._crew = Crew(order, self._folder / f"run{order.run}", self._emit)
+        supervisor = self._supervisor = RankSupervisor(
+            order, self._folder / f"run{order.run}", self._emit
+        )
         try:
-            crew.start(self._source if order.warm and self._can_adopt else None, store)
+            supervisor.start(self._source if order.warm and self._can_adopt else None, store)
         except PortInUse as error:
             self._emit(None, ev.LaunchFailed("port-in-use", str(error)))
         except OSError as error:
             self._emit(None, ev.LaunchFailed("user-error", f"The ranks could not start: {error}."))
-        self._sampler.watch({rank: process.pid for rank, process in crew.ranks.items()})
+        self._sampler.watch({rank: process.pid for rank, process in supervisor.ranks.items()})
 
     def _clear(self) -> ev.Sampled | None:
         """Returns a reading from after the ranks have left their GPUs, if they were on any."""
         self._sampler.pids = {}
         ended = end_descendants(spare=self._source.pid)
-        if self._crew is not None:
-            self._crew.close()
+        if self._supervisor is not None:
+            self._supervisor.close()
         sample = self._sampler.wait_until_released(ended)
         while not self._samples.empty():
             self._samples.get()
         return sample
 
     def _from_rank(self, process: RankProcess, event: ev.Event) -> None:
-        assert self._crew is not None
-        if isinstance(event, ev.Pulse) and event.memory.reserved:
+        assert self._supervisor is not None
+        if isinstance(event, ev.RankStatus) and event.memory.reserved:
             self._sampler.memory[process.rank] = event.memory
         if not isinstance(event, ev.Imported):
             self._emit(process.rank, event)
             return
         self._source.learn(event, from_warm_rank=process.warm)
-        if event.idle and self._crew.order.prewarm and self._can_adopt:
+        if event.idle and self._supervisor.order.prewarm and self._can_adopt:
             self._flush()
-            self._source.prepare(self._crew.order.interpreter)
+            self._source.prepare(self._supervisor.order.interpreter)
 
     def _reap(self) -> None:
         with contextlib.suppress(ChildProcessError):
@@ -102,14 +104,14 @@ class Node(NodeLoop[RankProcess]):
                     self._source.pid = None
                     self._source.discard()
                 for process in self._processes():
-                    if self._crew and process.pid == ended[0] and not process.exited:
+                    if self._supervisor and process.pid == ended[0] and not process.exited:
                         self._sampler.pids.pop(process.rank, None)
-                        for event in self._crew.last_words(process, ended[1]):
+                        for event in self._supervisor.last_words(process, ended[1]):
                             self._from_rank(process, event)
                         self._sampler.memory.pop(process.rank, None)
 
     def _pass_on(self, sample: ev.Sampled) -> None:
         super()._pass_on(sample)
-        if self._crew is not None:
-            self._crew.count_oom_kills()
-            self._answer_for_silent_ranks(self._crew.folder, sample)
+        if self._supervisor is not None:
+            self._supervisor.count_oom_kills()
+            self._answer_for_silent_ranks(self._supervisor.folder, sample)

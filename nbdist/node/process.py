@@ -97,9 +97,9 @@ class RankProcess(RankLink):
             if not (messages := self._read_link()):
                 break
             events += [framing.decode(message, ev.Event) for message in messages]
-        yield from (event for event in events if isinstance(event, ev.Began))
+        yield from (event for event in events if isinstance(event, ev.CellBegan))
         yield from output
-        yield from (event for event in events if not isinstance(event, ev.Began))
+        yield from (event for event in events if not isinstance(event, ev.CellBegan))
 
     def _read_pipe(self, fd: int) -> Iterator[ev.Event]:
         data, ended = _drain(fd)

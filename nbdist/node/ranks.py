@@ -15,7 +15,7 @@ import psutil
 
 from nbdist.machine.network import port_holder
 from nbdist.node import postmortem
-from nbdist.node.fork_server import CannotFork, WarmSource
+from nbdist.node.fork_server import CannotFork, ForkServerClient
 from nbdist.node.process import RankProcess
 from nbdist.node.spawning import spawn
 from nbdist.protocol import events as ev
@@ -29,14 +29,14 @@ Emit = Callable[[int | None, ev.Event], None]
 Store = contextlib.AbstractContextManager[socket.socket | None]  # None: another node has it
 
 
-class Crew:
+class RankSupervisor:
     def __init__(self, order: Start, folder: Path, emit: Emit) -> None:
         self.order, self.folder, self._emit = order, folder, emit
         self.ranks: dict[int, RankProcess] = {}
         self._dump_offsets: dict[int, int] = {}
         self._oom_kills = deque([postmortem.oom_kills()], maxlen=20)
 
-    def start(self, source: WarmSource | None, store: Store | None = None) -> None:
+    def start(self, source: ForkServerClient | None, store: Store | None = None) -> None:
         """Start the ranks, warm if there is a `source` and it can."""
         order = self.order
         self.folder.mkdir(exist_ok=True)
@@ -60,11 +60,13 @@ class Crew:
                     self._emit(None, ev.Notice(f"Started cold, because {reason}."))
                     self._start_rank(plan, served, source := None)
 
-    def _start_rank(self, plan: RankPlan, store: list[int], source: WarmSource | None) -> None:
+    def _start_rank(
+        self, plan: RankPlan, store: list[int], source: ForkServerClient | None
+    ) -> None:
         def cold(fds: list[int]) -> int:
             return spawn(self.order.interpreter, "cold_rank", fds[:1] + store, fds[1:], plan.env)
 
-        def warm(source: WarmSource, fds: list[int]) -> int:
+        def warm(source: ForkServerClient, fds: list[int]) -> int:
             source.guess(plan.program)
             source.prepare(self.order.interpreter)
             return source.fork(fds + store, check=not self.ranks)

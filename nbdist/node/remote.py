@@ -149,7 +149,7 @@ class RemoteNode(Node):
         return replace(program, target=self._here(program.target), args=args)
 
     def _emit(self, rank: int | None, event: ev.Event) -> None:
-        if isinstance(event, ev.Pulse):
+        if isinstance(event, ev.RankStatus):
             self._pressing |= event.blocked
             if self._stalled and event.collectives:  # or a run that moves again would read as hung
                 self._look_for_stalls()

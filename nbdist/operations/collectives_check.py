@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from nbdist.cluster.core import ClusterCore
-from nbdist.common.grouping import fold
+from nbdist.common.grouping import group_by_value
 from nbdist.common.units import duration
 from nbdist.common.wording import ranks_that
 from nbdist.diagnose.causes import CAUSES
@@ -43,7 +43,7 @@ def all_reduce(spec: LaunchSpec) -> Verdict:
         options=LaunchOptions(warm=False),
         master_port=None,
         local_rank_flag=None,
-        rehearsal=True,  # which also spares it the quick checks
+        sandboxed=True,  # which also spares it the quick checks
     )
     with ClusterCore(trial) as cluster:
         cluster.resume(wait=False)
@@ -108,7 +108,10 @@ def _under_way(state: RunState) -> bool:
 def _hung(cluster: ClusterCore, limit: float) -> Verdict:
     with cluster.lock:
         places = {r.rank: _place(r) for r in cluster.state.ranks if r.phase != "finished"}
-    stuck = (f"{ranks_that(ranks, 'is', 'are')} {place}" for place, ranks in fold(places).items())
+    stuck = (
+        f"{ranks_that(ranks, 'is', 'are')} {place}"
+        for place, ranks in group_by_value(places).items()
+    )
     return Verdict(outcome="hung", summary=f"After {duration(limit)}, {' and '.join(stuck)}.")
 
 

@@ -9,11 +9,11 @@ from typing import TYPE_CHECKING, Any
 import msgspec
 
 from nbdist.cluster.requests import Request
-from nbdist.common.grouping import fold
+from nbdist.common.grouping import group_by_value
 from nbdist.common.wording import name_ranks, ranks_that, sentence
 from nbdist.diagnose.live.aborts import abort_warnings
 from nbdist.errors import NbdistError, RankError
-from nbdist.protocol.compare import Leaf, Piece, Portrait
+from nbdist.protocol.compare import Leaf, Piece, ValueDigest
 
 if TYPE_CHECKING:
     from nbdist.cluster.core import ClusterCore
@@ -33,7 +33,7 @@ class Difference:
 
 
 @dataclass
-class Alike:
+class EqualRanks:
     """Ranks whose values are equal, bit for bit."""
 
     ranks: list[int]
@@ -51,7 +51,7 @@ class Alike:
 @dataclass
 class Comparison:
     expression: str
-    groups: list[Alike]  # the largest first
+    groups: list[EqualRanks]  # the largest first
     errors: dict[int, str]  # for each rank that has no value, why
     notes: list[str]
 
@@ -86,7 +86,7 @@ def _check(expression: str) -> None:
 
 def _portraits(
     cluster: "ClusterCore", request: Request
-) -> tuple[dict[int, Portrait], dict[int, str]]:
+) -> tuple[dict[int, ValueDigest], dict[int, str]]:
     portraits, errors = {}, {}
     for rank in range(len(cluster.state.ranks)):
         reply = request.replies.get(rank)
@@ -98,22 +98,28 @@ def _portraits(
         elif reply.error is not None:
             errors[rank] = f"{reply.error.type}: {reply.error.message}"
         else:
-            portraits[rank] = msgspec.convert(reply.value, Portrait)
+            portraits[rank] = msgspec.convert(reply.value, ValueDigest)
     if not portraits:
-        raise RankError("; ".join(f"{name_ranks(r)}: {text}" for text, r in fold(errors).items()))
+        raise RankError(
+            "; ".join(f"{name_ranks(r)}: {text}" for text, r in group_by_value(errors).items())
+        )
     return portraits, errors
 
 
-def _grouped(portraits: dict[int, Portrait]) -> list[Alike]:
+def _grouped(portraits: dict[int, ValueDigest]) -> list[EqualRanks]:
     groups = []
-    for ranks in fold({rank: portrait.digest for rank, portrait in portraits.items()}).values():
+    for ranks in group_by_value(
+        {rank: portrait.digest for rank, portrait in portraits.items()}
+    ).values():
         first = portraits[ranks[0]]
         devices = dict.fromkeys(device for rank in ranks for device in portraits[rank].devices)
-        groups.append(Alike(ranks, first.summary, list(devices), first.nans, first.infs))
+        groups.append(EqualRanks(ranks, first.summary, list(devices), first.nans, first.infs))
     return sorted(groups, key=lambda group: (-len(group.ranks), bool(group.nans)))
 
 
-def _caveats(cluster: "ClusterCore", portraits: dict[int, Portrait], groups: int) -> Iterator[str]:
+def _caveats(
+    cluster: "ClusterCore", portraits: dict[int, ValueDigest], groups: int
+) -> Iterator[str]:
     with cluster.lock:
         waiting = cluster.state.waiting
         moving = [r.rank for r in cluster.state.ranks if r.busy and r.rank not in waiting]
@@ -130,7 +136,7 @@ def _caveats(cluster: "ClusterCore", portraits: dict[int, Portrait], groups: int
         yield f"Differences are measured for the first {MAX_DETAILED} of {groups} groups."
 
 
-def _measure(cluster: "ClusterCore", groups: list[Alike]) -> list[str]:
+def _measure(cluster: "ClusterCore", groups: list[EqualRanks]) -> list[str]:
     """Fill in how each group differs from the first, and say what could not be measured."""
     lender, *others = speakers = [group.ranks[0] for group in groups]
     listed = cluster.ask("portrayed_leaves", list[Leaf], speakers)

@@ -11,12 +11,12 @@ import msgspec
 
 from nbdist.cluster.core import ClusterCore
 from nbdist.diagnose.live.baseline import Reference, baseline_evidence, reference_of
-from nbdist.diagnose.live.silent.non_finite import births, with_birth
+from nbdist.diagnose.live.silent.non_finite import non_finite_origins, with_origin
 from nbdist.errors import NbdistError
 from nbdist.launching import LaunchSpec
-from nbdist.launching.sandbox import UNPROTECTED, rehearse
+from nbdist.launching.sandbox import UNPROTECTED, in_sandbox
 from nbdist.protocol.devices import NEW_PROCESS_BYTES
-from nbdist.protocol.silent import Birth
+from nbdist.protocol.silent import NonFiniteOrigin
 from nbdist.protocol.verdict import Verdict
 from nbdist.state import RunState
 
@@ -59,7 +59,7 @@ def with_nan_trace(cluster: ClusterCore, tell: Tell = print) -> Verdict:
     """The verdict, with the module and the operation that first made its NaN or inf."""
     verdict = cluster.why()
     with cluster.lock:
-        first = next(iter(births(cluster.state).values()), None)
+        first = next(iter(non_finite_origins(cluster.state).values()), None)
     if first is None:
         raise NbdistError("No loss or gradient of this run was NaN or inf, so nothing is traced.")
     with _rerun(cluster, cluster.spec, tell) as again:
@@ -67,11 +67,13 @@ def with_nan_trace(cluster: ClusterCore, tell: Tell = print) -> Verdict:
         for step in range(first.step + 1, first.step + LEAD + 2):
             _run_to(again, step)
             with again.lock:
-                born = births(again.state)
+                born = non_finite_origins(again.state)
             if born:
                 rank = min(born)
                 asked = again.ask("non_finite_birth", object, [rank], backward=born[rank].backward)
-                return with_birth(verdict, rank, msgspec.convert(asked[rank], Birth | None))
+                return with_origin(
+                    verdict, rank, msgspec.convert(asked[rank], NonFiniteOrigin | None)
+                )
         missed = f"A rerun found no NaN or inf by step {step}"
         if (other := again.why()).outcome in ("failed", "hung"):
             missed = f"A rerun failed before the NaN or inf appeared: {other.summary}"
@@ -82,7 +84,7 @@ def with_nan_trace(cluster: ClusterCore, tell: Tell = print) -> Verdict:
 
 def _run_to(cluster: ClusterCore, step: int) -> None:
     """Past any breakpoint()."""
-    while _can_move(cluster) and not births(cluster.state):
+    while _can_move(cluster) and not non_finite_origins(cluster.state):
         if any(rank.step >= step for rank in cluster.state.ranks):
             return
         cluster.resume(until_step=step)
@@ -106,7 +108,7 @@ def _rerun(cluster: ClusterCore, spec: LaunchSpec, tell: Tell) -> Iterator[Clust
     spec = replace(spec, master_port=None, notices=(), options=replace(spec.options, warm=False))
     with (
         tempfile.TemporaryDirectory(prefix="nbdist-rerun-") as folder,
-        ClusterCore(rehearse(spec, Path(folder)), prewarm=False) as again,
+        ClusterCore(in_sandbox(spec, Path(folder)), prewarm=False) as again,
     ):
         yield again
 

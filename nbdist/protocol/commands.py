@@ -34,7 +34,7 @@ class Pause(RankCommand, frozen=True):
     at_once: bool = False
 
 
-class Pace(msgspec.Struct, frozen=True):
+class PauseReply(msgspec.Struct, frozen=True):
     """The answer to `Pause`."""
 
     step: int  # the optimizer step that the rank will not pass

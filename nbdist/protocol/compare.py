@@ -3,7 +3,7 @@
 from nbdist.protocol.records import Record
 
 
-class Portrait(Record, frozen=True):
+class ValueDigest(Record, frozen=True):
     """A whole value. Equal values have equal digests, whatever device they are on."""
 
     digest: str

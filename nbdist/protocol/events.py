@@ -30,7 +30,7 @@ class Ready(Event, frozen=True):
     warm: bool
 
 
-class Pulse(Event, frozen=True):
+class RankStatus(Event, frozen=True):
     """Where a running rank is. Sent a few times a second, and only when something changed."""
 
     where: Frame | None
@@ -121,7 +121,7 @@ class Unwinding(Note, frozen=True):
     call: Collective
 
 
-class Began(Event, frozen=True):
+class CellBegan(Event, frozen=True):
     """A cell began: until its answer, the rank's output belongs to it."""
 
     request: int

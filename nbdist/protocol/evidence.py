@@ -175,7 +175,7 @@ class RankSettings(Note, frozen=True):
 AddressSource = Literal["init_method", "MASTER_ADDR and MASTER_PORT", "a store of the script's own"]
 
 
-class Meeting(Note, frozen=True):
+class RendezvousArgs(Note, frozen=True):
     """Where, and as whom, the rank is about to look for its peers."""
 
     rank: int
@@ -201,7 +201,7 @@ class ThreadDevice(Note, frozen=True):
     where: Frame | None
 
 
-class Leaving(Note, frozen=True):
+class AboutToExit(Note, frozen=True):
     """The rank is about to do something after which it, or its peers, cannot say much."""
 
     how: Literal["destroy_process_group", "os._exit", "os.kill"]
@@ -220,7 +220,7 @@ class Swallowed(Note, frozen=True):
     gives_up: bool  # the handler is in no loop, and was not written for this error
 
 
-class Stranded(Note, frozen=True):
+class WaitingOnDeadThread(Note, frozen=True):
     """A thread has died, and the script waits without a timeout for what only a thread can give."""
 
     where: Frame

@@ -4,7 +4,7 @@ from typing import Literal
 
 from nbdist.protocol.evidence import ErrorNote
 from nbdist.protocol.records import Frame, Record
-from nbdist.protocol.trials import Build
+from nbdist.protocol.trials import ModelFootprint
 
 Part = Literal[
     "frozen parameters",
@@ -88,11 +88,11 @@ class RankReport(Record, frozen=True):
     allocator: Allocator | None = None
 
 
-class RanOut(ErrorNote, frozen=True):
+class OutOfMemory(ErrorNote, frozen=True):
     """What the rank held when it ran out of memory."""
 
     held: Breakdown
-    build: Build
+    build: ModelFootprint
     growth: Growth | None = None
     allocator: Allocator | None = None
     candidates: tuple[str, ...] = ()  # the GPUs that the error may be about, the likeliest first

@@ -19,7 +19,7 @@ class Hello(Record, frozen=True):
     returning: bool = False  # a notebook has welcomed it before
 
 
-class Farewell(Event, frozen=True):
+class NodeExiting(Event, frozen=True):
     """The node has ended its ranks and is about to exit."""
 
     reason: str
@@ -70,7 +70,7 @@ class Unreachable(Note, frozen=True):
 # Processes that attach
 
 
-class Knocked(Event, frozen=True):
+class AttachRequested(Event, frozen=True):
     """A process asks to be watched."""
 
     pid: int
@@ -86,13 +86,13 @@ class Admit(NodeCommand, frozen=True):
 
 
 class Admission(Record, frozen=True):
-    """A node's answer to `Knocked`."""
+    """A node's answer to `AttachRequested`."""
 
     assignment: Assignment | None
     refusal: str = ""
 
 
-class Seated(Note, frozen=True):
+class GroupPosition(Note, frozen=True):
     """An attached process's place in one of its groups, which counts its members its own way."""
 
     group: Group  # with no ranks: only the kernel knows who its members are
@@ -111,7 +111,7 @@ class Caller(Note, frozen=True):
     gpu: str | None  # the thread's current one, once CUDA has started
 
 
-class Vanished(Note, frozen=True):
+class ExitedUnobserved(Note, frozen=True):
     """An attached process exited without reporting. Only its parent can know its exit status."""
 
     oom_kill: bool

@@ -17,7 +17,7 @@ class Watch(Record, frozen=True):
 
     memory_limit: int | None = None
     track_memory: bool = False
-    rehearsal: bool = False  # nbdist started this run by itself, so it must do no harm
+    sandboxed: bool = False  # nbdist started this run by itself, so it must do no harm
     leave_room: bool = False  # it fills GPUs that others use, so it must stop short of full
 
 

@@ -37,7 +37,7 @@ class Wait:
     call: Collective
     missing: tuple[int, ...]
     seconds: float = 0.0  # leaves out the time for which the missing ranks were paused
-    hopeless: bool = False  # the missing ranks can never come
+    deadlocked: bool = False  # the missing ranks can never come
 
 
 class RunEvent(msgspec.Struct, frozen=True, tag=True, tag_field="_"):

@@ -6,7 +6,7 @@ from nbdist.protocol.events import Note
 from nbdist.protocol.records import Frame, Record
 
 
-class Feed(Record, frozen=True, array_like=True):
+class BatchFingerprint(Record, frozen=True, array_like=True):
     """Fingerprints of what led to one backward. None where nothing could be seen."""
 
     inputs: int | None
@@ -27,7 +27,7 @@ class Update(Record, frozen=True, array_like=True):
     averaged: bool = False  # gradients were exchanged for it
 
 
-class Neglect(Record, frozen=True):
+class UnupdatedParameters(Record, frozen=True):
     """Parameters that get gradients and are never updated."""
 
     reason: Literal["left out", "stale", "never stepped", "no gradients", "zero rate"]
@@ -72,9 +72,9 @@ class FirstSteps(Note, frozen=True):
     unsynced: dict[str, tuple[int, ...]]  # the shapes of those whose gradients are not averaged
     start: int  # a fingerprint of them before the first update
     updates: tuple[Update, ...]
-    feeds: tuple[Feed, ...]
+    feeds: tuple[BatchFingerprint, ...]
     sampler: str  # of the DataLoader, if there is one
-    neglect: Neglect | None
+    neglect: UnupdatedParameters | None
     lines: Lines
 
 
@@ -90,7 +90,7 @@ class NonFinite(Note, frozen=True):
     harm: str = ""  # what came of it; empty if the script or its scaler dropped it
 
 
-class Birth(Record, frozen=True):
+class NonFiniteOrigin(Record, frozen=True):
     """The first operation that turned finite numbers into NaN or inf."""
 
     value: Literal["NaN", "inf"]

@@ -25,7 +25,7 @@ class CellTrial(Record, frozen=True):
     stage: str | None = None
 
 
-class Build(Record, frozen=True):
+class ModelFootprint(Record, frozen=True):
     """What a rank's model is made of, as far as it got. Sizes are this rank's bytes."""
 
     weights: int

@@ -39,12 +39,12 @@ def arm() -> None:
     global _armed
     if not _armed:
         _armed = True
-        ImportWatcher(_complain).when_imported("torch", _lie_in_wait, "Attaching")
+        ImportWatcher(_complain).when_imported("torch", _attach_on_first_group, "Attaching")
 
 
-def _lie_in_wait(_: object) -> None:
+def _attach_on_first_group(_: object) -> None:
     if runtime := _own_runtime():
-        runtime.lie_in_wait()
+        runtime.attach_on_first_group()
 
 
 def _own_runtime() -> "AttachedRuntime | None":

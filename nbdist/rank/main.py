@@ -13,7 +13,7 @@ from nbdist.protocol.commands import Assignment
 from nbdist.rank.core.link import Link
 from nbdist.rank.core.runtime import Runtime
 from nbdist.rank.start.features import FEATURES
-from nbdist.rank.start.preload import Warmth
+from nbdist.rank.start.preload import Preloader
 
 
 def cold_rank() -> None:
@@ -21,17 +21,17 @@ def cold_rank() -> None:
 
 
 def template() -> None:
-    from nbdist.rank.start.fork_server import Template
+    from nbdist.rank.start.fork_server import ForkServer
 
     die_with_parent()
     runtime = Runtime(FEATURES)
-    source = Template(socket.socket(fileno=int(sys.argv[1])))
+    source = ForkServer(socket.socket(fileno=int(sys.argv[1])))
     link, stdout, stderr, *store = source.serve()
     for fd, standard in ((stdout, 1), (stderr, 2)):
         os.dup2(fd, standard)
         os.close(fd)
     runtime.warm = True
-    runtime.feature(Warmth).preloaded_roots = source.roots
+    runtime.feature(Preloader).preloaded_roots = source.roots
     _become_rank(runtime, link, *store)
 
 

@@ -15,4 +15,4 @@ def stage(name: str) -> Iterator[None]:
         return
     with rank.stages.running(str(name)):
         yield
-    rank.gate.checkpoint()
+    rank.pauses.checkpoint()

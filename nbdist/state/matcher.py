@@ -10,7 +10,7 @@ MAX_DISAGREEMENTS = 32
 Pairing = dict[int, Collective]  # by rank
 
 
-class Ledger:
+class CollectiveMatcher:
     def __init__(self) -> None:
         self._open: dict[Hashable, Pairing] = {}
         self._kinds: set[Hashable] = set()

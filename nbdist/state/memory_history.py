@@ -15,7 +15,7 @@ class Mark(NamedTuple):
     stage: str
 
 
-class Timeline:
+class MemoryHistory:
     """When it is full, adjacent samples merge into their maximum, so that peaks are kept."""
 
     def __init__(self) -> None:

@@ -22,7 +22,7 @@ class NodeState:
 
 
 @dataclass
-class Muster:
+class JoinStatus:
     """Nodes that come over the network: who is still awaited, and how they can come."""
 
     address: str

@@ -124,7 +124,7 @@ class RankState:
 
     def apply(self, event: ev.Event, now: float) -> None:
         match event:
-            case ev.Pulse():
+            case ev.RankStatus():
                 self._pulse(event, now)
             case ev.Silent():
                 self._fell_silent(event, now)
@@ -159,7 +159,7 @@ class RankState:
                 self.failure, self.where = event, innermost_user_frame(event.error.frames)
             case ev.Exited():
                 self._exited(event, now)
-            case ev.Began():
+            case ev.CellBegan():
                 self.cell = event.request
                 self._time_rest(now)
             case ev.Answered() if event.request == self.cell:
@@ -174,7 +174,7 @@ class RankState:
             case ev.Note():
                 self.notes.append(event)
 
-    def _pulse(self, pulse: ev.Pulse, now: float) -> None:
+    def _pulse(self, pulse: ev.RankStatus, now: float) -> None:
         self.step, self.memory = pulse.step, pulse.memory
         if self.phase == "running":
             self.where = pulse.where

@@ -14,9 +14,9 @@ from nbdist.protocol.devices import DeviceKind, backend_for
 from nbdist.protocol.records import QUEUE_DEPTH, Group
 from nbdist.protocol.run_events import Abilities, Entry, NodeEnded, Wait
 from nbdist.protocol.verdict import Verdict
-from nbdist.state.matcher import Ledger
-from nbdist.state.memory_history import Point, Timeline
-from nbdist.state.nodes import Muster, NodeState
+from nbdist.state.matcher import CollectiveMatcher
+from nbdist.state.memory_history import MemoryHistory, Point
+from nbdist.state.nodes import JoinStatus, NodeState
 from nbdist.state.rank import Phase, RankState
 
 Status = Literal["starting", "running", "paused", "hung", "failed", "finished", "stopped"]
@@ -44,12 +44,14 @@ class RunState:
     lost_nodes: dict[int, NodeEnded] = field(default_factory=dict)
     out_of_reach: dict[int, RankBefore] = field(default_factory=dict)  # by rank
     abilities: Abilities = field(default_factory=Abilities)
-    muster: Muster | None = None
+    join_status: JoinStatus | None = None
     groups: dict[str, Group] = field(default_factory=dict)
-    ledger: Ledger = field(default_factory=Ledger)
+    matcher: CollectiveMatcher = field(default_factory=CollectiveMatcher)
     notices: list[str] = field(default_factory=list)
-    timeline: Timeline = field(default_factory=Timeline)
-    broken: list[int] = field(default_factory=list)  # failed and dead ranks, first failure first
+    memory_history: MemoryHistory = field(default_factory=MemoryHistory)
+    failed_ranks: list[int] = field(
+        default_factory=list
+    )  # failed and dead ranks, first failure first
     now: float = 0.0  # seconds since the launch
     version: int = 0  # grows with every change
     stopped: bool = False
@@ -63,7 +65,7 @@ class RunState:
 
     @property
     def status(self) -> Status:
-        if self.broken or (self.verdict is not None and self.verdict.outcome == "failed"):
+        if self.failed_ranks or (self.verdict is not None and self.verdict.outcome == "failed"):
             return "failed"
         if self.verdict is not None and self.verdict.outcome == "hung":
             return "hung"
@@ -85,7 +87,7 @@ class RunState:
 
     @property
     def stuck(self) -> set[int]:
-        return {rank for wait in self.waits if wait.hopeless for rank in wait.ranks}
+        return {rank for wait in self.waits if wait.deadlocked for rank in wait.ranks}
 
     @property
     def host_pids(self) -> set[int]:
@@ -141,7 +143,7 @@ class RunState:
             case run.OrphanKilled() if rank is not None:
                 self.ranks[rank].exit = ev.Exited(-signal.SIGKILL)
             case run.Listening():
-                self.muster = Muster(event.address, event.machines, event.timeout)
+                self.join_status = JoinStatus(event.address, event.machines, event.timeout)
             case run.RanksPlaced():
                 self._place_ranks(event)
             case run.NodeLeft():
@@ -161,8 +163,8 @@ class RunState:
                 self.groups[event.group.key] = event.group
                 if event.earlier_calls:
                     self.ranks[rank].issued[event.group.key, "", None, 0] = event.earlier_calls
-        if self.muster is not None:
-            self.muster.apply(event, self.now)
+        if self.join_status is not None:
+            self.join_status.apply(event, self.now)
 
     def _stop(self) -> None:
         self.stopped = True
@@ -209,27 +211,27 @@ class RunState:
 
     def _apply_to_rank(self, event: ev.Event, rank: RankState, node: int) -> None:
         rank.node = node
-        if isinstance(event, ev.Pulse | ev.Silent | ev.Exited):
+        if isinstance(event, ev.RankStatus | ev.Silent | ev.Exited):
             for call in filter(rank.is_new, event.collectives):
-                self.ledger.enter(rank.rank, call, self.groups.get(call.group))
+                self.matcher.enter(rank.rank, call, self.groups.get(call.group))
         rank.apply(event, self.now)
         match event:
             case ev.Recovered():
-                self.ledger = Ledger()
+                self.matcher = CollectiveMatcher()
             case ev.GroupJoined():
                 self.groups.setdefault(event.group.key, event.group)
             case ev.TimeoutChanged() if event.group in self.groups:
                 self.groups[event.group] = replace(self.groups[event.group], timeout=event.seconds)
             case ev.StageEnded() | ev.StageAmended():
                 stage = rank.stages[-1].stage
-                new = self.timeline.mark(stage, rank.completed.count(stage), self.now)
+                new = self.memory_history.mark(stage, rank.completed.count(stage), self.now)
                 if new or len(self.ranks) <= MOST_PLOTTED_AT_ONCE:
                     self._plot()  # or a quick stage's memory would show after its mark
-            case ev.Resumed() if rank.rank in self.broken:
-                self.broken.remove(rank.rank)
+            case ev.Resumed() if rank.rank in self.failed_ranks:
+                self.failed_ranks.remove(rank.rank)
             case ev.Failed() | ev.Exited():
-                if rank.phase in ("failed", "dead") and rank.rank not in self.broken:
-                    self.broken.append(rank.rank)
+                if rank.phase in ("failed", "dead") and rank.rank not in self.failed_ranks:
+                    self.failed_ranks.append(rank.rank)
 
     def _apply_to_node(self, event: ev.Event, index: int) -> None:
         match event:
@@ -254,22 +256,22 @@ class RunState:
         for rank, resident in sample.resident.items():
             self.ranks[rank].resident = resident
             self.ranks[rank].seen_suspended = rank in sample.suspended
-        points = self.timeline.points
+        points = self.memory_history.points
         if not points or self.now - points[-1].time >= TIMELINE_STEP:
             self._plot()
 
     def _plot(self) -> None:
-        if not self.timeline.of_tensors and self._counts_tensors():
-            self.timeline.switch_to_tensors()
+        if not self.memory_history.of_tensors and self._counts_tensors():
+            self.memory_history.switch_to_tensors()
         plotted = {rank.rank: self.plotted_bytes(rank) for rank in self.ranks}
         if used := {rank: count for rank, count in plotted.items() if count is not None}:
-            self.timeline.add(Point(self.now, used))
+            self.memory_history.add(Point(self.now, used))
 
     def plotted_bytes(self, rank: RankState) -> int | None:
         """Tensor bytes where they are counted (on CUDA, or under a limit), else host memory."""
         if not rank.alive:
             return None
-        if self.timeline.of_tensors:
+        if self.memory_history.of_tensors:
             return rank.memory.allocated
         return rank.resident
 

@@ -7,7 +7,7 @@ from typing import Any
 from IPython.display import DisplayHandle, display
 
 from nbdist.cluster.requests import Reply, Request
-from nbdist.common.grouping import fold
+from nbdist.common.grouping import group_by_value
 from nbdist.common.wording import name_ranks
 from nbdist.views.tracebacks import error_text
 
@@ -20,7 +20,7 @@ def cell_bundles(request: Request) -> Iterator[Bundle]:
     """Plain text for as long as there is nothing richer, so that a cell's output is one piece."""
     shown = {rank: _key(reply) for rank, reply in request.replies.items()}
     pending: list[str] = []
-    for ranks in fold(shown).values():
+    for ranks in group_by_value(shown).values():
         reply = request.replies[ranks[0]]
         lines = _printed(reply)
         if lines or reply.displays:
@@ -36,7 +36,7 @@ def cell_bundles(request: Request) -> Iterator[Bundle]:
 
 
 def errors_text(request: Request) -> str:
-    tracebacks = fold({rank: error_text(error) for rank, error in request.errors.items()})
+    tracebacks = group_by_value({rank: error_text(error) for rank, error in request.errors.items()})
     return "\n\n".join(f"[{name_ranks(ranks)}]\n{text}" for text, ranks in tracebacks.items())
 
 
@@ -67,7 +67,9 @@ class CellOutput:
     def update(self, request: Request) -> None:
         tails = {rank: tuple(r.output.lines()[-LIVE_LINES:]) for rank, r in request.replies.items()}
         parts = [
-            (f"[{name_ranks(ranks)}]", *lines) for lines, ranks in fold(tails).items() if lines
+            (f"[{name_ranks(ranks)}]", *lines)
+            for lines, ranks in group_by_value(tails).items()
+            if lines
         ]
         text = "\n".join(line for part in parts for line in part)
         if self._live and text != self._shown:

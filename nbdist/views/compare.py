@@ -1,8 +1,8 @@
 """Ranks grouped by value, as text and as HTML."""
 
-from nbdist.common.grouping import fold
+from nbdist.common.grouping import group_by_value
 from nbdist.common.wording import name_ranks
-from nbdist.operations.compare import Alike, Comparison
+from nbdist.operations.compare import Comparison, EqualRanks
 from nbdist.views.html import table
 from nbdist.views.markup import Html, joined, tag
 from nbdist.views.text import aligned
@@ -47,11 +47,11 @@ def _values(comparison: Comparison) -> Rows:
     rows = [["ranks", "value", "device", "NaN", "inf", difference], *map(_value, shown)]
     if rest := [rank for group in comparison.groups[MAX_GROUPS:] for rank in group.ranks]:
         rows.append([name_ranks(rest), f"{len(comparison.groups) - MAX_GROUPS} more values"])
-    rows += [[name_ranks(ranks), text] for text, ranks in fold(comparison.errors).items()]
+    rows += [[name_ranks(ranks), text] for text, ranks in group_by_value(comparison.errors).items()]
     return [row + [""] * (len(rows[0]) - len(row)) for row in rows]
 
 
-def _value(group: Alike) -> list[str]:
+def _value(group: EqualRanks) -> list[str]:
     more = ""
     if len(group.devices) > MAX_DEVICES:
         more = ", …"

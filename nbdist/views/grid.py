@@ -3,7 +3,7 @@
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
 
-from nbdist.common.grouping import fold
+from nbdist.common.grouping import group_by_value
 from nbdist.common.units import duration
 from nbdist.common.wording import counted
 from nbdist.protocol.records import Frame
@@ -89,7 +89,7 @@ def _groups(state: RunState, waits: Mapping[int, Wait]) -> list[list[int]]:
         place = (len(rank.stages), rank.position, line)
         return (rank.phase, rank.cell is None, suspect, wait, ending, place)
 
-    groups = fold({rank.rank: likeness(rank) for rank in state.ranks}).values()
+    groups = group_by_value({rank.rank: likeness(rank) for rank in state.ranks}).values()
     return sorted(groups, key=lambda g: (g[0] not in blamed, g[0] not in suspects, -len(g)))
 
 

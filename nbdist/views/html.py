@@ -12,7 +12,7 @@ from nbdist.views.grid import Row, grid, short_name
 from nbdist.views.markup import Content, Html, asset, joined, prose, spaced, tag
 from nbdist.views.outputs import Excerpt
 from nbdist.views.phrases import SYMBOLS, TONES, Tone, progress, subtitle, verdict_labels
-from nbdist.views.rank_summaries import Situation
+from nbdist.views.rank_summaries import RankSummary
 
 
 def styled(*content: Content, board: bool = False) -> Html:
@@ -42,7 +42,7 @@ def verdict_html(verdict: Verdict, *, also: bool = False) -> Html:
     return joined(card, (verdict_html(finding, also=True) for finding in verdict.also))
 
 
-def situations_html(found: Sequence[Situation], *, folded: bool = False) -> Html:
+def rank_summaries_html(found: Sequence[RankSummary], *, folded: bool = False) -> Html:
     return joined(_situation(situation, folded) for situation in found)
 
 
@@ -56,10 +56,10 @@ def sections(state: RunState) -> dict[str, Html]:
         "heading": _heading(state),
         "notices": _notices(state),
         "grid": _grid(state),
-        "waits": situations_html(rank_summaries.waits(state)),
+        "waits": rank_summaries_html(rank_summaries.waits(state)),
         "gauges": _gauges(gauges(state)),
         "verdict": joined(map(verdict_html, verdicts)),
-        "details": situations_html(
+        "details": rank_summaries_html(
             rank_summaries.failures(state) + stages, folded=bool(state.verdict)
         ),
         "memory": table(memory_table(state)),
@@ -116,7 +116,7 @@ def _pairs(rows: Iterable[tuple[str, Content]]) -> Html | None:
     return tag("table.pairs", written) if written else None
 
 
-def _situation(situation: Situation, folded: bool) -> Html:
+def _situation(situation: RankSummary, folded: bool) -> Html:
     title = (_symbol(situation.tone), situation.title)
     if not situation.trace:
         return tag("div.situation", tag("p.title", title), _pairs(situation.facts))

@@ -12,7 +12,7 @@ from nbdist.protocol.verdict import Verdict
 from nbdist.state import RunState
 from nbdist.views import html
 from nbdist.views.markup import Html
-from nbdist.views.rank_summaries import situations
+from nbdist.views.rank_summaries import rank_summaries
 from nbdist.views.text import status_text, step_text, verdict_text
 
 if TYPE_CHECKING:
@@ -32,7 +32,7 @@ def show_verdict(verdict: Verdict) -> None:
 
 
 def show_step(state: RunState) -> None:
-    show(step_text(state), html.situations_html(situations(state)))
+    show(step_text(state), html.rank_summaries_html(rank_summaries(state)))
 
 
 def preload_dashboard() -> None:

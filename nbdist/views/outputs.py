@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from functools import lru_cache
 
-from nbdist.common.grouping import fold
+from nbdist.common.grouping import group_by_value
 from nbdist.common.masking import mask_text
 from nbdist.common.wording import clip, counted
 from nbdist.state import RankState, RunState
@@ -29,7 +29,7 @@ def excerpts(
     tails = {rank.rank: _tail(rank, lines, containing.lower()) for rank in chosen}
     found = [
         Excerpt(ranks, _title(state, ranks, cut), _masked(tail))
-        for (tail, cut), ranks in fold(tails).items()
+        for (tail, cut), ranks in group_by_value(tails).items()
         if tail
     ]
     if hidden := len(wrote) - len(chosen):

@@ -73,7 +73,7 @@ def call_name(call: Collective) -> str:
 def culprits(state: RunState) -> set[int]:
     """The ranks that a view must show, however many there are."""
     late = [rank for wait in state.waits if wait.seconds >= LONG_WAIT for rank in wait.missing]
-    return set((state.verdict and state.verdict.ranks) or state.broken[:1] or late)
+    return set((state.verdict and state.verdict.ranks) or state.failed_ranks[:1] or late)
 
 
 def subtitle(state: RunState) -> str:
@@ -93,8 +93,8 @@ def progress(state: RunState) -> str:
     status = state.status
     if status in ("failed", "hung"):
         first = None
-        if state.broken:
-            first = state.ranks[state.broken[0]].position
+        if state.failed_ranks:
+            first = state.ranks[state.failed_ranks[0]].position
         stage = (state.verdict and state.verdict.stage) or first
         if not stage:
             return ""

@@ -9,7 +9,7 @@ from itertools import pairwise
 
 from nbdist.common.units import duration, size
 from nbdist.state import RunState
-from nbdist.state.memory_history import Mark, Point, Timeline
+from nbdist.state.memory_history import Mark, MemoryHistory, Point
 from nbdist.views.grid import short_name
 from nbdist.views.phrases import UNFOLDED_RANKS, culprits
 
@@ -57,7 +57,7 @@ class Plotter:
     """Remembers the points that it has reduced, so that each costs once."""
 
     def __init__(self) -> None:
-        self._source: tuple[Timeline, int] | None = None
+        self._source: tuple[MemoryHistory, int] | None = None
         self._read = 0
         self._changes: list[_Reading] = []
 
@@ -66,13 +66,13 @@ class Plotter:
         if not self._changes:
             return None
         readings = _thinned(self._changes)
-        first_marks = enumerate(state.timeline.marks[:MAX_MARKS])
+        first_marks = enumerate(state.memory_history.marks[:MAX_MARKS])
         marks = [Mark(time + 1e-6 * i, stage) for i, (time, stage) in first_marks]  # never a tie
         place = _places([time for time, _ in readings], [mark.time for mark in marks])
         limits = sorted({rank.memory.limit for rank in state.ranks if rank.memory.limit})
         peak = max([*limits, *(count or 0 for _, counts in readings for count in counts), 1])
         unit, scale = next(u for u in _UNITS if peak >= 2 * u[1] or u[1] == 1)
-        if state.timeline.of_tensors:
+        if state.memory_history.of_tensors:
             title = "Tensor memory"
         else:
             title = "Host memory"
@@ -88,18 +88,22 @@ class Plotter:
         )
 
     def _catch_up(self, state: RunState) -> None:
-        timeline = state.timeline
-        if self._source != (timeline, timeline.thinned):
-            self._source, self._read, self._changes = (timeline, timeline.thinned), 0, []
-        for index in range(self._read, len(timeline.points)):
-            point = timeline.points[index]
+        memory_history = state.memory_history
+        if self._source != (memory_history, memory_history.thinned):
+            self._source, self._read, self._changes = (
+                (memory_history, memory_history.thinned),
+                0,
+                [],
+            )
+        for index in range(self._read, len(memory_history.points)):
+            point = memory_history.points[index]
             counts = _counts(point, len(state.ranks))
             if self._changes and not _moved(self._changes[-1][1], counts):
                 continue
-            if self._changes and timeline.points[index - 1].time > self._changes[-1][0]:
-                self._changes.append((timeline.points[index - 1].time, self._changes[-1][1]))
+            if self._changes and memory_history.points[index - 1].time > self._changes[-1][0]:
+                self._changes.append((memory_history.points[index - 1].time, self._changes[-1][1]))
             self._changes.append((point.time, counts))
-        self._read = len(timeline.points)
+        self._read = len(memory_history.points)
 
 
 def _counts(point: Point, ranks: int) -> tuple[int | None, ...]:

@@ -3,7 +3,7 @@
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
-from nbdist.common.grouping import fold, fold_messages
+from nbdist.common.grouping import group_by_message, group_by_value
 from nbdist.common.units import duration, size
 from nbdist.common.wording import at, clip, counted, sentence
 from nbdist.state import RankState, RunState
@@ -24,76 +24,80 @@ MAX_SITUATIONS = 8
 
 
 @dataclass(frozen=True)
-class Situation:
+class RankSummary:
     tone: Tone
     title: str
     facts: tuple[tuple[str, str], ...] = ()  # a value has a line per group of ranks that differs
     trace: str = ""
 
 
-def situations(state: RunState) -> list[Situation]:
+def rank_summaries(state: RunState) -> list[RankSummary]:
     """Failures first, then the ranks that stand still, then who waits for whom."""
     return [*failures(state), *standing(state), *waits(state)]
 
 
-def failures(state: RunState) -> list[Situation]:
+def failures(state: RunState) -> list[RankSummary]:
     culprits = set(state.verdict.ranks if state.verdict else ())
     if culprits:
-        victims = set(state.broken) - culprits
+        victims = set(state.failed_ranks) - culprits
     else:
         victims = set()
-    order = {rank: (rank in victims, index) for index, rank in enumerate(state.broken)}
-    told = {rank: _failure(state.ranks[rank], victim=rank in victims) for rank in state.broken}
-    traces = fold_messages({rank: trace for rank, (_, _, trace) in told.items()})
+    order = {rank: (rank in victims, index) for index, rank in enumerate(state.failed_ranks)}
+    told = {
+        rank: _failure(state.ranks[rank], victim=rank in victims) for rank in state.failed_ranks
+    }
+    traces = group_by_message({rank: trace for rank, (_, _, trace) in told.items()})
     told = {rank: (*told[rank][:2], trace) for trace, ranks in traces.items() for rank in ranks}
-    groups = sorted(fold(told).items(), key=lambda group: min(map(order.__getitem__, group[1])))
+    groups = sorted(
+        group_by_value(told).items(), key=lambda group: min(map(order.__getitem__, group[1]))
+    )
     return _capped(
         [
-            Situation(tone, f"{_who(state, ranks)} {what}", trace=trace)
+            RankSummary(tone, f"{_who(state, ranks)} {what}", trace=trace)
             for (tone, what, trace), ranks in groups
         ]
     )
 
 
-def standing(state: RunState) -> list[Situation]:
+def standing(state: RunState) -> list[RankSummary]:
     """The ranks that have not failed and do not wait."""
-    told = state.waiting | set(state.broken)
+    told = state.waiting | set(state.failed_ranks)
     places = {rank.rank: _place(rank) for rank in state.ranks if rank.rank not in told}
-    groups = fold(places).values()
+    groups = group_by_value(places).values()
     return _capped([_standing(state, [state.ranks[rank] for rank in ranks]) for ranks in groups])
 
 
-def waits(state: RunState) -> list[Situation]:
-    found = [Situation("warn", sentence(wait_text(state, wait))) for wait in state.waits]
+def waits(state: RunState) -> list[RankSummary]:
+    found = [RankSummary("warn", sentence(wait_text(state, wait))) for wait in state.waits]
     return [*gathering(state), *_capped(found)]
 
 
-def gathering(state: RunState) -> list[Situation]:
+def gathering(state: RunState) -> list[RankSummary]:
     """Who has joined over the network, who is awaited, and the lines that bring them."""
     # Live diagnosis is slow to import, and `nbdist explain` prints through this package.
     from nbdist.diagnose.live.nodes import name_nodes
 
-    muster = state.muster
-    if muster is None or state.stopped or not (muster.awaited or muster.lines):
+    join_status = state.join_status
+    if join_status is None or state.stopped or not (join_status.awaited or join_status.lines):
         return []
-    if muster.queue:
-        title = muster.queue
-    elif muster.awaited:
-        title = f"Waiting for {name_nodes(state, muster.awaited)}"
+    if join_status.queue:
+        title = join_status.queue
+    elif join_status.awaited:
+        title = f"Waiting for {name_nodes(state, join_status.awaited)}"
     else:
         title = "Waiting for processes to attach"
-    if muster.awaited and state.nodes:
+    if join_status.awaited and state.nodes:
         title += f"; {name_nodes(state, state.nodes)} joined"
-    if muster.awaited and muster.lines:
+    if join_status.awaited and join_status.lines:
         title += ". Run one line on each machine:"
-    return [Situation("active", title, trace="\n".join(muster.lines))]
+    return [RankSummary("active", title, trace="\n".join(join_status.lines))]
 
 
-def _capped(found: list[Situation]) -> list[Situation]:
+def _capped(found: list[RankSummary]) -> list[RankSummary]:
     if len(found) <= MAX_SITUATIONS:
         return found
     rest = counted(len(found) - MAX_SITUATIONS, "more group")
-    return [*found[:MAX_SITUATIONS], Situation("quiet", f"And {rest} of ranks")]
+    return [*found[:MAX_SITUATIONS], RankSummary("quiet", f"And {rest} of ranks")]
 
 
 def _who(state: RunState, ranks: Sequence[int]) -> str:
@@ -139,7 +143,7 @@ def _place(rank: RankState) -> Hashable:
     return (rank.phase, rank.pause, rank.position, rank.where, rank.step)
 
 
-def _standing(state: RunState, ranks: Sequence[RankState]) -> Situation:
+def _standing(state: RunState, ranks: Sequence[RankState]) -> RankSummary:
     first, who = ranks[0], _who(state, [rank.rank for rank in ranks])
     tone = TONES[first.phase]
     verb = "is" if len(ranks) == 1 else "are"
@@ -147,19 +151,19 @@ def _standing(state: RunState, ranks: Sequence[RankState]) -> Situation:
         title = f"{who} paused {pause_place(first)}{at(first.where)}"
         after_stage = first.pause and first.pause.reason == "stage" and first.stages
         if after_stage:
-            return Situation(tone, title, _stage_facts(state, ranks))
-        return Situation(tone, title, ())
+            return RankSummary(tone, title, _stage_facts(state, ranks))
+        return RankSummary(tone, title, ())
     if first.phase == "finished":
         steps = ""
         if first.step:
             steps = f" after {counted(first.step, 'step')}"
-        return Situation(tone, f"{who} finished{steps}{at(first.where)}")
+        return RankSummary(tone, f"{who} finished{steps}{at(first.where)}")
     if first.phase == "running":
         where = None
         if all(rank.where == first.where for rank in ranks):
             where = first.where
-        return Situation(tone, f"{who} {verb} running {during(first.position)}{at(where)}")
-    return Situation(tone, f"{who} {verb} {activity(first, None)}")
+        return RankSummary(tone, f"{who} {verb} running {during(first.position)}{at(where)}")
+    return RankSummary(tone, f"{who} {verb} {activity(first, None)}")
 
 
 def _stage_facts(state: RunState, ranks: Sequence[RankState]) -> tuple[tuple[str, str], ...]:
@@ -179,7 +183,7 @@ def _stage_facts(state: RunState, ranks: Sequence[RankState]) -> tuple[tuple[str
 
 
 def _by_rank(values: Mapping[int, str]) -> str:
-    groups = fold(values)
+    groups = group_by_value(values)
     if len(groups) == 1:
         return next(iter(groups))
     lines = [f"{brief_ranks(ranks)}: {value}" for value, ranks in groups.items()]

@@ -11,7 +11,7 @@ from nbdist.views.gauges import Gauge, Gauges, gauges
 from nbdist.views.grid import grid, short_name
 from nbdist.views.outputs import excerpts
 from nbdist.views.phrases import SYMBOLS, TONES, progress, subtitle, verdict_labels
-from nbdist.views.rank_summaries import Situation, situations
+from nbdist.views.rank_summaries import RankSummary, rank_summaries
 
 _BAR_WIDTH = 10
 
@@ -30,7 +30,7 @@ def verdict_text(verdict: Verdict) -> str:
 
 def step_text(state: RunState) -> str:
     """Where the ranks stand once they have settled. The verdict is shown apart."""
-    return "\n".join(map(_situation_text, situations(state)))
+    return "\n".join(map(_situation_text, rank_summaries(state)))
 
 
 def status_text(state: RunState) -> str:
@@ -83,7 +83,7 @@ def output_text(state: RunState, lines: int) -> str:
     )
 
 
-def _situation_text(situation: Situation) -> str:
+def _situation_text(situation: RankSummary) -> str:
     lines = [f"{SYMBOLS[situation.tone]} {situation.title}", *_labelled(situation.facts)]
     if situation.trace:
         lines.append(indent(situation.trace, "  "))

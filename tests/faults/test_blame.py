@@ -33,7 +33,7 @@ def test_a_victim_that_reports_first_is_not_blamed(cluster, device):
     script = SCRIPTS / "victim_reports_first.py"
     verdict = first_failure(cluster, script)
     # NCCL tells a rank nothing of a peer that has left, so there the victim waits.
-    assert cluster.state.broken == {"cpu": [0], "cuda": []}[device]
+    assert cluster.state.failed_ranks == {"cpu": [0], "cuda": []}[device]
     assert (verdict.cause, verdict.ranks) == ("user-error", [1])
     assert verdict.location.line == marked_line(script)
 

@@ -7,10 +7,10 @@ import pytest
 from nbdist.protocol import events as ev
 from nbdist.protocol.evidence import (
     FreeSpace,
-    Meeting,
     ModelFacts,
     Operands,
     RankSettings,
+    RendezvousArgs,
     TensorFacts,
     ThreadDevice,
     WorkerDeath,
@@ -219,7 +219,12 @@ def test_any_difference_is_evidence_beside_a_failure():
 
 def meeting(state, rank, **given):
     facts = {"host": "127.0.0.1", "port": 7000, "launcher_port": 7000, "client_only": True} | given
-    tell(state, rank, ev.StageBegan("init_process_group"), Meeting(rank, 2, "init_method", **facts))
+    tell(
+        state,
+        rank,
+        ev.StageBegan("init_process_group"),
+        RendezvousArgs(rank, 2, "init_method", **facts),
+    )
 
 
 def test_a_master_on_another_machine_cannot_serve_a_run_on_one():

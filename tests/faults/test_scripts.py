@@ -42,7 +42,7 @@ def check_device_assert(cluster, fault):
     """The first verdict has the cause and the ranks, and its first fix leads to the rest."""
     relaunch(cluster, fault.script, wait=False)
     cluster.resume()
-    cluster.wait_for(lambda state: set(fault.ranks) <= set(state.broken))
+    cluster.wait_for(lambda state: set(fault.ranks) <= set(state.failed_ranks))
     verdict = cluster.why()
     assert (verdict.cause, sorted(verdict.ranks)) == (fault.cause, fault.ranks), verdict
     assert "--env CUDA_LAUNCH_BLOCKING=1" in verdict.fixes[0], verdict

@@ -2,7 +2,7 @@ from pathlib import Path
 
 import pytest
 
-from nbdist.diagnose.causes import CAUSES, is_echo, recognise
+from nbdist.diagnose.causes import CAUSES, is_victim_error, recognise
 from nbdist.diagnose.causes.page import page
 from nbdist.diagnose.causes.victim_errors import ECHOES
 from nbdist.protocol.stages import STAGES
@@ -36,7 +36,7 @@ def test_no_phrase_is_shadowed_by_another_cause():
 
 
 def test_no_echo_is_a_cause():
-    assert all(is_echo(spoken(echo)) and not recognise(spoken(echo)) for echo in ECHOES)
+    assert all(is_victim_error(spoken(echo)) and not recognise(spoken(echo)) for echo in ECHOES)
 
 
 def test_recognition_gives_the_words_as_they_were_written():
@@ -57,4 +57,4 @@ def test_recognition_gives_the_words_as_they_were_written():
 )
 def test_other_text_is_not_recognised(text):
     assert recognise(text) is None
-    assert not is_echo(text)
+    assert not is_victim_error(text)

@@ -81,7 +81,9 @@ def steps(cluster):
 
 def fails_on_a_remote_rank(cluster, script):
     again(cluster, "raise")
-    until(cluster, lambda state: state.broken and state.common_stages)  # NCCL waits for no peer
+    until(
+        cluster, lambda state: state.failed_ranks and state.common_stages
+    )  # NCCL waits for no peer
     verdict = cluster.why()
     assert (verdict.cause, verdict.ranks) == ("user-error", [3])
     assert verdict.location.line == marked_line(script, "# <- raises")

@@ -149,7 +149,7 @@ def test_workers_with_groups_of_their_own_are_watched_and_left_alone(puppets, tm
             until(cluster, lambda state: state.status == "running")
 
         d.tell("__import__('ctypes').string_at(0)")
-        until(cluster, lambda state: state.broken)
+        until(cluster, lambda state: state.failed_ranks)
         assert (cluster.why().cause, cluster.why().ranks) == ("native-crash", [3])
         assert d.process.wait(PATIENCE) == -signal.SIGSEGV
         node = cluster.state.nodes[0].pid
@@ -163,7 +163,7 @@ def test_workers_with_groups_of_their_own_are_watched_and_left_alone(puppets, tm
         together((a, "dist.distributed_c10d._set_pg_timeout(timedelta(seconds=0.2), hasty)"))
         a.tell("uncaught(lambda: dist.all_reduce(torch.ones(1), group=hasty))")
         assert a.hear() == "done"
-        until(cluster, lambda state: state.broken)
+        until(cluster, lambda state: state.failed_ranks)
         assert "Timed out" in cluster.state.ranks[0].failure.error.message
         assert (cluster.why().cause, cluster.why().ranks) == ("collective-timeout", [1])
 
@@ -182,7 +182,7 @@ def test_workers_with_groups_of_their_own_are_watched_and_left_alone(puppets, tm
         until(cluster, lambda state: state.waits)
         assert any(s.frames[-1].function == "all_reduce" for s in cluster.stacks()[1] if s.frames)
         a.process.kill()
-        until(cluster, lambda state: state.broken and state.ranks[0].exit)
+        until(cluster, lambda state: state.failed_ranks and state.ranks[0].exit)
         assert (cluster.why().cause, cluster.why().ranks) == ("external-signal", [0])
 
     together((c, "assert not nbdist.attach()"))

@@ -32,7 +32,7 @@ def script(tmp_path_factory):
 @pytest.fixture(scope="module")
 def running(key, script):
     with launch(script, engine="torchrun", nproc=1) as cluster:
-        node = subprocess.Popen([BIN / "nbdist", "node", cluster.state.muster.address])
+        node = subprocess.Popen([BIN / "nbdist", "node", cluster.state.join_status.address])
         until(cluster, lambda state: state.status == "paused")
         yield cluster
     assert node.wait(PATIENCE) == 0
@@ -58,7 +58,7 @@ def connect():
             keys.node.secret,
         )
         monitor = dealer.get_monitor_socket(zmq.EVENT_DISCONNECTED)
-        dealer.connect(f"tcp://{cluster.state.muster.address}")
+        dealer.connect(f"tcp://{cluster.state.join_status.address}")
         opened.extend([dealer, monitor])
         return dealer, monitor
 
@@ -75,7 +75,7 @@ def told(cluster, words):
 
 
 def test_it_listens_on_loopback_and_keeps_its_key_private(cluster, key):
-    port = parse_endpoint(cluster.state.muster.address).port
+    port = parse_endpoint(cluster.state.join_status.address).port
     own = psutil.Process().net_connections("tcp")
     assert {link.laddr.ip for link in own if link.laddr.port == port} == {"127.0.0.1"}
     assert key.stat().st_mode & 0o777 == 0o600
@@ -87,7 +87,7 @@ def test_a_node_with_another_key_is_refused(cluster, tmp_path):
     (other := tmp_path / "key").touch(0o600)
     other.write_text("0" * 64)
     env = {**os.environ, KEY_VARIABLE: str(other)}
-    done = run_command("node", cluster.state.muster.address, env=env)
+    done = run_command("node", cluster.state.join_status.address, env=env)
     assert done.returncode == 2 and f"does not accept the key {other}" in done.stderr
     told(cluster, "another key")
 
@@ -116,7 +116,7 @@ def test_a_node_that_does_not_belong_is_told_why(cluster, connect, greeting, rea
 
 
 def test_what_is_not_a_message_disturbs_nothing(cluster, connect):
-    with socket.create_connection(parse_endpoint(cluster.state.muster.address)) as plain:
+    with socket.create_connection(parse_endpoint(cluster.state.join_status.address)) as plain:
         plain.sendall(b"GET / HTTP/1.0\r\n\r\n")
     dealer, closed = connect(cluster)
     for frames in ([wire.HELLO], [wire.HELLO, __version__.encode(), b"\xc1"], [b""]):
@@ -143,7 +143,7 @@ def test_a_joined_nodes_bad_messages_are_refused_one_by_one(script, connect, mon
         assert [rank.phase for rank in cluster.state.ranks] == ["starting"] * 2
         dealer.close(linger=0)
         told(cluster, "Node 1 (elsewhere) left again")
-        assert cluster.state.muster.awaited == [0, 1]
+        assert cluster.state.join_status.awaited == [0, 1]
 
 
 def test_a_broken_connection_loses_and_repeats_nothing():
@@ -189,7 +189,7 @@ def test_a_run_outlives_a_broken_tunnel_with_nothing_lost(tmp_path):
     with core_of(
         nbdist.launch([write_script(tmp_path, source)], engine="torchrun", nproc=1)
     ) as cluster:
-        tunnel = Tunnel(cluster.state.muster.address)
+        tunnel = Tunnel(cluster.state.join_status.address)
         mouth = f"127.0.0.1:{tunnel.listener.getsockname()[1]}"
         node = subprocess.Popen([BIN / "nbdist", "node", mouth])
         tunnel.open()
@@ -225,7 +225,7 @@ def test_a_report_and_the_buttons_do_not_wait_for_missing_nodes(script, tmp_path
 
 def test_a_port_that_is_taken_is_named(cluster, script):
     with pytest.raises(nbdist.NbdistError, match="give --listen another port"):
-        nbdist.launch([script], listen=cluster.state.muster.address)
+        nbdist.launch([script], listen=cluster.state.join_status.address)
 
 
 @pytest.mark.parametrize(

@@ -83,7 +83,7 @@ def test_actors_that_disagree_and_call_a_barrier_from_a_thread(network, tmp_path
         try:
             with core_of(nbdist.watch(listen=network.notebook.address, hang_timeout=2)) as cluster:
                 command = shlex.join([sys.executable, str(script), str(tmp_path)])
-                line = cluster.state.muster.lines[0].replace("COMMAND", command)
+                line = cluster.state.join_status.lines[0].replace("COMMAND", command)
                 job = host.start(line, **variables)
                 watch(cluster, script, tmp_path)
             (tmp_path / "end").touch()
@@ -109,5 +109,5 @@ def watch(cluster, script, cues):
     assert any(frame.line == line and frame.user for stack in blocked for frame in stack.frames)
 
     (cues / "fail").touch()
-    until(cluster, lambda state: state.broken)
+    until(cluster, lambda state: state.failed_ranks)
     assert cluster.state.ranks[1 - engine].failure.error.type == "KeyError"

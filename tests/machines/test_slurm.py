@@ -67,7 +67,7 @@ def test_a_step_of_the_notebooks_allocation_is_debugged(slurm, launch, script, m
 
 def test_a_queued_job_says_so_and_is_withdrawn_on_stop(slurm, launch):
     with launch(srun="--hold", hang_timeout=0.1) as cluster:
-        until(cluster, lambda state: "JobHeldUser" in (state.muster.queue or ""))
+        until(cluster, lambda state: "JobHeldUser" in (state.join_status.queue or ""))
         assert re.search(r"Slurm has queued job \d+ \(JobHeldUser\)", status_text(cluster.state))
         assert cluster.why().outcome == "ok"
     eventually(lambda: not slurm.ask("squeue", "-h"))

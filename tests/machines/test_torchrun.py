@@ -36,7 +36,7 @@ def launched(network, command, **options):
 
 def join(cluster, host, index, extra="", **variables):
     """Without torchrun, which takes seconds to start."""
-    address = cluster.state.muster.address
+    address = cluster.state.join_status.address
     return host.start(f"{BIN}/nbdist node {address} --node-rank {index} {extra}", **variables)
 
 
@@ -44,7 +44,7 @@ def test_a_pasted_line_is_debugged_on_two_machines(network, script, key, device)
     need_gpus(device, 4, shared=False)
     line = f"torchrun --nnodes 2 --nproc-per-node 2 --node-rank 0 --master-addr alpha {script}"
     with launched(network, line, warm=True) as cluster:
-        lines = list(cluster.state.muster.lines)
+        lines = list(cluster.state.join_status.lines)
         shown = status_text(cluster.state)
         assert all(line in shown and "torchrun" in line for line in lines)
         assert key.read_text().strip() not in shown
@@ -77,7 +77,7 @@ def test_a_pasted_line_is_debugged_on_two_machines(network, script, key, device)
         drills.loses_a_node(cluster)
         assert engines[1].wait(drills.PATIENCE) != 0
         cluster.restart(wait=False)
-        assert cluster.state.muster.lines == lines[1:]
+        assert cluster.state.join_status.lines == lines[1:]
         cluster.stop()
         assert engines[0].wait(drills.PATIENCE) == 0
         eventually(lambda: not any(host.processes() for host in network.workers))
@@ -140,4 +140,4 @@ def test_bisection_runs_on_the_nodes_that_have_joined(network, script, tmp_path,
         assert 60 < search.fits < 130  # two or three copies of 4 KiB for each row
         until(cluster, lambda state: state.status == "paused")
         assert sorted(node.pid for node in cluster.state.nodes.values()) == sorted(nodes)
-        assert not cluster.spec.rehearsal
+        assert not cluster.spec.sandboxed

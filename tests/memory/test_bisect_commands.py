@@ -7,10 +7,10 @@ from pathlib import Path
 import pytest
 import yaml
 
-from nbdist.bisection.parameter import Knob, Range
+from nbdist.bisection.parameter import Range, SearchParameter
 from nbdist.errors import NbdistError
 from nbdist.launching import LaunchSpec
-from nbdist.launching.sandbox import rehearse
+from nbdist.launching.sandbox import in_sandbox
 from nbdist.protocol.program import Program
 
 
@@ -41,50 +41,54 @@ def launch(tmp_path):
     ],
 )
 def test_the_scripts_own_option_is_set(launch, tmp_path, before, after, current):
-    knob = Knob(launch(before), "batch_size")
-    edited = knob.set(5, tmp_path)
+    parameter = SearchParameter(launch(before), "batch_size")
+    edited = parameter.set(5, tmp_path)
     assert shlex.join(edited.program.args) == after
     assert edited.command == f"train.py {after}"
-    assert knob.current == current
+    assert parameter.current == current
 
 
 def test_an_appended_option_is_spelt_as_the_script_declares_it(launch, tmp_path):
-    knob = Knob(launch("", source="parser.add_argument('--batch-size')"), "batch_size")
-    assert knob.set(5, tmp_path).program.args == ("--batch-size", "5")
+    parameter = SearchParameter(
+        launch("", source="parser.add_argument('--batch-size')"), "batch_size"
+    )
+    assert parameter.set(5, tmp_path).program.args == ("--batch-size", "5")
 
 
 def test_a_variable_is_set(launch, tmp_path):
-    edited = Knob(launch("--BATCH 1"), "env:BATCH").set(5, tmp_path)
+    edited = SearchParameter(launch("--BATCH 1"), "env:BATCH").set(5, tmp_path)
     assert (edited.run_env, edited.program.args) == ({"BATCH": "5"}, ("--BATCH", "1"))
 
 
 def test_a_yaml_config_is_edited_in_a_copy_and_nothing_else_changes(launch, tmp_path):
     text = "# é\nlr: 1e-4\nnet: !Net {}\ntrain:\n  batch_size: &b 8  # per GPU\nother: *b\n"
     (tmp_path / "run.yaml").write_text(text)
-    knob = Knob(launch("--config=run.yaml"), "batch_size")
-    (argument,) = knob.set(128, tmp_path / "copies").program.args
+    parameter = SearchParameter(launch("--config=run.yaml"), "batch_size")
+    (argument,) = parameter.set(128, tmp_path / "copies").program.args
     assert Path(argument.removeprefix("--config=")).read_text() == text.replace("&b 8", "&b 128")
     assert (tmp_path / "run.yaml").read_text() == text
-    assert knob.current == 8
+    assert parameter.current == 8
 
 
 def test_a_json_config_is_edited_and_a_data_file_is_not(launch, tmp_path):
     (tmp_path / "run.json").write_text(json.dumps({"a": {"batch_size": 8}, "b": 1}, indent="\t"))
     (tmp_path / "data.json").write_text('{"batch_size": 1}\n{"batch_size": 2}\n')
-    config, data = Knob(launch("run.json data.json"), "batch_size").set(5, tmp_path).program.args
+    config, data = (
+        SearchParameter(launch("run.json data.json"), "batch_size").set(5, tmp_path).program.args
+    )
     assert json.loads(Path(config).read_text()) == {"a": {"batch_size": 5}, "b": 1}
     assert data == "data.json"
 
 
 def test_the_command_line_wins_over_its_config(launch, tmp_path):
     (tmp_path / "run.yaml").write_text("batch_size: 8")
-    edited = Knob(launch("run.yaml batch_size=2"), "batch_size").set(5, tmp_path)
+    edited = SearchParameter(launch("run.yaml batch_size=2"), "batch_size").set(5, tmp_path)
     assert edited.program.args == ("run.yaml", "batch_size=5")
 
 
 def test_an_ambiguous_name_is_refused(launch):
     with pytest.raises(NbdistError, match=r"eval\.batch_size or train\.batch_size"):
-        Knob(launch("train.batch_size=8 eval.batch_size=2"), "batch_size")
+        SearchParameter(launch("train.batch_size=8 eval.batch_size=2"), "batch_size")
 
 
 @pytest.mark.parametrize("text", ["b", "b=8", "b=1..", "=1..8", "b=1.5..8", "b=9..2", "b=0..8"])
@@ -98,14 +102,14 @@ def test_a_rehearsal_moves_output_folders_but_not_inputs(launch, tmp_path):
     (tmp_path / "run.yaml").write_text("trainer: {save_dir: runs, log_dir: null}\n")
     line = "run.yaml --output-dir out --checkpoint_dir weights"
     scratch = tmp_path / "scratch"
-    spec = rehearse(launch(line), scratch)
+    spec = in_sandbox(launch(line), scratch)
     config, _, output, _, weights = spec.program.args
     trainer = yaml.safe_load(Path(config).read_text())["trainer"]
     assert Path(output).is_relative_to(scratch) and Path(output).is_dir()
     assert Path(trainer["save_dir"]).is_relative_to(scratch)
     assert (weights, trainer["log_dir"]) == ("weights", None)
-    assert spec.rehearsal and spec.env["WANDB_MODE"] == "disabled"
+    assert spec.sandboxed and spec.env["WANDB_MODE"] == "disabled"
 
     Path(output, "checkpoint").touch()
-    assert rehearse(launch(line), scratch) == spec
+    assert in_sandbox(launch(line), scratch) == spec
     assert not any(Path(output).iterdir())

@@ -115,7 +115,7 @@ def test_only_the_gpu_that_the_script_takes_is_limited(monkeypatch, count, chose
         patch=lambda _, name, around, __: patches.update({name: around}),
         imports=SimpleNamespace(when_imported=lambda _, use, __: use(SimpleNamespace(cuda=gpus))),
     )
-    uptake = cuda.Uptake(rank)
+    uptake = cuda.DeviceSetup(rank)
     assert not gpus.fractions
     gpus.start()
     if chosen is not None:

@@ -8,9 +8,9 @@ from nbdist.diagnose.live.failures import failure_verdict
 from nbdist.diagnose.shared.memory import beside_tensors
 from nbdist.protocol import events as ev
 from nbdist.protocol.evidence import error_key
-from nbdist.protocol.memory import Allocator, Breakdown, RanOut
+from nbdist.protocol.memory import Allocator, Breakdown, OutOfMemory
 from nbdist.protocol.records import KERNEL, Gpu, GpuProcess, RankMemory
-from nbdist.protocol.trials import Build
+from nbdist.protocol.trials import ModelFootprint
 from tests.memory.figures import adds_up
 from tests.views.runs import GIB, complete, fail, sample, send, started
 
@@ -51,15 +51,19 @@ def judge(message, now, *, before=None, held=(), weights=7, stage="first_forward
     if held:
         allocated, reserved = map(gib, held)
         memory = RankMemory(None, "GPU-0", allocated, reserved, limit=more.get("limit"))
-        send(state, ev.Pulse(None, 0, memory), to=[0])
+        send(state, ev.RankStatus(None, 0, memory), to=[0])
         loaded = min(gib(weights), allocated)
         parts = {"trainable parameters": loaded, "activations and temporaries": allocated - loaded}
-        build = Build(gib(weights), 0, gib(weights), loaded, 2, 32, GIB, False, False, False)
+        build = ModelFootprint(
+            gib(weights), 0, gib(weights), loaded, 2, 32, GIB, False, False, False
+        )
         torch = Allocator("GPU-0", allocated, reserved, 0, more.get("expandable", False))
-        note = RanOut(Breakdown(stage, parts), build, None, torch, about=error_key(kind, message))
+        note = OutOfMemory(
+            Breakdown(stage, parts), build, None, torch, about=error_key(kind, message)
+        )
         send(state, note, to=[0])
     if "peer" in more:
-        send(state, ev.Pulse(None, 0, more["peer"]), to=[1])
+        send(state, ev.RankStatus(None, 0, more["peer"]), to=[1])
     if "before_failing" in more:
         more["before_failing"](state)
     fail(state, 0, kind, message, stage)
@@ -147,7 +151,9 @@ def test_a_batch_that_nobody_has_seen_fit_may_be_too_large():
 def test_a_batch_that_fits_another_ranks_gpu_proves_the_neighbour_guilty():
     def peer(state):
         complete(state, "first_backward", to=[1])
-        send(state, ev.Pulse(None, 0, RankMemory(None, "GPU-1", GIB, gib(31), gib(30))), to=[1])
+        send(
+            state, ev.RankStatus(None, 0, RankMemory(None, "GPU-1", GIB, gib(31), gib(30))), to=[1]
+        )
 
     verdict = crowded(peer)
     assert (verdict.cause, verdict.confidence) == ("gpu-occupied", "proven")
@@ -216,8 +222,8 @@ def test_the_gpu_that_refused_is_blamed_and_not_the_fullest(candidates, confiden
     state = started(device="cuda")
     held = [gpu(1, GpuProcess(11, gib(47.8), "a")), gpu(3, GpuProcess(33, gib(47.9), "b"))]
     sample(state, GIB, [gpu(0), held[0], gpu(2), held[1]])
-    build = Build(0, 0, 0, 0, None, 0, 0, False, False, False)
-    note = RanOut(Breakdown("startup", {}), build, about=error_key("RuntimeError", DRIVER))
+    build = ModelFootprint(0, 0, 0, 0, None, 0, 0, False, False, False)
+    note = OutOfMemory(Breakdown("startup", {}), build, about=error_key("RuntimeError", DRIVER))
     send(state, replace(note, candidates=tuple(f"GPU-{index}" for index in candidates)), to=[1])
     fail(state, 1, "RuntimeError", DRIVER, "startup")
     verdict = failure_verdict(state)

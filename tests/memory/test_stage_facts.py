@@ -45,8 +45,8 @@ def test_the_weights_belong_to_the_stage_whose_statement_moves_them(cluster, dev
     assert [bar.position for bar in bars] == ["model_load", "lora_wrap", "lora_wrap"]
     assert bars[0].of("trainable parameters") == weights
 
-    mark = state.timeline.marks[0]
-    plotted = [point.used[0] for point in state.timeline.points if point.time <= mark.time]
+    mark = state.memory_history.marks[0]
+    plotted = [point.used[0] for point in state.memory_history.points if point.time <= mark.time]
     assert (mark.stage, plotted[-1]) == ("model_load", load.memory_change)
 
 

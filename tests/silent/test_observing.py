@@ -72,8 +72,10 @@ class Arrival:
 
 
 def test_readings_from_a_gpu_come_later_and_in_order(monkeypatch):
-    arrival, seen, queue = Arrival(), [], async_reader.Readings()
-    monkeypatch.setattr(readings, "send_home", lambda scalars: (torch.ones(len(scalars)), arrival))
+    arrival, seen, queue = Arrival(), [], async_reader.AsyncReader()
+    monkeypatch.setattr(
+        async_reader, "send_home", lambda scalars: (torch.ones(len(scalars)), arrival)
+    )
     queue.take([torch.empty((), device="meta"), None], seen.append)
     queue.take([], seen.append)
     queue.poll()

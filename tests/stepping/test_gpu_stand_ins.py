@@ -8,7 +8,7 @@ from unittest.mock import Mock
 
 from nbdist.protocol.records import Group
 from nbdist.rank.core.groups import Membership
-from nbdist.rank.core.pausing import Gate
+from nbdist.rank.core.pausing import PauseController
 from nbdist.rank.introspect.device import Device
 from nbdist.rank.stepping.recovery import Recovery
 
@@ -38,12 +38,12 @@ def test_nccl_groups_are_aborted_together_and_keep_their_sockets():
 
 
 def test_a_broken_off_script_does_not_stop_on_autograds_thread():
-    gate = Gate(Mock(), SimpleNamespace(in_backward=True))
-    gate.stop, gate._nudge = Mock(), Mock()
-    gate.break_in(script_too=True)
-    autograd = threading.Thread(target=gate.stop_if_broken_off)
+    pauses = PauseController(Mock(), SimpleNamespace(in_backward=True))
+    pauses.stop, pauses._nudge = Mock(), Mock()
+    pauses.break_in(script_too=True)
+    autograd = threading.Thread(target=pauses.stop_if_broken_off)
     autograd.start()
     autograd.join()
-    assert not gate.stop.called
-    gate.stop_if_broken_off()
-    assert gate.stop.call_args.args[1].reason == "broken off"
+    assert not pauses.stop.called
+    pauses.stop_if_broken_off()
+    assert pauses.stop.call_args.args[1].reason == "broken off"

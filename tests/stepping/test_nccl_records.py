@@ -20,10 +20,10 @@ def review(*histories, moving=(), suspended=(), seconds=(3,), hang_timeout=None,
     state = RunState("train.py", "train.py", "cuda", [RankState(rank) for rank in ranks])
     for rank, calls in enumerate(histories):
         events = [ev.GroupJoined(Group(name, name, ranks, "nccl", 600)) for name in "ab"]
-        events += [ev.Resumed(), ev.Pulse(ITEM, 5, RankMemory(), tuple(calls))]
+        events += [ev.Resumed(), ev.RankStatus(ITEM, 5, RankMemory(), tuple(calls))]
         blocked = rank not in moving
         unfinished = None if gpus_at is None else calls[gpus_at]
-        events.append(ev.Pulse(ITEM, 5, RankMemory(), (), blocked, unfinished))
+        events.append(ev.RankStatus(ITEM, 5, RankMemory(), (), blocked, unfinished))
         for event in events:
             state.apply(event, 0, rank=rank)
     state.apply(ev.Joined("host", 1, ""), 0)

@@ -56,7 +56,7 @@ def state_ranks(state):
 
 def hold(state, rank, tensors, limit=None):
     memory = RankMemory(None, f"GPU-{rank}", tensors, tensors + GIB, tensors, limit)
-    send(state, ev.Pulse(line(41), 0, memory), to=[rank])
+    send(state, ev.RankStatus(line(41), 0, memory), to=[rank])
 
 
 def gpu(index, tensors, *others):

@@ -111,7 +111,7 @@ def test_the_notebooks_kernel_has_its_name_on_the_bar():
 def test_a_rank_that_got_no_gpu_is_not_shown_on_gpu_0():
     state = started(2, "cuda")
     hold(state, 0, GIB)
-    send(state, ev.Pulse(None, 0, RankMemory(None, "GPU-0", 0, 0, 0)), to=[1])
+    send(state, ev.RankStatus(None, 0, RankMemory(None, "GPU-0", 0, 0, 0)), to=[1])
     sample(state, GIB, [gpu(0, GIB)])
     assert gauges(state).shown[0].detail == "rank 0 · A40"
 
@@ -137,7 +137,7 @@ def test_a_slow_ranks_weights_are_plotted_before_the_mark_of_their_stage():
         hold(state, rank, 5 * GIB)
         complete(state, "model_load", to=[rank])
         complete(state, "lora_wrap", to=[rank])
-    load, lora = state.timeline.marks
-    before = [point.used for point in state.timeline.points if point.time <= load.time]
+    load, lora = state.memory_history.marks
+    before = [point.used for point in state.memory_history.points if point.time <= load.time]
     assert before[-1] == {0: 5 * GIB, 1: 5 * GIB}
     assert (load.stage, lora.stage, load.time <= lora.time) == ("model_load", "lora_wrap", True)

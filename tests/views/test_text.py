@@ -46,13 +46,13 @@ def test_an_unknown_memory_change_is_not_shown_as_zero():
 def test_where_ranks_stand(event, told):
     state = started()
     complete(state, "optimizer_step")
-    send(state, ev.Pulse(None, 1200, runs.RankMemory()), event)
+    send(state, ev.RankStatus(None, 1200, runs.RankMemory()), event)
     assert step_text(state) == told
 
 
 def test_who_waits_for_whom():
     state = started(4)
-    send(state, ev.Pulse(line(88, "data.py"), 0, runs.RankMemory()), to=[3])
+    send(state, ev.RankStatus(line(88, "data.py"), 0, runs.RankMemory()), to=[3])
     state.waits = [Wait((0, 1, 2), ALL_REDUCE, (3,), 40)]
     assert "Ranks 0-2 have waited 40 s for rank 3 at data.py:88 (all_reduce #7)" in step_text(state)
     send(state, ev.Paused("interrupt", line(88, "data.py")), to=[3])
@@ -151,7 +151,7 @@ def test_a_thousand_ranks_fit_on_a_screen_and_the_odd_one_stands_out():
     for stage in runs.SET_UP:
         complete(state, stage)
     for rank in range(1024):
-        send(state, ev.Pulse(line(rank), 0, runs.RankMemory()), to=[rank])
+        send(state, ev.RankStatus(line(rank), 0, runs.RankMemory()), to=[rank])
     runs.sample(state, GIB)
     fail(state, 777)
     lines = status_text(state).splitlines()

@@ -2,7 +2,7 @@
 
 from msgspec.structs import replace
 
-from nbdist.cluster.sessions.rank_map import Seating
+from nbdist.cluster.sessions.rank_map import GroupRankMap
 from nbdist.cluster.sessions.remote_base import NetworkedSession
 from nbdist.cluster.transport.hub import Arrival, Hub
 from nbdist.diagnose.live.attached import thread_notice
@@ -12,7 +12,7 @@ from nbdist.launching.engines.base import Engine
 from nbdist.machine.addresses import Endpoint
 from nbdist.protocol import events as ev
 from nbdist.protocol import run_events as run
-from nbdist.protocol.nodes import Admit, Caller, Knocked, Seated, Vanished
+from nbdist.protocol.nodes import Admit, AttachRequested, Caller, ExitedUnobserved, GroupPosition
 from nbdist.protocol.program import RankPlan
 from nbdist.protocol.verdict import Verdict
 from nbdist.state import RankState
@@ -35,7 +35,7 @@ class AttachedSession(NetworkedSession):
         return False
 
     def _launch(self, spec: LaunchSpec, warm: bool) -> None:
-        self._seating = Seating()
+        self._rank_map = GroupRankMap()
         self._reserved = 0  # the ranks below this belong to processes that know their number
         self._renumbered = 0
         self._kept: Verdict | None = None
@@ -62,7 +62,7 @@ class AttachedSession(NetworkedSession):
             super()._take(arrival._replace(run=self._run))
 
     def _apply(self, node: int, rank: int | None, event: ev.Event) -> None:
-        if isinstance(event, Knocked):
+        if isinstance(event, AttachRequested):
             self._admit(node, event)
             return
         if isinstance(event, ev.Sampled):  # it may be of an earlier job's ranks
@@ -77,23 +77,23 @@ class AttachedSession(NetworkedSession):
         if isinstance(event, ev.Failed | ev.Exited) and state.status == "hung":
             self._kept = self._kept or state.verdict  # its end is not the reason for its hang
         match event:
-            case ev.Pulse() | ev.Silent() | ev.Exited():
-                if isinstance(event, ev.Pulse) and event.memory.gpu:
+            case ev.RankStatus() | ev.Silent() | ev.Exited():
+                if isinstance(event, ev.RankStatus) and event.memory.gpu:
                     self._note_gpu()
-                if isinstance(event, ev.Pulse) and event.unfinished:
-                    event = replace(event, unfinished=self._seating.translate(event.unfinished))
-                calls = tuple(map(self._seating.translate, event.collectives))
+                if isinstance(event, ev.RankStatus) and event.unfinished:
+                    event = replace(event, unfinished=self._rank_map.translate(event.unfinished))
+                calls = tuple(map(self._rank_map.translate, event.collectives))
                 return replace(event, collectives=calls)
-            case Seated():
+            case GroupPosition():
                 self._seat(rank, event)
             case Caller() if notice := thread_notice(event):
                 self.tell(notice)
-            case Vanished():
+            case ExitedUnobserved():
                 self.tell(_VANISHED.format(rank=rank.rank))
         return event
 
-    def _seat(self, rank: RankState, seated: Seated) -> None:
-        group, unseen = self._seating.seat(rank.rank, seated)
+    def _seat(self, rank: RankState, seated: GroupPosition) -> None:
+        group, unseen = self._rank_map.seat(rank.rank, seated)
         mapped = run.GroupMapped(group, unseen, seated.earlier_calls)
         self.record(mapped, node=rank.node, rank=rank.rank)
 
@@ -101,7 +101,7 @@ class AttachedSession(NetworkedSession):
         if self.state.device != "cuda":
             self.record(run.GpuSeen())
 
-    def _admit(self, node: int, knock: Knocked) -> None:
+    def _admit(self, node: int, knock: AttachRequested) -> None:
         self._make_way()
         state, index = self.state, self._place(knock)
         self.record(run.RankAdmitted(knock.pid, knock.title), node=node, rank=index)
@@ -127,7 +127,7 @@ class AttachedSession(NetworkedSession):
                 before = []
             self.start(self.spec, warm=False, notices=before)
 
-    def _place(self, knock: Knocked) -> int:
+    def _place(self, knock: AttachRequested) -> int:
         """Its own number if that is free, so that ranks are called what their job calls them."""
         ranks = self.state.ranks
         own = None

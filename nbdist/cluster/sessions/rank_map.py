@@ -2,16 +2,16 @@
 
 from msgspec.structs import replace
 
-from nbdist.protocol.nodes import Seated
+from nbdist.protocol.nodes import GroupPosition
 from nbdist.protocol.records import Collective, Group
 
 
-class Seating:
+class GroupRankMap:
     def __init__(self) -> None:
         self._members: dict[str, dict[int, int]] = {}  # by group: the rank at each position
         self._roots: dict[tuple[str, int], int] = {}
 
-    def seat(self, rank: int, seated: Seated) -> tuple[Group, tuple[int, ...]]:
+    def seat(self, rank: int, seated: GroupPosition) -> tuple[Group, tuple[int, ...]]:
         """The group as far as it is known, and the positions at which nobody has attached."""
         members = self._members.setdefault(seated.group.key, {})
         members[seated.position] = rank

@@ -16,7 +16,7 @@ from nbdist.protocol.wire import MAX_FRAME
 _REFUSALS = zmq.EVENT_HANDSHAKE_FAILED_PROTOCOL | zmq.EVENT_HANDSHAKE_FAILED_AUTH
 
 
-class Door:
+class SecureListener:
     def __init__(self, router: "zmq.Socket[bytes]", endpoint: Endpoint) -> None:
         keys = load_keys(create=True)
         self._node_key = z85.decode(keys.node.public)

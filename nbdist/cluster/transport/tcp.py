@@ -10,10 +10,10 @@ import msgspec
 import zmq
 
 from nbdist.cluster.transport.hub import Arrival, Hub, arrivals_in
-from nbdist.cluster.transport.listener import Door
+from nbdist.cluster.transport.listener import SecureListener
 from nbdist.machine.addresses import Endpoint
 from nbdist.protocol import wire
-from nbdist.protocol.nodes import Farewell, Hello
+from nbdist.protocol.nodes import Hello, NodeExiting
 from nbdist.protocol.version import __version__
 
 SILENCE = 6.0  # seconds after which a node counts as lost
@@ -56,10 +56,10 @@ class NetworkHub(Hub):
     def listen(self, endpoint: Endpoint) -> Endpoint:
         router = self._socket
         router.sndhwm, router.router_mandatory, router.router_handover = 0, True, True
-        self._door = Door(router, endpoint)
-        self._poller.register(self._door.authenticator, zmq.POLLIN)
-        self._poller.register(self._door.monitor, zmq.POLLIN)
-        return self._door.address
+        self._listener = SecureListener(router, endpoint)
+        self._poller.register(self._listener.authenticator, zmq.POLLIN)
+        self._poller.register(self._listener.monitor, zmq.POLLIN)
+        return self._listener.address
 
     def _transmit(self, node: int, body: bytes) -> None:
         if peer := self._seated.get(node):
@@ -82,10 +82,10 @@ class NetworkHub(Hub):
             self._host.went(peer.index, reason)
 
     def _attend(self, ready: dict[object, int]) -> None:
-        if self._door.authenticator in ready:
-            self._door.authenticate()
-        if self._door.monitor in ready:
-            if self._door.refused_someone():
+        if self._listener.authenticator in ready:
+            self._listener.authenticate()
+        if self._listener.monitor in ready:
+            if self._listener.refused_someone():
                 self._host.refused("A connection was refused: it has another key, or none.")
             else:
                 self._due = min(self._due, time.monotonic() + SECOND_LOOK)
@@ -95,7 +95,7 @@ class NetworkHub(Hub):
             arrivals = []
         self._receive(arrivals)
         for node, _, _, event in arrivals:
-            if isinstance(event, Farewell) and (peer := self._seated.pop(node, None)):
+            if isinstance(event, NodeExiting) and (peer := self._seated.pop(node, None)):
                 self._lose(peer, event.reason)
                 del self._peers[peer.identity]
         if time.monotonic() >= self._due:

@@ -77,7 +77,7 @@ def recognise(text: str) -> Recognition | None:
     return Recognition(best.cause.id, confidence, words, best.fixes)
 
 
-def is_echo(text: str) -> bool:
+def is_victim_error(text: str) -> bool:
     """Whether this is what a rank says when another one has died or given up."""
     squashed = squash(text)
     return says(squashed, *ECHOES) and not says(squashed, *NOT_ECHOES)

@@ -1,13 +1,15 @@
 """What freeing the ranks has done to their tensors."""
 
-from nbdist.common.grouping import fold
+from nbdist.common.grouping import group_by_value
 from nbdist.common.wording import at, name_ranks
 from nbdist.protocol.events import CallAborted, WeightsRestored
 from nbdist.state import RankState, RunState
 
 
 def abort_warnings(state: RunState) -> list[str]:
-    damage = fold({rank.rank: _damage(rank) for rank in state.ranks if rank.noted(CallAborted)})
+    damage = group_by_value(
+        {rank.rank: _damage(rank) for rank in state.ranks if rank.noted(CallAborted)}
+    )
     return [f"On {name_ranks(ranks)}, {text}" for text, ranks in damage.items()]
 
 

@@ -5,18 +5,18 @@ import re
 
 from msgspec.structs import replace
 
-from nbdist.common.grouping import fold
+from nbdist.common.grouping import group_by_value
 from nbdist.common.units import duration
 from nbdist.common.wording import at, name_ranks, rank_list, ranks_that, sentence
-from nbdist.diagnose.causes import is_echo
+from nbdist.diagnose.causes import is_victim_error
 from nbdist.diagnose.live.findings import describe_call, finding
 from nbdist.diagnose.live.hangs import describe_wait, whereabouts
-from nbdist.diagnose.live.nodes import only_echoes
+from nbdist.diagnose.live.nodes import only_victim_errors
 from nbdist.diagnose.live.waits import left_unmatched
 from nbdist.diagnose.live.watchdog import aborted_while_waiting
-from nbdist.protocol.nodes import Caller, Vanished
+from nbdist.protocol.nodes import Caller, ExitedUnobserved
 from nbdist.protocol.verdict import Verdict
-from nbdist.state import Muster, RunState
+from nbdist.state import JoinStatus, RunState
 
 MOST_CALLERS = 8
 
@@ -26,9 +26,9 @@ _TIMED_OUT = re.compile(
 
 
 def attached_verdict(state: RunState, hang_timeout: float | None) -> Verdict | None:
-    if state.abilities.sees_exit_status or state.muster is None:
+    if state.abilities.sees_exit_status or state.join_status is None:
         return None
-    return _vanished(state) or _timed_out(state) or _unseen(state, state.muster, hang_timeout)
+    return _vanished(state) or _timed_out(state) or _unseen(state, state.join_status, hang_timeout)
 
 
 def with_callers(state: RunState, verdict: Verdict) -> Verdict:
@@ -37,10 +37,12 @@ def with_callers(state: RunState, verdict: Verdict) -> Verdict:
     threads = {rank: note for rank, notes in callers.items() for note in notes if note.thread}
     evidence = [
         sentence(f"{ranks_that(ranks, 'calls', 'call')} {text}")
-        for text, ranks in fold({rank: _off_main(note) for rank, note in threads.items()}).items()
+        for text, ranks in group_by_value(
+            {rank: _off_main(note) for rank, note in threads.items()}
+        ).items()
     ]
     if state.device == "cuda":
-        devices = fold({rank: _device(notes[-1]) for rank, notes in callers.items()})
+        devices = group_by_value({rank: _device(notes[-1]) for rank, notes in callers.items()})
         evidence += [sentence(f"{name_ranks(ranks)}: {text}") for text, ranks in devices.items()]
     return replace(verdict, evidence=[*verdict.evidence, *evidence[:MOST_CALLERS]])
 
@@ -70,20 +72,22 @@ def _device(caller: Caller) -> str:
 
 def _vanished(state: RunState) -> Verdict | None:
     """Ray also ends healthy workers with no report, so it counts only if others are affected."""
-    gone = {r.rank: notes[0] for r in state.ranks if r.exit and (notes := r.noted(Vanished))}
+    gone = {
+        r.rank: notes[0] for r in state.ranks if r.exit and (notes := r.noted(ExitedUnobserved))
+    }
     if aborted := aborted_while_waiting(state):  # the job's launcher then ends the other ranks
         first_abort = min(state.ranks[rank].phase_since for rank in aborted)
         gone = {r: note for r, note in gone.items() if state.ranks[r].phase_since < first_abort}
-    if not gone or not only_echoes(state):
+    if not gone or not only_victim_errors(state):
         return None
     waits = [wait for wait in state.waits if gone.keys() & wait.missing]
-    if not waits and not state.broken:
+    if not waits and not state.failed_ranks:
         return None
     ranks = sorted(gone, key=lambda rank: state.ranks[rank].phase_since)[:1]
     oom_kill = gone[ranks[0]].oom_kill
     evidence = [describe_wait(state, wait) for wait in waits]
-    if state.broken:
-        evidence.append(f"{name_ranks(state.broken)} then lost the connection")
+    if state.failed_ranks:
+        evidence.append(f"{name_ranks(state.failed_ranks)} then lost the connection")
     if oom_kill:
         evidence.append("The kernel's count of OOM kills rose as it ended")
     return finding(
@@ -103,7 +107,9 @@ def _timed_out(state: RunState) -> Verdict | None:
     messages = {r.rank: r.failure.error.message for r in state.ranks if r.failure}
     victims = {rank for rank, message in messages.items() if _TIMED_OUT.search(message)}
     victims |= aborted_while_waiting(state)
-    if not victims or any(not is_echo(messages.get(r, "")) for r in set(state.broken) - victims):
+    if not victims or any(
+        not is_victim_error(messages.get(r, "")) for r in set(state.failed_ranks) - victims
+    ):
         return None
     for wait in left_unmatched(state):
         if victims.intersection(wait.ranks) and not _has_left(state, wait.missing):
@@ -122,21 +128,21 @@ def _timed_out(state: RunState) -> Verdict | None:
 def _has_left(state: RunState, ranks: tuple[int, ...]) -> bool:
     """Whether one of them ran to its end. Such a rank is absent rather than late."""
     absent = (state.ranks[rank] for rank in ranks)
-    return any(rank.phase == "finished" and not rank.noted(Vanished) for rank in absent)
+    return any(rank.phase == "finished" and not rank.noted(ExitedUnobserved) for rank in absent)
 
 
-def _unseen(state: RunState, muster: Muster, hang_timeout: float | None) -> Verdict | None:
+def _unseen(state: RunState, join_status: JoinStatus, hang_timeout: float | None) -> Verdict | None:
     """A long wait in a group some of whose members never attached."""
-    if state.broken or state.waits or not muster.unseen:
+    if state.failed_ranks or state.waits or not join_status.unseen:
         return None
     for rank in state.ranks:
         call = rank.collectives[-1] if rank.collectives else None
-        if call is None or rank.blocked_since is None or call.group not in muster.unseen:
+        if call is None or rank.blocked_since is None or call.group not in join_status.unseen:
             continue
         limit = min(state.groups[call.group].timeout, hang_timeout or math.inf)
         if state.now - rank.blocked_since < limit or (call.enqueued and not hang_timeout):
             continue
-        members, joining = muster.unseen[call.group], call.op == "init_process_group"
+        members, joining = join_status.unseen[call.group], call.op == "init_process_group"
         absent = {other.rank for other in state.ranks if other.phase == "absent"}
         waiting = state.groups[call.group].ranks
         summary = (

@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from nbdist.diagnose.live.silent.non_finite import births
+from nbdist.diagnose.live.silent.non_finite import non_finite_origins
 from nbdist.protocol.events import StageEnded
 from nbdist.protocol.verdict import Verdict
 from nbdist.state import RunState
@@ -31,7 +31,7 @@ def reference_of(state: RunState, verdict: Verdict) -> Reference:
         rank = state.ranks[verdict.ranks[0]]
     step = rank.step + 1
     if verdict.outcome in ("ok", "suspect"):
-        born = births(state).get(rank.rank)
+        born = non_finite_origins(state).get(rank.rank)
         if born:
             step = born.step + 1
         else:

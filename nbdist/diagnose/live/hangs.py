@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from nbdist.common.grouping import fold
+from nbdist.common.grouping import group_by_value
 from nbdist.common.units import duration
 from nbdist.common.wording import at, counted, name_ranks, ranks_that
 from nbdist.diagnose.live.findings import describe_call, finding
@@ -24,7 +24,7 @@ def describe_wait(state: RunState, wait: Wait) -> str:
 
 
 def whereabouts(state: RunState, ranks: Iterable[int]) -> list[str]:
-    doing = fold({rank: _doing(state.ranks[rank]) for rank in ranks})
+    doing = group_by_value({rank: _doing(state.ranks[rank]) for rank in ranks})
     return [f"{name_ranks(members)}: {text}" for text, members in doing.items()]
 
 
@@ -46,7 +46,7 @@ def _doing(rank: RankState) -> str:
 
 
 def deadlock_verdict(state: RunState) -> Verdict | None:
-    waits = [wait for wait in state.waits if wait.hopeless]
+    waits = [wait for wait in state.waits if wait.deadlocked]
     if not waits:
         return None
     pairing = first_mismatch(state)

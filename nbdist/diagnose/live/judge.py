@@ -99,7 +99,7 @@ def _despite_errors(state: RunState, verdict: Verdict | None, errors: RuleErrors
     if verdict is not None and (verdict.outcome != "suspect" or outcome == "suspect"):
         return msgspec.structs.replace(verdict, evidence=[*verdict.evidence, *evidence])
     summaries = {
-        "failed": f"The run failed on {name_ranks(state.broken)}, and nbdist could not tell why.",
+        "failed": f"The run failed on {name_ranks(state.failed_ranks)}, and nbdist could not tell why.",
         "hung": "The ranks make no progress, and nbdist could not tell why.",
         "suspect": "nbdist could not check this run.",
     }
@@ -116,7 +116,7 @@ def _despite_errors(state: RunState, verdict: Verdict | None, errors: RuleErrors
 
 
 def _plain_outcome(state: RunState) -> Outcome:
-    if state.broken:
+    if state.failed_ranks:
         return "failed"
     since = [rank.blocked_since for rank in state.ranks if rank.busy]
     all_blocked = all(time is not None and state.now - time >= CERTAIN_AFTER for time in since)

@@ -4,7 +4,7 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 from itertools import pairwise, takewhile
 from math import prod
 
-from nbdist.common.grouping import fold
+from nbdist.common.grouping import group_by_value
 from nbdist.common.wording import ranks_that
 from nbdist.diagnose.live.findings import describe_call, finding
 from nbdist.protocol.records import Collective
@@ -64,7 +64,7 @@ def cannot_complete(state: RunState, pairing: Pairing) -> bool:
 
 
 def first_mismatch(state: RunState) -> Pairing | None:
-    return next((pairing for pairing in state.ledger.disagreements if difference(pairing)), None)
+    return next((pairing for pairing in state.matcher.disagreements if difference(pairing)), None)
 
 
 def mismatch_verdict(state: RunState, pairing: Pairing, outcome: Outcome) -> Verdict:
@@ -73,16 +73,18 @@ def mismatch_verdict(state: RunState, pairing: Pairing, outcome: Outcome) -> Ver
     # A user's all_reduce against DDP's own differs in size, but is really another collective.
     strayed = aspect == "op" or len({call.origin for call in pairing.values()}) > 1
     if strayed:
-        sides: Mapping[Hashable, list[int]] = fold(
+        sides: Mapping[Hashable, list[int]] = group_by_value(
             {r: (c.op, c.origin) for r, c in pairing.items()}
         )
     else:
-        sides = fold({r: _ASPECTS[aspect](c) for r, c in pairing.items()})
+        sides = group_by_value({r: _ASPECTS[aspect](c) for r, c in pairing.items()})
     culprits = odd_ones(state, [(ranks, pairing[ranks[0]]) for ranks in sides.values()])
     call = pairing[culprits[0]]
     evidence = [
         f"{ranks_that(ranks, 'calls', 'call')} {text}"
-        for text, ranks in fold({r: _in_full(state, c) for r, c in pairing.items()}).items()
+        for text, ranks in group_by_value(
+            {r: _in_full(state, c) for r, c in pairing.items()}
+        ).items()
     ]
     if outcome == "suspect":
         evidence.append("The call returned without an error, so its result is wrong.")

@@ -3,10 +3,10 @@
 import re
 from collections.abc import Iterable, Iterator
 
-from nbdist.common.grouping import fold
+from nbdist.common.grouping import group_by_value
 from nbdist.common.units import duration
 from nbdist.common.wording import name_ranks, rank_list, sentence
-from nbdist.diagnose.causes import is_echo
+from nbdist.diagnose.causes import is_victim_error
 from nbdist.diagnose.live.failures.environment import MUST_AGREE
 from nbdist.diagnose.live.findings import finding
 from nbdist.diagnose.live.hangs import describe_wait
@@ -15,7 +15,7 @@ from nbdist.diagnose.shared.minority import minority
 from nbdist.protocol.nodes import SCRIPT, Surveyed, Unreachable
 from nbdist.protocol.run_events import NodeEnded
 from nbdist.protocol.verdict import Verdict
-from nbdist.state import Muster, RunState
+from nbdist.state import JoinStatus, RunState
 
 HEARD = 3.0  # seconds; a node that has been silent for longer is about to count as lost
 
@@ -41,39 +41,43 @@ def _ranks_on(state: RunState, nodes: Iterable[int]) -> list[int]:
     return [rank.rank for rank in state.ranks if rank.node in chosen and rank.phase != "absent"]
 
 
-def only_echoes(state: RunState) -> bool:
+def only_victim_errors(state: RunState) -> bool:
     """Whether no rank has failed for a reason of its own."""
     victims = aborted_while_waiting(state)
-    failures = (state.ranks[rank].failure for rank in state.broken if rank not in victims)
-    return all(failure is not None and is_echo(failure.error.message) for failure in failures)
+    failures = (state.ranks[rank].failure for rank in state.failed_ranks if rank not in victims)
+    return all(
+        failure is not None and is_victim_error(failure.error.message) for failure in failures
+    )
 
 
 def raised_by_itself(state: RunState) -> bool:
     """A time limit that ends a failed run while the user reads it is not why the run failed."""
-    failures = (state.ranks[rank].failure for rank in state.broken)
+    failures = (state.ranks[rank].failure for rank in state.failed_ranks)
     return any(
-        failure and failure.error.type != "SystemExit" and not is_echo(failure.error.message)
+        failure
+        and failure.error.type != "SystemExit"
+        and not is_victim_error(failure.error.message)
         for failure in failures
     )
 
 
 def node_verdict(state: RunState) -> Verdict | None:
     """What has happened to whole machines. The ranks' own troubles then follow from it."""
-    muster = state.muster
-    if muster is None or all(rank.phase == "finished" for rank in state.ranks):
+    join_status = state.join_status
+    if join_status is None or all(rank.phase == "finished" for rank in state.ranks):
         return None
-    if muster.ending:
-        return _ended(state, muster, muster.ending)
-    return _lost(state) or _never_came(state, muster) or _cut_off(state)
+    if join_status.ending:
+        return _ended(state, join_status, join_status.ending)
+    return _lost(state) or _never_came(state, join_status) or _cut_off(state)
 
 
-def _ended(state: RunState, muster: Muster, ending: NodeEnded) -> Verdict:
+def _ended(state: RunState, join_status: JoinStatus, ending: NodeEnded) -> Verdict:
     summary = ending.detail
     if ending.kind == "time limit":
         fixes = ['Ask for more time, as in --srun "--time 2:00:00", and launch again.']
         return finding(state, "failed", "external-signal", [], summary, fixes=fixes)
-    if muster.awaited and ending.kind != "cancelled":
-        ranks, evidence = _ranks_on(state, muster.awaited), _roll(state, muster)
+    if join_status.awaited and ending.kind != "cancelled":
+        ranks, evidence = _ranks_on(state, join_status.awaited), _roll(state, join_status)
         fixes = [
             "Fix the srun error above. Every machine needs the notebook's Python and its key file "
             "at the same paths."
@@ -92,7 +96,7 @@ def _lost(state: RunState) -> Verdict | None:
     nodes = {
         node: state.lost_nodes[node].detail for node in {state.ranks[rank].node for rank in ranks}
     }
-    reasons = fold(nodes)
+    reasons = group_by_value(nodes)
     why = ""
     if len(reasons) == 1:
         why = f": {next(iter(reasons))}"
@@ -115,29 +119,33 @@ def _lost(state: RunState) -> Verdict | None:
     )
 
 
-def _never_came(state: RunState, muster: Muster) -> Verdict | None:
-    if not muster.awaited or muster.since is None or state.now - muster.since < muster.timeout:
+def _never_came(state: RunState, join_status: JoinStatus) -> Verdict | None:
+    if (
+        not join_status.awaited
+        or join_status.since is None
+        or state.now - join_status.since < join_status.timeout
+    ):
         return None
     return finding(
         state,
         "hung",
         "rendezvous-failed",
-        _ranks_on(state, muster.awaited),
-        f"{name_nodes(state, muster.awaited)} did not join within {duration(muster.timeout)}.",
-        evidence=_roll(state, muster),
+        _ranks_on(state, join_status.awaited),
+        f"{name_nodes(state, join_status.awaited)} did not join within {duration(join_status.timeout)}.",
+        evidence=_roll(state, join_status),
         fixes=[
-            *(f"Run there: `{line}`" for line in muster.lines[:1]),
-            f"Check that the machine can reach {muster.address}, and has the notebook's key.",
+            *(f"Run there: `{line}`" for line in join_status.lines[:1]),
+            f"Check that the machine can reach {join_status.address}, and has the notebook's key.",
         ],
     )
 
 
-def _roll(state: RunState, muster: Muster) -> list[str]:
+def _roll(state: RunState, join_status: JoinStatus) -> list[str]:
     if state.nodes:
         joined = f"Joined: {name_nodes(state, state.nodes)}"
     else:
         joined = "No node has joined"
-    return [joined, f"The notebook listens at {muster.address}"]
+    return [joined, f"The notebook listens at {join_status.address}"]
 
 
 def _cut_off(state: RunState) -> Verdict | None:
@@ -200,7 +208,7 @@ def _differences(state: RunState) -> Iterator[tuple[str, dict[str, list[int]]]]:
     if any(own != first for own in facts.values()):
         for name in sorted({name for own in facts.values() for name in own}):
             absent = "not set" if name.isupper() else "absent"
-            values = fold({index: own.get(name, absent) for index, own in facts.items()})
+            values = group_by_value({index: own.get(name, absent) for index, own in facts.items()})
             if len(values) > 1 and values.keys() != {absent, MUST_AGREE.get(name)}:
                 yield name, values
 

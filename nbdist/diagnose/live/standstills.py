@@ -1,6 +1,6 @@
 """Verdicts on calls that every member has joined, and that still do not end."""
 
-from nbdist.common.grouping import fold
+from nbdist.common.grouping import group_by_value
 from nbdist.common.units import duration
 from nbdist.common.wording import name_ranks, ranks_that
 from nbdist.diagnose.live.findings import describe_call, finding
@@ -26,7 +26,9 @@ def _limit(state: RunState, group: str, hang_timeout: float | None) -> float:
 
 
 def _gpu_positions(state: RunState, ranks: list[RankState]) -> list[str]:
-    calls = fold({r.rank: describe_call(state, r.unfinished) for r in ranks if r.unfinished})
+    calls = group_by_value(
+        {r.rank: describe_call(state, r.unfinished) for r in ranks if r.unfinished}
+    )
     return [f"{name_ranks(members)}: the GPU is in {call}" for call, members in calls.items()]
 
 

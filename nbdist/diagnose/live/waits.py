@@ -36,7 +36,7 @@ def find_waits(state: RunState) -> list[Wait]:
     for rank, ((call, missing), *_) in options.items():
         together[lane(call), call.seq, call.op, call.where, id(missing), rank in stuck].append(rank)
     waits = [
-        Wait(tuple(ranks), *options[ranks[0]][0], hopeless=ranks[0] in stuck)
+        Wait(tuple(ranks), *options[ranks[0]][0], deadlocked=ranks[0] in stuck)
         for ranks in together.values()
     ]
     return [replace(wait, seconds=_seconds_waited(state, wait, waits)) for wait in waits]
@@ -176,7 +176,7 @@ def _holds_stream(call: Collective) -> bool:
 
 def _at_odds(state: RunState) -> Iterator[tuple[int, Unmet]]:
     """Ranks that are in the same place of a group's sequence with calls that cannot pair."""
-    for pairing in state.ledger.disagreements:
+    for pairing in state.matcher.disagreements:
         if not cannot_complete(state, pairing):
             continue
         sides: dict[object, list[int]] = defaultdict(list)

@@ -14,7 +14,9 @@ def may_be_watchdogs_doing(state: RunState, rank: RankState) -> bool:
 
 def aborted_while_waiting(state: RunState) -> set[int]:
     """The ranks that it ended in a call which a peer never joined. They are that peer's victims."""
-    aborted = {rank for rank in state.broken if may_be_watchdogs_doing(state, state.ranks[rank])}
+    aborted = {
+        rank for rank in state.failed_ranks if may_be_watchdogs_doing(state, state.ranks[rank])
+    }
     if not aborted:
         return set()
     unmatched = {(wait.call.group, wait.call.seq) for wait in left_unmatched(state)}

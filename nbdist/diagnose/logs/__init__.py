@@ -14,7 +14,7 @@ from typing import IO
 
 import msgspec
 
-from nbdist.diagnose.logs.parse.parsed_run import Evidence
+from nbdist.diagnose.logs.parse.parsed_run import ParsedRun
 from nbdist.diagnose.logs.rules.choose import judge
 from nbdist.diagnose.logs.rules.finding import UNKNOWN
 from nbdist.diagnose.logs.rules.verdict import healthy, tell
@@ -83,7 +83,7 @@ def _verdicts(runs: Iterable[list[Line]], *, name_sources: bool) -> list[Verdict
     """One for each cause. The script's own errors differ by their words as well."""
     distinct: dict[object, Verdict] = {}
     for lines in runs:
-        evidence = Evidence(lines)
+        evidence = ParsedRun(lines)
         for finding in judge(evidence):
             error = None
             if finding.cause == "user-error":

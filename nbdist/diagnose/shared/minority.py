@@ -3,7 +3,7 @@
 from collections.abc import Callable, Hashable, Mapping
 from typing import TypeVar
 
-from nbdist.common.grouping import fold
+from nbdist.common.grouping import group_by_value
 
 Value = TypeVar("Value", bound=Hashable)
 
@@ -15,7 +15,7 @@ def minority(
 
     Of groups that are as large, the one whose first rank has the higher `tie_break` is the usual.
     """
-    groups = list(fold(values).values())
+    groups = list(group_by_value(values).values())
     scores = [(len(ranks), *tie_break(ranks[0])) for ranks in groups]
     if not groups or scores.count(max(scores)) > 1:
         return None

@@ -16,7 +16,7 @@ from nbdist.launching.launchers.accelerate_variables import (
     variables,
 )
 from nbdist.launching.launchers.torchrun import NO_RESTARTS, OWN_OUTPUT, OWN_WATCH, program_words
-from nbdist.launching.parsed_command import Request
+from nbdist.launching.parsed_command import ParsedCommand
 from nbdist.launching.spec import Rendezvous
 
 _ONE_MACHINE = "it is for several machines"
@@ -71,13 +71,13 @@ _FILE_KEYS = ("compute_environment", "distributed_type", "fp16", "use_cpu")
 _IDLE_KEYS = ("tpu_", "command", "enable_cpu_affinity", "megatron_lm_config", "ipex_config")
 
 
-def read_accelerate(request: Request, words: list[str]) -> list[str]:
+def read_accelerate(request: ParsedCommand, words: list[str]) -> list[str]:
     if words[:1] != ["launch"]:
         raise NbdistError("Of accelerate's commands, nbdist runs only `accelerate launch`.")
     return read_accelerate_launch(request, words[1:])
 
 
-def read_accelerate_launch(request: Request, words: list[str]) -> list[str]:
+def read_accelerate_launch(request: ParsedCommand, words: list[str]) -> list[str]:
     request.start_with("accelerate")
     flags, rest = ACCELERATE.read(words)
     path = _config_path(request, flags)
@@ -115,7 +115,7 @@ def default_config(env: dict[str, str]) -> Path | None:
     return path if os.path.isfile(path) else None  # noqa: PTH113
 
 
-def _config_path(request: Request, flags: Flags) -> str | None:
+def _config_path(request: ParsedCommand, flags: Flags) -> str | None:
     if "config_file" in flags.values:
         return flags.take("config_file") or "."
     default = default_config(request.environment)
@@ -135,7 +135,7 @@ def _flag_settings(flags: Flags) -> Settings:
     return settings
 
 
-def _file_settings(request: Request, config: dict[str, Any], path: str) -> Settings:
+def _file_settings(request: ParsedCommand, config: dict[str, Any], path: str) -> Settings:
     """The file's keys, under the names of the flags that they stand for."""
     flat = {key: value for key, value in config.items() if key not in _SECTIONS}
     for section, prefix in _SECTIONS.items():
@@ -185,7 +185,7 @@ def _mode(settings: Settings, path: str | None) -> str:
     return mode
 
 
-def _read_layout(request: Request, settings: Settings, mode: str) -> None:
+def _read_layout(request: ParsedCommand, settings: Settings, mode: str) -> None:
     def number(name: str, default: int, lowest: int) -> int:
         return whole_number(settings.get(name, default), f"accelerate's {name}", lowest)
 
@@ -210,7 +210,7 @@ def _read_layout(request: Request, settings: Settings, mode: str) -> None:
         )
 
 
-def _threads(request: Request) -> object:
+def _threads(request: ParsedCommand) -> object:
     if threads := request.environment.get("OMP_NUM_THREADS"):
         return threads
     cores = None

@@ -6,7 +6,7 @@ from nbdist.errors import NbdistError
 from nbdist.launching.config_file import read_small_file
 from nbdist.launching.flags import Flags, Grammar, port_number, whole_number
 from nbdist.launching.launchers.torchrun import NO_RESTARTS, OWN_OUTPUT, OWN_WATCH, program_words
-from nbdist.launching.parsed_command import Request
+from nbdist.launching.parsed_command import ParsedCommand
 from nbdist.launching.spec import Rendezvous
 from nbdist.launching.validation import MOST_RANKS
 from nbdist.machine.inventory import take_inventory
@@ -45,7 +45,7 @@ _DEEPSPEED = Grammar(
 )
 
 
-def read_deepspeed(request: Request, words: list[str]) -> list[str]:
+def read_deepspeed(request: ParsedCommand, words: list[str]) -> list[str]:
     request.start_with("deepspeed")
     flags, rest = _DEEPSPEED.read(words)
     hosts = _hosts(flags.take("hostfile"))
@@ -92,7 +92,7 @@ def _selection(flags: Flags, name: str) -> dict[str, list[int]]:
 
 
 def _gpus(
-    request: Request, flags: Flags, included: dict[str, list[int]], hosts: dict[str, int]
+    request: ParsedCommand, flags: Flags, included: dict[str, list[int]], hosts: dict[str, int]
 ) -> list[int] | None:
     """The GPUs that the line picks on its first host, or None for all that are visible."""
     count, excluded = _count(flags, "num_gpus"), _selection(flags, "exclude")
@@ -110,7 +110,7 @@ def _gpus(
     return [gpu for gpu in present if gpu not in left_out]
 
 
-def _confine(request: Request, gpus: list[int]) -> None:
+def _confine(request: ParsedCommand, gpus: list[int]) -> None:
     if not gpus:
         raise NbdistError("deepspeed's --exclude leaves no GPU: exclude fewer.")
     chosen = ",".join(map(str, gpus))

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from nbdist.errors import NbdistError
 from nbdist.launching.flags import Flags, Grammar, port_number, whole_number
-from nbdist.launching.parsed_command import Request
+from nbdist.launching.parsed_command import ParsedCommand
 from nbdist.launching.spec import Rendezvous
 
 OWN_OUTPUT = "nbdist keeps each rank's output itself"
@@ -48,12 +48,12 @@ _LEGACY = replace(
 )
 
 
-def read_torchrun(request: Request, words: list[str]) -> list[str]:
+def read_torchrun(request: ParsedCommand, words: list[str]) -> list[str]:
     request.start_with("torchrun")
     return _apply(request, *TORCHRUN.read(words))
 
 
-def read_legacy_launch(request: Request, words: list[str]) -> list[str]:
+def read_legacy_launch(request: ParsedCommand, words: list[str]) -> list[str]:
     request.start_with("torch.distributed.launch")
     flags, rest = _LEGACY.read(words)
     if not flags.take("use_env"):
@@ -67,7 +67,7 @@ def program_words(module: object, no_python: object, rest: list[str]) -> list[st
     return ["-m", *rest] if module else rest
 
 
-def _apply(request: Request, flags: Flags, rest: list[str]) -> list[str]:
+def _apply(request: ParsedCommand, flags: Flags, rest: list[str]) -> list[str]:
     _add_variables(flags, request.environment)
     _read_count(request, flags)
     _read_rendezvous(request, flags)
@@ -90,7 +90,7 @@ def _add_variables(flags: Flags, env: dict[str, str]) -> None:
             flags.values[name], flags.written[name] = env[variable], variable
 
 
-def _read_count(request: Request, flags: Flags) -> None:
+def _read_count(request: ParsedCommand, flags: Flags) -> None:
     count = flags.take("nproc_per_node")
     if count is None:
         request.nproc = 1
@@ -102,7 +102,7 @@ def _read_count(request: Request, flags: Flags) -> None:
         request.nproc = whole_number(count, flags.written["nproc_per_node"], lowest=1)
 
 
-def _read_rendezvous(request: Request, flags: Flags) -> None:
+def _read_rendezvous(request: ParsedCommand, flags: Flags) -> None:
     fewest, _, most = (flags.take("nnodes") or "1").partition(":")
     if most not in ("", fewest):
         request.not_honoured(f"--nnodes {fewest}:{most}", "no machine can join later")

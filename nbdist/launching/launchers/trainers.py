@@ -13,7 +13,7 @@ from nbdist.launching.config_file import read_config
 from nbdist.launching.flags import flag_name, whole_number
 from nbdist.launching.launchers.accelerate import ACCELERATE, default_config, read_accelerate_launch
 from nbdist.launching.launchers.torchrun import TORCHRUN, read_torchrun
-from nbdist.launching.parsed_command import Request
+from nbdist.launching.parsed_command import ParsedCommand
 from nbdist.launching.spec import Rendezvous
 from nbdist.machine.interpreter import inspect_interpreter
 
@@ -27,7 +27,7 @@ _LAUNCH_FLAGS = {*TORCHRUN.valued, *ACCELERATE.valued, *_SWITCHES, "accelerate_c
 _LAUNCH_FLAGS -= _SCRIPT_FLAGS
 
 
-def read_trl(request: Request, words: list[str]) -> list[str]:
+def read_trl(request: ParsedCommand, words: list[str]) -> list[str]:
     package = _package(request, "trl")
     script_name = ""
     if words:
@@ -48,7 +48,7 @@ def read_trl(request: Request, words: list[str]) -> list[str]:
     return _launch(request, launch, [str(script), *args])
 
 
-def read_llamafactory(request: Request, words: list[str]) -> list[str]:
+def read_llamafactory(request: ParsedCommand, words: list[str]) -> list[str]:
     if words[:1] != ["train"]:
         raise NbdistError("Of LLaMA-Factory's commands, nbdist runs only `llamafactory-cli train`.")
     env = request.environment
@@ -62,7 +62,7 @@ def read_llamafactory(request: Request, words: list[str]) -> list[str]:
     return [str(_package(request, "llamafactory") / "launcher.py"), *words[1:]]
 
 
-def _package(request: Request, name: str) -> Path:
+def _package(request: ParsedCommand, name: str) -> Path:
     python = request.python or sys.executable
     found = inspect_interpreter(python, request.environment, name).packages.get(name)
     if found is None:
@@ -100,7 +100,7 @@ def _from_config(args: list[str]) -> dict[str, str]:
     }
 
 
-def _launch(request: Request, launch: dict[str, str], program: list[str]) -> list[str]:
+def _launch(request: ParsedCommand, launch: dict[str, str], program: list[str]) -> list[str]:
     for_torchrun = set(launch) <= {*TORCHRUN.valued, *TORCHRUN.switches}
     if for_torchrun and (launch or not default_config(request.environment)):
         launch, read = {"nproc_per_node": "auto"} | launch, read_torchrun

@@ -21,7 +21,7 @@ from nbdist.machine.peers import peer_of
 from nbdist.protocol import framing
 from nbdist.protocol.commands import Assignment
 from nbdist.protocol.events import Event
-from nbdist.protocol.nodes import Admission, Knocked
+from nbdist.protocol.nodes import Admission, AttachRequested
 from nbdist.protocol.version import __version__
 from nbdist.rank.core.link import Link
 
@@ -35,7 +35,7 @@ _BOOT = (
 )
 
 
-class GuestLink(Link):
+class AttachedLink(Link):
     """A node that has stopped reading is given up, rather than hold the job back."""
 
     def send(self, event: Event) -> None:
@@ -48,7 +48,7 @@ class GuestLink(Link):
                     self._stream.shutdown(socket.SHUT_RDWR)
 
 
-def knock(notebook: Endpoint, who: Knocked) -> tuple[Link, Assignment]:
+def knock(notebook: Endpoint, who: AttachRequested) -> tuple[Link, Assignment]:
     if sys.platform != "linux":
         raise NbdistError("Attaching needs Linux.")
     try:
@@ -64,7 +64,7 @@ def knock(notebook: Endpoint, who: Knocked) -> tuple[Link, Assignment]:
         raise NbdistError(answer.refusal)
     stream.settimeout(None)
     stream.setsockopt(socket.SOL_SOCKET, socket.SO_SNDTIMEO, struct.pack("ll", SEND_DEADLINE, 0))
-    return GuestLink(stream), answer.assignment
+    return AttachedLink(stream), answer.assignment
 
 
 def _connect(notebook: Endpoint) -> socket.socket:
@@ -72,18 +72,18 @@ def _connect(notebook: Endpoint) -> socket.socket:
     name, give_up = _door_name(notebook), time.monotonic() + ADMISSION_DEADLINE
     while time.monotonic() < give_up:
         stream = socket.socket(socket.AF_UNIX)
-        with socket.socket(socket.AF_UNIX) as door:
+        with socket.socket(socket.AF_UNIX) as listener:
             try:
-                door.bind(name)
+                listener.bind(name)
             except OSError as error:
                 if error.errno != errno.EADDRINUSE:
                     raise
                 if stream.connect_ex(name) == 0:
                     return _trusted(stream)
             else:
-                door.listen(1024)
+                listener.listen(1024)
                 stream.connect(name)
-                _start_node(notebook, door)
+                _start_node(notebook, listener)
                 return stream
         stream.close()
         time.sleep(0.02)
@@ -104,16 +104,16 @@ def _door_name(notebook: Endpoint) -> bytes:
     return b"\0nbdist-" + hashlib.sha256(ascii(alike).encode()).hexdigest()[:32].encode()
 
 
-def _start_node(notebook: Endpoint, door: socket.socket) -> None:
+def _start_node(notebook: Endpoint, listener: socket.socket) -> None:
     """It gets the path on which this process found nbdist, less the script's own folder."""
     ours = str(Path(__file__).parents[3])
     path = [folder for folder in sys.path[1:] if folder] + [ours]
     subprocess.run(
-        [sys.executable, "-I", "-c", _BOOT, str(notebook), str(door.fileno()), *path],
+        [sys.executable, "-I", "-c", _BOOT, str(notebook), str(listener.fileno()), *path],
         stdin=subprocess.DEVNULL,
         stdout=subprocess.DEVNULL,
         stderr=subprocess.DEVNULL,
-        pass_fds=[door.fileno()],
+        pass_fds=[listener.fileno()],
         start_new_session=True,
         check=False,
     )

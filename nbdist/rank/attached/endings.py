@@ -16,15 +16,15 @@ from nbdist.rank.introspect.frames import describe_error, describe_stack
 
 
 class Endings(Observer):
-    def __init__(self, rank: Runtime, join_if_waiting: Callable[[int | None], None]) -> None:
-        super().__init__(rank)
+    def __init__(self, runtime: Runtime, join_if_waiting: Callable[[int | None], None]) -> None:
+        super().__init__(runtime)
         self._join_if_waiting = join_if_waiting
 
     def install(self) -> None:
         self._failed = self._for_good = False
         sys.excepthook = functools.partial(self._uncaught, sys.excepthook)
         atexit.register(self._finish)
-        patch, feature = self.rank.patch, "Reporting failures"
+        patch, feature = self.runtime.patch, "Reporting failures"
         patch("sys", "exit", self._exit, feature)
         patch("multiprocessing.process", "BaseProcess.run", self._run_child, feature)
         patch("ray.exceptions", "RayTaskError.__init__", self._ray_task_failed, feature)
@@ -66,26 +66,26 @@ class Endings(Observer):
             self._fail(cause)
 
     def _fail(self, error: BaseException | Error, *, for_good: bool = False) -> None:
-        rank = self.rank
+        runtime = self.runtime
         self._for_good |= for_good
-        if rank.in_script and not self._failed:
+        if runtime.in_script and not self._failed:
             self._failed = True
             if isinstance(error, Error):
-                rank.emit(ev.Failed(error, rank.stages.position()))
+                runtime.emit(ev.Failed(error, runtime.stages.position()))
                 return
-            failed = ev.Failed(describe_error(error), rank.stages.position(error))
+            failed = ev.Failed(describe_error(error), runtime.stages.position(error))
             if isinstance(error, Exception) and is_sticky(error):
-                rank.emit(failed)  # first, since torch's watchdog is about to abort the process
-                rank.notify("failed", error)
+                runtime.emit(failed)  # first, since torch's watchdog is about to abort the process
+                runtime.notify("failed", error)
                 return
-            rank.notify("failed", error)
-            rank.emit(failed)
+            runtime.notify("failed", error)
+            runtime.emit(failed)
 
     def _finish(self) -> None:
-        if self.rank.attached and not (self._failed or self._for_good):
+        if self.runtime.connected and not (self._failed or self._for_good):
             self._for_good = True
-            self.rank.notify("finished")
-            self.rank.emit(ev.Finished())
+            self.runtime.notify("finished")
+            self.runtime.emit(ev.Finished())
 
     def before_collective(self, call: Collective, tensors: list[Any]) -> None:
         self._carry_on()
@@ -96,4 +96,4 @@ class Endings(Observer):
     def _carry_on(self) -> None:
         if self._failed and not self._for_good and sys.exc_info()[1] is None:
             self._failed = False
-            self.rank.emit(ev.Resumed())
+            self.runtime.emit(ev.Resumed())

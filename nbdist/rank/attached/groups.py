@@ -11,7 +11,7 @@ from collections.abc import Callable
 from datetime import timedelta
 from typing import Any
 
-from nbdist.protocol.nodes import Seated
+from nbdist.protocol.nodes import GroupPosition
 from nbdist.protocol.records import Group
 from nbdist.rank.core.groups import Groups, Membership, _default_timeout
 from nbdist.rank.introspect.backends import C10D
@@ -42,7 +42,7 @@ class AttachedGroups(Groups):
             self.membership(group)
 
     def _init(self, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        if self._context.attached:
+        if self._context.connected:
             given = arguments_of(call, args, kwargs)
             position, size = place_asked_for(given)
             method = given.get("init_method") or "env://"
@@ -59,7 +59,7 @@ class AttachedGroups(Groups):
         return call(*args, **kwargs)
 
     def _create(self, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        if self._context.attached:
+        if self._context.connected:
             given = arguments_of(call, args, kwargs)
         else:
             given = {}
@@ -101,7 +101,7 @@ class AttachedGroups(Groups):
         self._met[token] += 1
         key = f"{name}/{token}/{self._met[token]}"
         group = Group(key, name, (), "" if backend == "undefined" else backend, timeout)
-        self._context.emit(Seated(group, position, size, earlier_calls))
+        self._context.emit(GroupPosition(group, position, size, earlier_calls))
         self._context.notify("group_joined")
         return group
 

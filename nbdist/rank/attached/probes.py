@@ -9,16 +9,16 @@ from nbdist.protocol.records import Collective
 from nbdist.rank.core.groups import C10D
 from nbdist.rank.core.observer import Observer
 from nbdist.rank.introspect.device import started_cuda
-from nbdist.rank.probes.failure import Inquest
+from nbdist.rank.probes.failure import FailureProbe
 from nbdist.rank.probes.settings import SettingsProbe
 
 MOST_CALLERS = 16
 
 
-class Examination(Inquest):
+class AttachedFailureProbe(FailureProbe):
     def install(self) -> None:
         """On NCCL the call may never return, and so hide the error that led to it."""
-        self.rank.patch(C10D, "destroy_process_group", self._destroy, "Reporting failures")
+        self.runtime.patch(C10D, "destroy_process_group", self._destroy, "Reporting failures")
 
     def failed(self, error: BaseException) -> None:
         """An observer hears only the hooks that its own class defines."""
@@ -51,7 +51,7 @@ class Callers(Observer):
         kind = (thread.name, call.op == "barrier")
         if kind in self._seen or len(self._seen) >= MOST_CALLERS or call.origin == "backward":
             return
-        if call.op == "init_process_group" or self.rank.stages.in_backward:
+        if call.op == "init_process_group" or self.runtime.stages.in_backward:
             return
         self._seen.add(kind)
         gpu = None
@@ -63,4 +63,4 @@ class Callers(Observer):
         else:
             worker = thread.name
         visible = os.environ.get("CUDA_VISIBLE_DEVICES")
-        self.rank.emit(Caller(worker, call.op, call.where, visible, gpu))
+        self.runtime.emit(Caller(worker, call.op, call.where, visible, gpu))

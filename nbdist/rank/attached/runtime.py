@@ -15,15 +15,15 @@ from nbdist.errors import NbdistError
 from nbdist.machine.address_file import waiting_notebook
 from nbdist.protocol import events as ev
 from nbdist.protocol.commands import Assignment
-from nbdist.protocol.nodes import Knocked
+from nbdist.protocol.nodes import AttachRequested
 from nbdist.rank.attached.connect import knock
 from nbdist.rank.attached.endings import Endings
 from nbdist.rank.attached.groups import AttachedGroups, arguments_of, place_asked_for
-from nbdist.rank.attached.probes import Callers, Examination, GroupSettings
-from nbdist.rank.core.dispatch import Dispatch
+from nbdist.rank.attached.probes import AttachedFailureProbe, Callers, GroupSettings
+from nbdist.rank.core.dispatch import CollectiveInterceptor
 from nbdist.rank.core.nccl import NcclWaits
 from nbdist.rank.core.runtime import Runtime
-from nbdist.rank.core.status import Pulses
+from nbdist.rank.core.status import StatusReporter
 from nbdist.rank.introspect.backends import C10D
 from nbdist.rank.introspect.device import started_cuda
 from nbdist.rank.memory import MemoryWatch
@@ -37,14 +37,14 @@ _PARENT_ATTACHED = "NBDIST_ATTACHED"
 
 # Only what looks on. The rest takes over the script, or assumes that all ranks run the same one.
 FEATURES = (
-    Dispatch,
+    CollectiveInterceptor,
     MemoryWatch,
     GroupSettings,
     NcclWaits,
     SetupHooks,
     TrainingHooks,
     Comparing,
-    Examination,
+    AttachedFailureProbe,
     CudaProbe,
     Callers,
 )
@@ -70,7 +70,7 @@ class AttachedRuntime(Runtime):
                 if names.get(path) is original:
                     names[path] = wrapper
 
-    def lie_in_wait(self) -> None:
+    def attach_on_first_group(self) -> None:
         self._waiting = True
         self.patch(C10D, "init_process_group", self._join_first, "Attaching")
         self.patch(C10D, "_new_process_group_helper", self._join_first, "Attaching")
@@ -78,14 +78,14 @@ class AttachedRuntime(Runtime):
             self.join_if_waiting(None)
 
     def _join_first(self, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        if self._waiting and not self.attached:
+        if self._waiting and not self.connected:
             given = arguments_of(call, args, kwargs)
             given = {"rank": given.get("group_rank"), "world_size": given.get("group_size")} | given
             self.join_if_waiting(*place_asked_for(given))
         return call(*args, **kwargs)
 
     def join_if_waiting(self, rank: int | None, world_size: int | None = None) -> None:
-        if self._waiting and not self.attached:
+        if self._waiting and not self.connected:
             try:
                 self._waiting = self.join(None, rank, world_size)
             except NbdistError as error:
@@ -94,7 +94,7 @@ class AttachedRuntime(Runtime):
     def join(self, address: str | None, rank: int | None, world_size: int | None = None) -> bool:
         notebook = waiting_notebook(address)
         with self._joining:
-            if self.attached:
+            if self.connected:
                 return True
             try:
                 if notebook is None:
@@ -113,12 +113,12 @@ class AttachedRuntime(Runtime):
         """The notebook is gone, and the job runs on."""
         self._waiting = False
         self._detach()
-        self.gate.resume_freely()
+        self.pauses.resume_freely()
 
     def _forked(self) -> None:
         """The child may attach in its turn, and threads that it lacks may have held these locks."""
-        self.gate.reset()
-        self.pulses = Pulses(self, self.stages, self.collectives, self.groups)
+        self.pauses.reset()
+        self.status = StatusReporter(self, self.stages, self.collectives, self.groups)
         self._joining = threading.RLock()
 
 
@@ -136,7 +136,7 @@ def _run_unwatched(error: NbdistError) -> bool:
     return False
 
 
-def _introduce(rank: int | None, world_size: int | None) -> Knocked:
+def _introduce(rank: int | None, world_size: int | None) -> AttachRequested:
     own, size = place_asked_for({})
     c10d = sys.modules.get(C10D)
     if c10d is not None and c10d.is_initialized():
@@ -150,7 +150,7 @@ def _introduce(rank: int | None, world_size: int | None) -> Knocked:
         title = "Ray workers"
     else:
         title = title or "python"
-    return Knocked(os.getpid(), title, own, world_size or size, started_cuda() is not None)
+    return AttachRequested(os.getpid(), title, own, world_size or size, started_cuda() is not None)
 
 
 def _names_in(module: object) -> dict[str, Any]:

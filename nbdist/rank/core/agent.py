@@ -14,8 +14,8 @@ from nbdist.protocol import commands as cmd
 from nbdist.protocol.events import Answered
 from nbdist.rank.core.cells import Cells
 from nbdist.rank.core.context import Context
-from nbdist.rank.core.pausing import Gate
-from nbdist.rank.core.status import Pulses
+from nbdist.rank.core.pausing import PauseController
+from nbdist.rank.core.status import StatusReporter
 from nbdist.rank.introspect.frames import describe_error
 
 
@@ -23,12 +23,12 @@ class Agent:
     def __init__(
         self,
         context: Context,
-        gate: Gate,
+        pauses: PauseController,
         cells: Cells,
-        pulses: Pulses,
+        status: StatusReporter,
         on_disconnect: Callable[[], None],
     ) -> None:
-        self._context, self._gate, self._cells, self._pulses = context, gate, cells, pulses
+        self._context, self._pauses, self._cells, self._status = context, pauses, cells, status
         self._on_disconnect = on_disconnect
         self._unanswered: set[int] = set()
         self._questions = {
@@ -46,8 +46,8 @@ class Agent:
         incoming.register(context.link, select.POLLIN)
         next_beat = 0.0
         while True:
-            self._pulses.heartbeat()
-            stopped = self._gate.place is not None and not self._unanswered
+            self._status.heartbeat()
+            stopped = self._pauses.place is not None and not self._unanswered
             if stopped:
                 wait = 1.0
             else:
@@ -59,23 +59,23 @@ class Agent:
                     return self._on_disconnect()
                 self._obey(command)
             elif not stopped:
-                self._pulses.beat()
-                next_beat = time.monotonic() + self._pulses.interval
+                self._status.beat()
+                next_beat = time.monotonic() + self._status.interval
 
     def _obey(self, command: cmd.RankCommand) -> None:
-        gate = self._gate
+        pauses = self._pauses
         match command:
             case cmd.Resume():
-                self._answer(command, lambda: gate.resume(command.goal, command.seen))
+                self._answer(command, lambda: pauses.resume(command.goal, command.seen))
             case cmd.Pause():
-                self._answer(command, lambda: gate.request_pause(command.at_once))
+                self._answer(command, lambda: pauses.request_pause(command.at_once))
             case cmd.Break():
                 self._answer(command, lambda: self._break(command.sever))
             case cmd.Ask():
                 self._ask(command)
 
     def _break(self, sever: bool) -> None:
-        self._gate.break_in(script_too=sever)
+        self._pauses.break_in(script_too=sever)
         self._cells.interrupt_aside()
         if sever:
             for observer in self._context.listeners["sever"]:
@@ -92,7 +92,7 @@ class Agent:
 
         self._unanswered.add(ask.request)
         job = functools.partial(self._answer, ask, functools.partial(consult, False))
-        if not (in_place and self._gate.submit(job)):
+        if not (in_place and self._pauses.submit(job)):
             job = functools.partial(self._answer, ask, functools.partial(consult, True))
             threading.Thread(target=job, name="nbdist-aside", daemon=True).start()
 

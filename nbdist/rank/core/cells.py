@@ -23,7 +23,7 @@ from nbdist.rank.core.side_stream import never_stuck
 from nbdist.rank.core.stages import Stages
 from nbdist.rank.introspect import frames
 from nbdist.rank.introspect.mime import bundle_of, new_figures
-from nbdist.rank.introspect.paused_frame import Place
+from nbdist.rank.introspect.paused_frame import PausedFrame
 
 _ASIDE = (
     "This rank is not paused, so the cell runs beside its script and may not issue a collective. "
@@ -33,7 +33,7 @@ _ASIDE = (
 
 class Cells(Hooks):
     def __init__(self, context: Context, stages: Stages) -> None:
-        self._context, self._stages, self._gate = context, stages, stages.gate
+        self._context, self._stages, self._pauses = context, stages, stages.pauses
 
     def install(self) -> None:
         self._asks: dict[int, tuple[Ask, bool]] = {}  # by thread, with whether it runs aside
@@ -52,11 +52,11 @@ class Cells(Hooks):
     def answering_here(self) -> bool:
         """Whether what runs now was started by the notebook rather than by the script."""
         asks = self._asks
-        return bool(asks) and (threading.get_ident() in asks or self._gate.place is not None)
+        return bool(asks) and (threading.get_ident() in asks or self._pauses.place is not None)
 
     @property
     def interruptible(self) -> bool:
-        return threading.get_ident() in self._gate.cell_threads
+        return threading.get_ident() in self._pauses.cell_threads
 
     def refusal(self) -> str | None:
         """Why this thread may not issue a collective."""
@@ -78,7 +78,7 @@ class Cells(Hooks):
 
     def interrupt_aside(self) -> None:
         for thread, (_, aside) in list(self._asks.items()):
-            if aside and thread in self._gate.cell_threads:
+            if aside and thread in self._pauses.cell_threads:
                 interrupt = ctypes.py_object(KeyboardInterrupt)
                 ctypes.pythonapi.PyThreadState_SetAsyncExc(ctypes.c_ulong(thread), interrupt)
 
@@ -100,9 +100,11 @@ class Cells(Hooks):
         """Inside a question: the script's variables, with output and interrupts as in a cell."""
         thread = threading.get_ident()
         ask, aside = self._asks[thread]
-        place = self._gate.place or Place(frames.user_frame(frames.main_frame()))
+        place = self._pauses.place or PausedFrame(frames.user_frame(frames.main_frame()))
         extras = {"_stage": self._stages.objects, "display": self._display}
-        self._context.link.send(ev.Began(ask.request))  # nothing is judged on it, so no pulse first
+        self._context.link.send(
+            ev.CellBegan(ask.request)
+        )  # nothing is judged on it, so no pulse first
         with contextlib.ExitStack() as stack:
             if not aside:
                 stack.callback(self._stdout.flush)
@@ -110,8 +112,8 @@ class Cells(Hooks):
                 stack.enter_context(contextlib.redirect_stdout(self._stdout))
                 stack.enter_context(contextlib.redirect_stderr(self._stderr))
             namespace = stack.enter_context(place.namespace(extras))
-            stack.callback(self._gate.cell_threads.discard, thread)
-            self._gate.cell_threads.add(thread)
+            stack.callback(self._pauses.cell_threads.discard, thread)
+            self._pauses.cell_threads.add(thread)
             yield namespace
 
     def execute(self, code: str, namespace: dict[str, Any]) -> Any:
@@ -147,10 +149,10 @@ class Cells(Hooks):
 
     @side_question
     def stacks(self) -> list[Stack]:
-        live, place = frames.other_threads_frames(), self._gate.place
+        live, place = frames.other_threads_frames(), self._pauses.place
         threads = [t for t in threading.enumerate() if not t.name.startswith("nbdist-")]
         stacks = [frames.describe_stack(t.name, live.get(t.ident or 0)) for t in threads]
-        if place is not None and place.error is not None and not self._gate.cell_threads:
+        if place is not None and place.error is not None and not self._pauses.cell_threads:
             stacks[0] = Stack(stacks[0].thread, frames.describe_error(place.error).frames)
         return stacks
 

@@ -25,7 +25,7 @@ class Context(abc.ABC):
     link: Link
 
     def __init__(self) -> None:
-        self.attached = False  # hooks are inert before the fork, and in the script's children
+        self.connected = False  # hooks are inert before the fork, and in the script's children
         self.wrappers: weakref.WeakSet[Any] = weakref.WeakSet()  # what `distribute` returned
         self.imports = ImportWatcher(self.switch_off)
         self.device = Device()
@@ -75,7 +75,7 @@ class Context(abc.ABC):
             return
         problem = f"{feature} is switched off on this run: {type(error).__name__}: {error}"
         notice = f"{problem}. {log_bug(problem, error)}"
-        if self.attached:
+        if self.connected:
             self.emit(ev.Notice(notice))
         else:
             self._early_notices.append(notice)

@@ -17,10 +17,10 @@ class CollectiveRefused(RuntimeError):
     """A cell's collective would have paired with one of the script's own."""
 
 
-class Dispatch(Observer):
+class CollectiveInterceptor(Observer):
     def install(self) -> None:
         self._blind = False
-        self.rank.imports.when_imported("torch", self._intercept, "Diagnosis of hangs")
+        self.runtime.imports.when_imported("torch", self._intercept, "Diagnosis of hangs")
 
     def _intercept(self, torch: ModuleType) -> None:
         self._unbox = torch.distributed.ProcessGroup.unbox
@@ -37,23 +37,23 @@ class Dispatch(Observer):
         given = dict(zip(names, args, strict=False))  # trailing defaults are left out
         group = self._unbox(given["process_group"])
         member = None
-        if self.rank.attached:
-            member = self.rank.groups.membership(group)
+        if self.runtime.connected:
+            member = self.runtime.groups.membership(group)
         if member is not None:
-            self.rank.gate.stop_if_broken_off()
-            if refusal := self.rank.cells.refusal():
+            self.runtime.pauses.stop_if_broken_off()
+            if refusal := self.runtime.cells.refusal():
                 raise CollectiveRefused(refusal)
-            if self.rank.collectives.admit is not None:
-                self.rank.collectives.admit(member.group, OPERATORS[name][0])
+            if self.runtime.collectives.admit is not None:
+                self.runtime.collectives.admit(member.group, OPERATORS[name][0])
             signature = self._signature(name, given)
-            call = self.rank.collectives.record(member.group, signature)
+            call = self.runtime.collectives.record(member.group, signature)
             if member.replacement is not None:
                 given["process_group"] = member.replacement.boxed()
             if call is not None and call.enqueued and signature.gpu is not None:
                 if signature.tensors:  # a barrier may choose another GPU
                     member.gpu = signature.gpu
-                with self.rank.device.queue.issuing(call, signature.gpu):
-                    self.rank.device.refresh()
+                with self.runtime.device.queue.issuing(call, signature.gpu):
+                    self.runtime.device.refresh()
                     return operator.redispatch(keys & self._below, *given.values())
         return operator.redispatch(keys & self._below, *given.values())
 
@@ -63,5 +63,5 @@ class Dispatch(Observer):
         except Exception as error:  # torch has changed; the call must still go out and be counted
             if not self._blind:
                 self._blind = True
-                self.rank.switch_off("Comparing the arguments of collectives", error)
+                self.runtime.switch_off("Comparing the arguments of collectives", error)
             return Signature(OPERATORS[name][0])

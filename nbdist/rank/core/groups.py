@@ -72,7 +72,7 @@ class Groups(Hooks):
         """Returns what torch is to be told."""
         valid = isinstance(timeout, timedelta) and hasattr(group, "group_name")
         member = None
-        if self._context.attached and valid:
+        if self._context.connected and valid:
             member = self.membership(group)
         if member is None or timeout == LONG_TIMEOUT:
             return timeout
@@ -101,7 +101,7 @@ class Groups(Hooks):
         self, call: Callable[..., Any], host: str, port: int, /, *args: Any, **kwargs: Any
     ) -> Any:
         """The store outlives `destroy_process_group`, so a later init must not see old keys."""
-        if self._context.attached and self.serves_own_store(port):
+        if self._context.connected and self.serves_own_store(port):
             os.environ.pop("TORCHELASTIC_USE_AGENT_STORE", None)
         store = call(self._store_host(host, port), port, *args, **kwargs)
         if not self._stores:
@@ -115,7 +115,7 @@ class Groups(Hooks):
 
     def _store_host(self, host: str, port: int) -> str:
         """torchrun's store answers to every name of its machine, and ours only on loopback."""
-        if self._context.attached:
+        if self._context.connected:
             env = self._context.plan.env
         else:
             env = {}
@@ -125,7 +125,7 @@ class Groups(Hooks):
         return host
 
     def _init(self, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        if not self._context.attached:
+        if not self._context.connected:
             return call(*args, **kwargs)
         bound = inspect.signature(call).bind(*args, **kwargs)
         given, plan = bound.arguments, self._context.plan
@@ -146,7 +146,7 @@ class Groups(Hooks):
         return result
 
     def _create(self, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        if not self._context.attached:
+        if not self._context.connected:
             return call(*args, **kwargs)
         bound = inspect.signature(call).bind(*args, **kwargs)
         given = bound.arguments
@@ -169,7 +169,7 @@ class Groups(Hooks):
 
     def _split(self, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """How a DeviceMesh makes its groups on NCCL, if the default group has a `device_id`."""
-        if not self._context.attached:
+        if not self._context.connected:
             return call(*args, **kwargs)
         bound = inspect.signature(call).bind(*args, **kwargs)
         timeout, bound.arguments["timeout"] = bound.arguments.get("timeout"), LONG_TIMEOUT

@@ -22,36 +22,40 @@ class NcclWaits(Observer):
     """For every rank, attached ones too. It adds no wait that the script would not have had."""
 
     def install(self) -> None:
-        rank, queue, feature = self.rank, self.rank.device.queue, "Diagnosis of hangs on NCCL"
-        rank.patch(C10D, "destroy_process_group", self._destroy, feature)
-        rank.patch("torch.storage", "_StorageBase.cpu", self._copy_to_host, feature)
-        rank.patch("torch.cuda.graphs", "CUDAGraph.capture_begin", queue.begin_capture, feature)
-        rank.patch("torch.cuda.graphs", "CUDAGraph.capture_end", queue.end_capture, feature)
+        runtime, queue, feature = (
+            self.runtime,
+            self.runtime.device.queue,
+            "Diagnosis of hangs on NCCL",
+        )
+        runtime.patch(C10D, "destroy_process_group", self._destroy, feature)
+        runtime.patch("torch.storage", "_StorageBase.cpu", self._copy_to_host, feature)
+        runtime.patch("torch.cuda.graphs", "CUDAGraph.capture_begin", queue.begin_capture, feature)
+        runtime.patch("torch.cuda.graphs", "CUDAGraph.capture_end", queue.end_capture, feature)
 
     def _copy_to_host(self, call: Callable[..., Any], /, storage: Any) -> Any:
         """`torch.save` copies with the GIL held, so the stream is awaited first, without it."""
-        queue = self.rank.device.queue
-        if self.rank.attached and storage.is_cuda and storage.device.index in queue.gpus:
+        queue = self.runtime.device.queue
+        if self.runtime.connected and storage.is_cuda and storage.device.index in queue.gpus:
             self._wait(lambda: sys.modules["torch.cuda"].current_stream(storage.device).query())
         return call(storage)
 
     def _destroy(self, call: Callable[..., Any], /, group: Any = None) -> Any:
         """A rank that is in here will join nothing more, however long the call takes."""
-        rank, c10d = self.rank, sys.modules[C10D]
-        if rank.attached and started_cuda():  # its peers may be in the group's very first call
+        runtime, c10d = self.runtime, sys.modules[C10D]
+        if runtime.connected and started_cuda():  # its peers may be in the group's very first call
             if failure_in_hand() is None:
-                self._wait(lambda: not rank.device.queue.busy())
+                self._wait(lambda: not runtime.device.queue.busy())
             everything = group is None or group is c10d.GroupMember.WORLD
-            live = rank.groups.live()
+            live = runtime.groups.live()
             keys = tuple(member.group.key for member, own in live if everything or own is group)
-            rank.emit(GroupsDestroyed(keys, describe(user_frame(sys._getframe()))))
+            runtime.emit(GroupsDestroyed(keys, describe(user_frame(sys._getframe()))))
         return call(group)
 
     def _wait(self, done: Callable[[], bool]) -> None:
         while not done():
             time.sleep(POLL)
-        if self.rank.in_script:
-            self.rank.gate.stop_if_broken_off()
+        if self.runtime.in_script:
+            self.runtime.pauses.stop_if_broken_off()
 
 
 class NcclEnding(Observer):
@@ -63,7 +67,7 @@ class NcclEnding(Observer):
 
     def install(self) -> None:
         self._shutdown: threading.Thread | None = None
-        self.rank.imports.when_imported(C10D, self._hook, "Ending a process group on NCCL")
+        self.runtime.imports.when_imported(C10D, self._hook, "Ending a process group on NCCL")
 
     def _hook(self, c10d: ModuleType) -> None:
         in_torch_2_6 = hasattr(c10d, "_shutdown_backend")
@@ -74,7 +78,7 @@ class NcclEnding(Observer):
         wrap(c10d, shutdown_name, self._shut_down)
 
     def _shut_down(self, call: Callable[..., Any], /, group: Any) -> None:
-        if not (self.rank.attached and self.rank.device.queue.gpus and nccl_backends(group)):
+        if not (self.runtime.connected and self.runtime.device.queue.gpus and nccl_backends(group)):
             call(group)
             return
         earlier, errors = self._shutdown, []
@@ -97,6 +101,6 @@ class NcclEnding(Observer):
 
     def finished(self) -> None:
         """The script is not over while its stream is in a collective."""
-        while self.rank.device.queue.holds_up_script():
+        while self.runtime.device.queue.holds_up_script():
             time.sleep(POLL)
-        self.rank.gate.stop_if_broken_off()
+        self.runtime.pauses.stop_if_broken_off()

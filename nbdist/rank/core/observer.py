@@ -7,5 +7,5 @@ from nbdist.rank.core.runtime import Runtime
 class Observer(Hooks):
     """A feature: some of `Hooks`, with the whole runtime at hand."""
 
-    def __init__(self, rank: Runtime) -> None:
-        self.rank = rank
+    def __init__(self, runtime: Runtime) -> None:
+        self.runtime = runtime

@@ -9,12 +9,12 @@ from types import FrameType
 from typing import Any, NoReturn, Protocol
 
 from nbdist.protocol import events as ev
-from nbdist.protocol.commands import Goal, Pace
+from nbdist.protocol.commands import Goal, PauseReply
 from nbdist.protocol.user_code import is_plumbing, is_users
 from nbdist.rank.core.context import Context
 from nbdist.rank.core.dynamo import uncompiled
 from nbdist.rank.introspect.frames import main_frame, user_frame, user_frames
-from nbdist.rank.introspect.paused_frame import Place, forget_later
+from nbdist.rank.introspect.paused_frame import PausedFrame, forget_later
 from nbdist.rank.introspect.syntax import statement_lines
 
 # Gets the main thread's attention, even in a sleep. It is ignored by default and nobody uses it.
@@ -34,7 +34,7 @@ class Progress(Protocol):
     def before_pause(self) -> None: ...
 
 
-class Gate:
+class PauseController:
     def __init__(self, context: Context, progress: Progress) -> None:
         self._context, self._progress = context, progress
         self.reset()
@@ -49,10 +49,10 @@ class Gate:
         self._ordered = False  # an order to run has come
         self._pause_at_once = False
         self._interrupt_cell = False
-        self._broken_off: Place | None = None
+        self._broken_off: PausedFrame | None = None
         self._traced: list[FrameType] = []
         self._outer_trace: Any = None
-        self.place: Place | None = None  # set while the script is stopped
+        self.place: PausedFrame | None = None  # set while the script is stopped
 
     def listen(self) -> None:
         if threading.current_thread() is threading.main_thread():  # any thread may attach
@@ -72,19 +72,19 @@ class Gate:
     def resume_freely(self) -> None:
         self.resume(Goal(), len(self._progress.completed))
 
-    def request_pause(self, at_once: bool) -> Pace:
+    def request_pause(self, at_once: bool) -> PauseReply:
         progress = self._progress
         with self._lock:
             if self.place is not None:
                 between_steps = self.reason() == "step"
-                return Pace(progress.step + (not between_steps), progress.step_seconds)
+                return PauseReply(progress.step + (not between_steps), progress.step_seconds)
             if at_once:
                 self._pause_at_once = True
                 self._nudge()
             else:
                 self._goal = Goal(any_stage=True, step=progress.step + 1)
                 self._seen = len(progress.completed)
-            return Pace(progress.step + 1, progress.step_seconds)
+            return PauseReply(progress.step + 1, progress.step_seconds)
 
     def submit(self, job: Job) -> bool:
         """Run a job on the script's thread, if that is stopped."""
@@ -99,7 +99,7 @@ class Gate:
             if self.place is not None:
                 self._interrupt_cell = True
             elif script_too:
-                self._broken_off = Place(user_frame(main_frame()))
+                self._broken_off = PausedFrame(user_frame(main_frame()))
             self._nudge()
 
     def _nudge(self) -> None:
@@ -125,7 +125,7 @@ class Gate:
             if self._ordered:
                 self._context.emit(ev.Resumed())
                 return
-            self._enter(Place(None), ev.Paused("start", None))
+            self._enter(PausedFrame(None), ev.Paused("start", None))
         self._run_jobs()
 
     def checkpoint(self, frame: FrameType | None = None) -> None:
@@ -137,10 +137,10 @@ class Gate:
     def pause(self, reason: Any, frame: FrameType | None) -> None:
         self._untrace()
         self._progress.before_pause()
-        place = Place(frame)
+        place = PausedFrame(frame)
         self._serve(place, ev.Paused(reason, place.where))
 
-    def stop(self, place: Place, event: ev.Event) -> NoReturn:
+    def stop(self, place: PausedFrame, event: ev.Event) -> NoReturn:
         """Answer questions until the node ends this process."""
         self._untrace()
         self.final, self._progress.in_backward = True, False
@@ -157,7 +157,7 @@ class Gate:
         on_main = threading.get_ident() == threading.main_thread().ident
         return self._progress.in_backward and not on_main
 
-    def _serve(self, place: Place, event: ev.Event) -> None:
+    def _serve(self, place: PausedFrame, event: ev.Event) -> None:
         self._context.device.note()
         with self._lock:
             if self.place is not None and not self.final:
@@ -165,7 +165,7 @@ class Gate:
             self._enter(place, event)
         self._run_jobs()
 
-    def _enter(self, place: Place, event: ev.Event) -> None:
+    def _enter(self, place: PausedFrame, event: ev.Event) -> None:
         self.place, self._pause_at_once = place, False
         self._context.notify("stopping")
         self._context.emit(event)
@@ -195,7 +195,7 @@ class Gate:
         self._trace([frame], trace)
 
     def _nudged(self, _: int, frame: FrameType | None) -> None:
-        if not self._context.attached:
+        if not self._context.connected:
             return
         if self.place is not None:
             if self._interrupt_cell and threading.get_ident() in self.cell_threads:

@@ -24,9 +24,9 @@ from nbdist.rank.core.groups import Groups
 from nbdist.rank.core.hooks import Hooks
 from nbdist.rank.core.link import Link
 from nbdist.rank.core.stages import SETTLE_WHEN_PASSING, Stages
-from nbdist.rank.core.status import Pulses
+from nbdist.rank.core.status import StatusReporter
 from nbdist.rank.introspect.frames import describe_error, raised_in
-from nbdist.rank.introspect.paused_frame import Place
+from nbdist.rank.introspect.paused_frame import PausedFrame
 
 Feature = Callable[["Runtime"], Hooks]
 SomeFeature = TypeVar("SomeFeature")
@@ -41,11 +41,11 @@ class Runtime(Context):
         super().__init__()
         self.warm = False  # it was forked with its libraries already imported
         self.stages = Stages(self)
-        self.gate = self.stages.gate
+        self.pauses = self.stages.pauses
         self.cells = Cells(self, self.stages)
         self.collectives = Collectives(self, self.stages)
         self.groups = groups(self, self.collectives)
-        self.pulses = Pulses(self, self.stages, self.collectives, self.groups)
+        self.status = StatusReporter(self, self.stages, self.collectives, self.groups)
         own = [self.cells, self.groups, self.collectives]
         self._install([*own, *(feature(self) for feature in features)])
         self.imports.when_imported("torch._dynamo.trace_rules", skip_our_files, "torch.compile")
@@ -55,32 +55,32 @@ class Runtime(Context):
 
     @property
     def in_script(self) -> bool:
-        return self.attached and not self.cells.answering_here
+        return self.connected and not self.cells.answering_here
 
     def emit(self, event: ev.Event) -> None:
-        if self.attached:
-            self.pulses.flush()
+        if self.connected:
+            self.status.flush()
             self.link.send(event)
 
     def attach(self, link: Link, assignment: Assignment, on_disconnect: Callable[[], None]) -> None:
         """Become a rank."""
-        self.link, self.assignment, self.attached = link, assignment, True
+        self.link, self.assignment, self.connected = link, assignment, True
         Runtime.current = self
         os.register_at_fork(after_in_child=self._detach)
         self._stacks = crash_files.stacks_file(assignment.folder, self.plan.rank).open("a")
         faulthandler.enable(self._stacks)
         faulthandler.register(crash_files.DUMP_SIGNAL, self._stacks)
         threading.excepthook = functools.partial(self._thread_failed, threading.excepthook)
-        self.gate.listen()
+        self.pauses.listen()
         self.notify("start")
         self.emit(ev.Ready(os.getpid(), warm=self.warm))
         for notice in self._early_notices:
             self.emit(ev.Notice(notice))
-        Agent(self, self.gate, self.cells, self.pulses, on_disconnect).start()
+        Agent(self, self.pauses, self.cells, self.status, on_disconnect).start()
 
     def _detach(self) -> None:
-        if self.attached:
-            self.attached = False
+        if self.connected:
+            self.connected = False
             self.link.close()
             if faulthandler.is_enabled():
                 faulthandler.enable(2)  # a worker's crash is not its rank's
@@ -98,39 +98,39 @@ class Runtime(Context):
     def run_script(self) -> None:
         """Returns, or raises, only in a child that the script forked."""
         if self.plan.program.kind != "idle":
-            self.gate.hold_at_start()
+            self.pauses.hold_at_start()
         try:
             script.run(self.plan.program, self.plan.device)
-            if self.attached:
+            if self.connected:
                 self.device.settle(SETTLE_WHEN_PASSING)  # its last kernels may yet fail
         except BaseException as error:
-            if not self.attached:
+            if not self.connected:
                 raise
             signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # torch's raises when a worker has died
-            self.gate.stop_if_broken_off()
+            self.pauses.stop_if_broken_off()
             if isinstance(error, SystemExit) and error.code in (None, 0):
                 self._finish(_place_of(error))
             self._fail(error)
-        if self.attached:
-            self._finish(Place(None))
+        if self.connected:
+            self._finish(PausedFrame(None))
 
-    def _finish(self, place: Place) -> NoReturn:
+    def _finish(self, place: PausedFrame) -> NoReturn:
         if self.plan.program.kind == "idle":
-            self.gate.stop(place, ev.Paused("stage", None))
+            self.pauses.stop(place, ev.Paused("stage", None))
         self.notify("finished")
         script.wind_up()
         where = None
         if place.error:
             where = innermost_user_frame(describe_error(place.error).frames)
-        self.gate.stop(Place(place.frame), ev.Finished(where))
+        self.pauses.stop(PausedFrame(place.frame), ev.Finished(where))
 
     def _fail(self, error: BaseException) -> NoReturn:
         failed = ev.Failed(describe_error(error), self.stages.position(error))
         self.notify("failed", error)
         sys.last_value = error
-        self.gate.stop(_place_of(error), failed)
+        self.pauses.stop(_place_of(error), failed)
 
 
-def _place_of(error: BaseException) -> Place:
+def _place_of(error: BaseException) -> PausedFrame:
     frames = [frame for frame, _ in raised_in(error) if is_users(frame.f_code.co_filename)]
-    return Place(frames[-1] if frames else None, error)
+    return PausedFrame(frames[-1] if frames else None, error)

@@ -14,7 +14,7 @@ from nbdist.protocol.user_code import is_users
 from nbdist.rank.core.context import Context
 from nbdist.rank.core.dynamo import uncompiled
 from nbdist.rank.core.hooks import StageObjects
-from nbdist.rank.core.pausing import Gate
+from nbdist.rank.core.pausing import PauseController
 from nbdist.rank.core.stage_facts import facts_of, wrapper_of
 from nbdist.rank.introspect.device import resident_bytes, started_cuda
 from nbdist.rank.introspect.frames import cause_of, describe, outwards, user_frame, user_frames
@@ -39,7 +39,7 @@ class _Open:
 class Stages:
     def __init__(self, context: Context) -> None:
         self._context = context
-        self.gate = Gate(context, self)
+        self.pauses = PauseController(context, self)
         self._open: list[_Open] = []
         self._enclosed = 0
         self._last: tuple[_Open, ev.StageEnded] | None = None
@@ -69,7 +69,7 @@ class Stages:
     def begin(self, name: str, *, open_ended: bool = False) -> None:
         if self._open and self._open[-1].open_ended:
             self.end()
-        self.gate.checkpoint()  # a pause that was waiting for its statement to end
+        self.pauses.checkpoint()  # a pause that was waiting for its statement to end
         self._drop_tensors()
         self._open.append(_Open(name, time.monotonic(), self._memory(), open_ended))
         self._context.emit(ev.StageBegan(name))
@@ -96,7 +96,7 @@ class Stages:
     def end(self) -> None:
         """Report the open stage as completed. The caller then says where to pause."""
         context, stage = self._context, self._open[-1]
-        pausing = self.gate.reason(stage.name)
+        pausing = self.pauses.reason(stage.name)
         with self.guard():
             context.device.note()
             if pausing:
@@ -175,14 +175,14 @@ class Stages:
 
     def pause_with_result(self) -> None:
         """Pause, if that is due, where the user can see what the hooked call returned."""
-        if self._enclosed or not self.gate.reason():
+        if self._enclosed or not self.pauses.reason():
             return
         caller = _direct_caller(sys._getframe())
         if caller is None:
-            self.gate.checkpoint()
+            self.pauses.checkpoint()
         else:
             self._statement_goes_on = True
-            self.gate.pause_after_statement(caller)
+            self.pauses.pause_after_statement(caller)
 
     def count_step(self) -> None:
         now = time.monotonic()

@@ -6,7 +6,7 @@ import threading
 import time
 from types import FrameType
 
-from nbdist.protocol.events import SILENT_AFTER, STEADY_AFTER, Pulse
+from nbdist.protocol.events import SILENT_AFTER, STEADY_AFTER, RankStatus
 from nbdist.protocol.records import MEETINGS, Collective
 from nbdist.rank.core.collectives import UNSENT, Collectives
 from nbdist.rank.core.context import Context
@@ -22,14 +22,14 @@ _WAITS_FOR_PEERS = ("/torch/distributed/", "/torch/nn/parallel/", "/torch/autogr
 _WAITS_FOR_THREADS = ("/threading.py", "/selectors.py", "/queue.py", "/ray/_private/worker.py")
 
 
-class Pulses:
+class StatusReporter:
     def __init__(
         self, context: Context, stages: Stages, collectives: Collectives, groups: Groups
     ) -> None:
         self._context, self._stages = context, stages
         self._collectives, self._groups = collectives, groups
         self._lock = threading.RLock()
-        self._sent: Pulse | None = None
+        self._sent: RankStatus | None = None
         self._spot: tuple[object, ...] = ()
         self._cpu = self._sent_at = self._beat_at = 0.0
         self._last_call: Collective | None = None
@@ -82,7 +82,7 @@ class Pulses:
             unfinished = context.device.queue.unfinished()
         failed = unfinished is not None and self._groups.any_has_failed()
         where = describe(user_frame(sys._current_frames().get(_main_ident())) or _worker_frame())
-        pulse = Pulse(
+        pulse = RankStatus(
             where, self._stages.step, context.memory(), calls, blocked, unfinished, failed
         )
         if pulse != self._sent:

@@ -16,7 +16,7 @@ _snapshots: list[dict[str, Any]] = []
 
 
 @dataclass
-class Place:
+class PausedFrame:
     frame: FrameType | None  # None: the globals of `__main__`
     error: BaseException | None = None  # what it failed with
 

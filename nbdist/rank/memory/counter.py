@@ -17,15 +17,15 @@ from nbdist.common.units import size
 from nbdist.protocol.memory import Part
 from nbdist.rank.core.patching import wrap
 from nbdist.rank.core.runtime import Runtime
-from nbdist.rank.memory.gloo import Loans
+from nbdist.rank.memory.gloo import PendingCollectives
 from nbdist.rank.memory.labels import Labeller
-from nbdist.rank.memory.live_storages import Block, Ledger
+from nbdist.rank.memory.live_storages import Block, LiveStorages
 from nbdist.rank.memory.origins import Origin, origin_of
 from nbdist.rank.memory.output_size import bytes_ahead
 from nbdist.rank.memory.tensors import is_wrapper, plain_tensors, storage_of, tensors_in
 
 
-class Refusal(NamedTuple):
+class OomSnapshot(NamedTuple):
     """What was alive when memory ran out. Much of it is freed as the error travels up."""
 
     message: str
@@ -35,18 +35,18 @@ class Refusal(NamedTuple):
 class Counter(TorchDispatchMode):
     supports_higher_order_operators = True
 
-    def __init__(self, rank: Runtime) -> None:
+    def __init__(self, runtime: Runtime) -> None:
         super().__init__()
-        self.ledger = Ledger()
-        self.refusal: Refusal | None = None  # the latest
-        self._rank = rank
-        self._device = rank.plan.device
+        self.ledger = LiveStorages()
+        self.refusal: OomSnapshot | None = None  # the latest
+        self._runtime = runtime
+        self._device = runtime.plan.device
         if self._device == "cpu":
-            self.limit = rank.plan.watch.memory_limit
+            self.limit = runtime.plan.watch.memory_limit
         else:
             self.limit = None
         self._thread = threading.get_ident()
-        self._loans = Loans()
+        self._loans = PendingCollectives()
         self._labeller = Labeller(self.ledger, self._device)
 
     @classmethod
@@ -67,14 +67,14 @@ class Counter(TorchDispatchMode):
         """Bring the ledger up to date, on the script's thread."""
         if self._counting_here():
             self._loans.settle()
-            self._rank.pulses.await_beat()
+            self._runtime.status.await_beat()
         with self.ledger.lock:
             self.ledger.sweep()
 
     def _counting_here(self) -> bool:
         """The mode is inherited by forked workers, and by gloo's threads and autograd's."""
         ours = self._device == "cuda" or threading.get_ident() == self._thread
-        return ours and self._rank.attached
+        return ours and self._runtime.connected
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -116,7 +116,7 @@ class Counter(TorchDispatchMode):
         result = call(storage, count)
         with self.ledger.lock:
             self.ledger.enter(storage, Block(count, block.part))
-            self.ledger.mark(self._rank.stages.position(), profiled=count > block.size)
+            self.ledger.mark(self._runtime.stages.position(), profiled=count > block.size)
         return result
 
     def _count(self, tensors: list[Any], made_from: Sequence[Any] | None = None) -> None:
@@ -153,7 +153,7 @@ class Counter(TorchDispatchMode):
                 block = Block.of(storage, tensor, part, origin.site, origin.module)
                 self.ledger.enter(storage, block)
             # Preparing a batch takes more operators the larger it is, so profiles leave that out.
-            self.ledger.mark(self._rank.stages.position(), profiled=part != "other tensors")
+            self.ledger.mark(self._runtime.stages.position(), profiled=part != "other tensors")
 
     def _part(self, origin: Origin, inputs: Sequence[Any]) -> Part:
         """A first guess. Parameters, gradients and optimizer state are labelled later."""
@@ -161,7 +161,7 @@ class Counter(TorchDispatchMode):
             return origin.part
         if origin.module is not None:
             return "activations"
-        if self._rank.stages.in_backward:
+        if self._runtime.stages.in_backward:
             return "temporaries"
         in_graph = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in inputs)
         if in_graph:
@@ -189,4 +189,4 @@ class Counter(TorchDispatchMode):
 
     def _remember(self, error: BaseException) -> None:
         with self.ledger.lock:
-            self.refusal = Refusal(str(error), self.ledger.now())
+            self.refusal = OomSnapshot(str(error), self.ledger.now())

@@ -103,27 +103,30 @@ def hold_to(limit: int | None, index: int) -> None:
         )
 
 
-class Uptake:
+class DeviceSetup:
     """Prepares each GPU as the script takes it up. Limiting another would open a context there."""
 
-    def __init__(self, rank: Runtime) -> None:
-        self._rank = rank
+    def __init__(self, runtime: Runtime) -> None:
+        self._runtime = runtime
         self._prepared: set[int] = set()
         self._chosen: list[int] = []  # by `set_device`, which opens a context
-        self.limit = rank.plan.watch.memory_limit
-        rank.patch("torch.cuda", "set_device", self._choose, FEATURE)
-        rank.imports.when_imported("torch", self._await_cuda, FEATURE)
+        self.limit = runtime.plan.watch.memory_limit
+        runtime.patch("torch.cuda", "set_device", self._choose, FEATURE)
+        runtime.imports.when_imported("torch", self._await_cuda, FEATURE)
 
     def catch_up(self) -> None:
         """For scripts that name their GPU in every call, and never choose one."""
         for index in gpus_in_use():
             self._prepare(index)
-        if self._rank.plan.watch.leave_room and "first_forward" not in self._rank.stages.completed:
+        if (
+            self._runtime.plan.watch.leave_room
+            and "first_forward" not in self._runtime.stages.completed
+        ):
             self._leave_room()
 
     def _leave_room(self) -> None:
         """At each stage until the first step, since NCCL and libraries take memory as they go."""
-        asked = self._rank.plan.watch.memory_limit
+        asked = self._runtime.plan.watch.memory_limit
         for index in gpus_in_use()[:1] or self._chosen:
             if asked is None:
                 self.limit = share_of(index)
@@ -141,21 +144,21 @@ class Uptake:
             self._prepare(self._chosen[0])
 
     def _prepare(self, index: int) -> None:
-        if index in self._prepared or not self._rank.attached:
+        if index in self._prepared or not self._runtime.connected:
             return
         self._prepared.add(index)
-        cuda, watch = sys.modules["torch.cuda"], self._rank.plan.watch
+        cuda, watch = sys.modules["torch.cuda"], self._runtime.plan.watch
         try:
             if watch.memory_limit is not None:
                 self._limit(cuda, index, watch.memory_limit)
             if watch.track_memory and len(self._prepared) == 1:
                 cuda.memory._record_memory_history(stacks="python", max_entries=HISTORY)
         except RuntimeError as error:  # a full GPU, or an allocator without these features
-            self._rank.switch_off(FEATURE, error)
+            self._runtime.switch_off(FEATURE, error)
 
     def _limit(self, cuda: ModuleType, index: int, limit: int) -> None:
         total = cuda.get_device_properties(index).total_memory
         if limit > total:
-            self._rank.emit(Notice(f"--memory-limit is more than the GPU's {size(total)}."))
+            self._runtime.emit(Notice(f"--memory-limit is more than the GPU's {size(total)}."))
             return
         hold_to(limit, index)

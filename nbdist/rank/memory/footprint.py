@@ -6,18 +6,18 @@ from typing import Any
 import torch
 from torch.nn.parallel import DistributedDataParallel
 
-from nbdist.protocol.trials import Build
+from nbdist.protocol.trials import ModelFootprint
 from nbdist.rank.memory.training_state import Training, local
 
 
-def build_of(training: Training) -> Build:
+def footprint_of(training: Training) -> ModelFootprint:
     modules, weights = training.modules, training.weights - _yet_to_be_tied(training)
     stacks = [m for m in modules if isinstance(m, torch.nn.ModuleList | torch.nn.Sequential)]
     longest = max(stacks, key=lambda stack: _bytes(stack.parameters()), default=())
     blocks = [count for block in longest if (count := _bytes(block.parameters()))]
     states = [state for each in training.optimizers for state in each.state.values()]
     existing = [*weights, *(w.grad for w in weights), *(v for s in states for v in s.values())]
-    return Build(
+    return ModelFootprint(
         weights=_bytes(weights),
         in_fp32=_bytes(weight for weight in weights if weight.dtype == torch.float32),
         trainable=_bytes(weight for weight in weights if weight.requires_grad),

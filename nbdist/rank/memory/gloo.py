@@ -18,7 +18,7 @@ _TASKS = Path("/proc/self/task")
 _WITHOUT_WORKER = ("c10d::send", "c10d::recv")
 
 
-class Loans:
+class PendingCollectives:
     """The collectives that may still hold tensors."""
 
     def __init__(self) -> None:

@@ -8,8 +8,8 @@ from msgspec.structs import replace
 
 from nbdist.protocol.memory import Growth
 from nbdist.protocol.user_code import frame_at
-from nbdist.rank.memory.leaks import Piles, measure_piles
-from nbdist.rank.memory.live_storages import Ledger, Site
+from nbdist.rank.memory.leaks import LeakFinder, measure_piles
+from nbdist.rank.memory.live_storages import LiveStorages, Site
 
 NOTABLE = 16 * 2**10  # bytes a step; a list of losses is no leak
 RISES = 3
@@ -23,7 +23,7 @@ class Reading(NamedTuple):
 
 class _Probe(NamedTuple):
     size: int
-    piles: Piles
+    piles: LeakFinder
     sites: Counter[Site]
 
 
@@ -36,7 +36,7 @@ class GrowthWatch:
         self._probe: _Probe | None = None
         self._culprits = Growth(0, 0)
 
-    def after_step(self, reading: Reading, ledger: Ledger | None) -> None:
+    def after_step(self, reading: Reading, ledger: LiveStorages | None) -> None:
         before, self._last = self._last, reading
         if not before.step or reading[:2] < before[:2]:
             if self._probe is not None:  # a false alarm
@@ -64,7 +64,7 @@ class GrowthWatch:
     def _notable(self) -> bool:
         return self._last.size - self._first.size >= NOTABLE * (self._last.step - self._first.step)
 
-    def _look_closer(self, ledger: Ledger | None) -> None:
+    def _look_closer(self, ledger: LiveStorages | None) -> None:
         """Compare two steps. That is slow, so it is done ever more rarely."""
         now = _Probe(self._last.size, measure_piles(sys._getframe(1)), _by_site(ledger))
         before, self._probe = self._probe, now
@@ -73,7 +73,7 @@ class GrowthWatch:
             self._next_probe = 2 * self._last.step
 
 
-def _by_site(ledger: Ledger | None) -> Counter[Site]:
+def _by_site(ledger: LiveStorages | None) -> Counter[Site]:
     sizes = Counter[Site]()
     if ledger is not None:
         with ledger.lock:

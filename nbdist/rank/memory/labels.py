@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from nbdist.protocol.memory import Part
-from nbdist.rank.memory.live_storages import Block, Ledger
+from nbdist.rank.memory.live_storages import Block, LiveStorages
 from nbdist.rank.memory.tensors import plain_tensors, storage_of
 from nbdist.rank.memory.training_state import Training
 
@@ -16,12 +16,12 @@ Paths = dict[int | None, tuple[str, ...]]  # by the module's id
 _WRAPPERS = ("_fsdp_wrapped_module", "_checkpoint_wrapped_module", "_orig_mod")
 
 
-def visible_tensors(device: str, buckets: Set[tuple[int, int]]) -> Ledger:
+def visible_tensors(device: str, buckets: Set[tuple[int, int]]) -> LiveStorages:
     """A ledger of what Python can see now. What only autograd or DDP holds is not in it.
 
     `buckets` has the addresses and sizes of DDP's buckets.
     """
-    ledger = Ledger()
+    ledger = LiveStorages()
     for item in gc.get_objects():
         if issubclass(type(item), torch.Tensor):
             for tensor in plain_tensors(item):
@@ -38,7 +38,7 @@ def visible_tensors(device: str, buckets: Set[tuple[int, int]]) -> Ledger:
 
 
 class Labeller:
-    def __init__(self, ledger: Ledger, device: str) -> None:
+    def __init__(self, ledger: LiveStorages, device: str) -> None:
         self._ledger, self._device = ledger, device
 
     def label_all(self, training: Training) -> None:

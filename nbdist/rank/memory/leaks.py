@@ -23,17 +23,17 @@ _ADDING = frozenset({"append", "appendleft", "extend", "add", "insert", "update"
 _OPAQUE = (str, bytes, int, float, type(None), ModuleType, FunctionType)
 
 
-class Piles(NamedTuple):
+class LeakFinder(NamedTuple):
     """What hangs on each variable that some line adds to, by that line."""
 
     sizes: Counter[Frame]
     nodes: Counter[Frame]  # of autograd graphs
 
 
-def measure_piles(frame: FrameType | None) -> Piles:
+def measure_piles(frame: FrameType | None) -> LeakFinder:
     frames = [live for live in outwards(frame) if is_users(live.f_code.co_filename)]
     lines = {name: line for file in _files(frames)[::-1] for name, line in _additions(file).items()}
-    piles, seen = Piles(Counter(), Counter()), set[tuple[Frame, Any]]()
+    piles, seen = LeakFinder(Counter(), Counter()), set[tuple[Frame, Any]]()
     for line, tensor in _tensors(frames, lines) if lines else ():
         piles.sizes[line] += tensor.nbytes if tensor.layout is _torch().strided else 0
         pending = [tensor.grad_fn]

@@ -41,7 +41,7 @@ class _Watcher(weakref.ref[Any]):
     key: int
 
 
-class Ledger:
+class LiveStorages:
     """Hold `lock` while using it. Storages die on any thread, so deaths wait in a queue."""
 
     def __init__(self) -> None:

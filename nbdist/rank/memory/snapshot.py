@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from nbdist.rank.memory.counter import Counter
 
 
-class Census:
+class MemorySnapshot:
     def __init__(
         self, device: str, counter: "Counter | None", buckets: Set[tuple[int, int]], overhead: int
     ) -> None:

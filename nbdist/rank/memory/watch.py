@@ -11,14 +11,14 @@ from msgspec.structs import replace
 from nbdist.errors import NbdistError
 from nbdist.protocol.events import Notice
 from nbdist.protocol.evidence import error_key
-from nbdist.protocol.memory import Breakdown, RankReport, RanOut
+from nbdist.protocol.memory import Breakdown, OutOfMemory, RankReport
 from nbdist.protocol.records import Collective, RankMemory
 from nbdist.rank.core.hooks import StageObjects, question
 from nbdist.rank.core.observer import Observer
 from nbdist.rank.introspect.device import started_cuda
 from nbdist.rank.introspect.frames import describe_error
 from nbdist.rank.memory.cuda import (
-    Uptake,
+    DeviceSetup,
     cublas_workspace,
     gpus_in_use,
     read_allocator,
@@ -29,7 +29,7 @@ from nbdist.rank.memory.growth import GrowthWatch, Reading
 
 if TYPE_CHECKING:
     from nbdist.rank.memory.counter import Counter
-    from nbdist.rank.memory.snapshot import Census
+    from nbdist.rank.memory.snapshot import MemorySnapshot
 
 FEATURE = "Counting tensor bytes"
 KEPT_STAGES = 24
@@ -43,7 +43,7 @@ class MemoryWatch(Observer):
 
     def install(self) -> None:
         self._counter: Counter | None = None
-        self._uptake: Uptake | None = None
+        self._device_setup: DeviceSetup | None = None
         self._stages: list[Breakdown] = []
         self._growth = GrowthWatch()
         self._gpus: list[int] = []
@@ -51,51 +51,51 @@ class MemoryWatch(Observer):
         self._buckets: set[tuple[int, int]] = set()  # DDP's, by address and size
 
     def start(self) -> None:
-        watch, on_cpu = self.rank.plan.watch, self.rank.plan.device == "cpu"
+        watch, on_cpu = self.runtime.plan.watch, self.runtime.plan.device == "cpu"
         limited = watch.memory_limit is not None
         if not on_cpu and (limited or watch.track_memory or watch.leave_room):
-            self._uptake = Uptake(self.rank)
+            self._device_setup = DeviceSetup(self.runtime)
         if watch.track_memory or (on_cpu and limited):
-            self.rank.imports.when_imported("torch", self._count, FEATURE)
-            self.rank.patch("torch", "compile", self._compile, FEATURE)
+            self.runtime.imports.when_imported("torch", self._count, FEATURE)
+            self.runtime.patch("torch", "compile", self._compile, FEATURE)
 
     def _count(self, _: ModuleType) -> None:
         from nbdist.rank.memory.counter import Counter
 
-        self._counter = Counter(self.rank)
+        self._counter = Counter(self.runtime)
         self._counter.begin()
 
     def _compile(self, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """Compiled code allocates unseen, and `fullgraph` would raise under the counter."""
-        self.rank.emit(Notice(_EAGER))
+        self.runtime.emit(Notice(_EAGER))
         compiled = call(*args, **kwargs)
         sys.modules["torch"].compiler.set_stance("force_eager")
         return compiled
 
     def stage_began(self, stage: str) -> None:
         self._begun.add(stage)
-        if self._uptake is not None:
-            self._uptake.catch_up()
+        if self._device_setup is not None:
+            self._device_setup.catch_up()
 
     def stage_ended(self, stage: str, objects: StageObjects) -> None:
         self.stage_began(stage)
         if self._counter is not None and len(self._stages) < KEPT_STAGES:
-            now = self._census().now(stage, self._on_gpu().allocated)
+            now = self._snapshot().now(stage, self._on_gpu().allocated)
             self._stages.append(Breakdown(stage, now.parts))
 
     def stage_amended(self, stage: str) -> None:
-        if len(self._stages) == len(self.rank.stages.completed):
+        if len(self._stages) == len(self.runtime.stages.completed):
             self._stages.pop()
-        self.stage_ended(stage, self.rank.stages.objects)
+        self.stage_ended(stage, self.runtime.stages.objects)
 
     def before_collective(self, call: Collective, tensors: list[Any]) -> None:
         """DDP shows its buckets only here. It rebuilds them once, within its first steps."""
-        stages = self.rank.stages
+        stages = self.runtime.stages
         if stages.step < BUCKETS_SETTLED and stages.in_backward and call.op == "all_reduce":
             self._buckets.update((tensor.data_ptr(), tensor.nbytes) for tensor in tensors)
 
     def after_step(self, optimizer: Any) -> None:
-        step = self.rank.stages.step
+        step = self.runtime.stages.step
         if self._counter is not None:
             self._counter.settle()
             ledger = self._counter.ledger
@@ -113,31 +113,31 @@ class MemoryWatch(Observer):
             if cause.cause is None or "torch" not in sys.modules:
                 return
             cause = cause.cause
-        from nbdist.rank.memory.footprint import build_of
+        from nbdist.rank.memory.footprint import footprint_of
 
-        census, position = self._census(), self.rank.stages.position(error)
+        census, position = self._snapshot(), self.runtime.stages.position(error)
         refusal = self._counter and self._counter.refusal
         if refusal and cause.message.startswith(refusal.message):
             held = census.of(position, refusal.blocks, None)
         else:
             held = census.now(position, self._on_gpu().allocated)
-        about, build = error_key(described.type, described.message), build_of(census.training)
+        about, build = error_key(described.type, described.message), footprint_of(census.training)
         held = replace(held, holdings=())
         growth, gpus = self._growth.growth, self._refusing_gpus(error)
-        self.rank.emit(RanOut(held, build, growth, read_allocator(), gpus, about=about))
+        self.runtime.emit(OutOfMemory(held, build, growth, read_allocator(), gpus, about=about))
 
     def _refusing_gpus(self, error: BaseException) -> tuple[str, ...]:
-        if self.rank.plan.device != "cuda":
+        if self.runtime.plan.device != "cuda":
             return ()
         try:
-            return refusing_gpus(error, int(self.rank.plan.env.get("LOCAL_RANK", 0)))
+            return refusing_gpus(error, int(self.runtime.plan.env.get("LOCAL_RANK", 0)))
         except RuntimeError:  # CUDA cannot start at all
             return ()
 
     def amend_memory(self, memory: RankMemory) -> RankMemory:
-        watch = self.rank.plan.watch
+        watch = self.runtime.plan.watch
         memory = replace(memory, limit=self.limit)
-        if self.rank.plan.device == "cuda":
+        if self.runtime.plan.device == "cuda":
             return memory
         if self._counter is None:
             to_count = watch.track_memory or watch.memory_limit is not None
@@ -151,9 +151,9 @@ class MemoryWatch(Observer):
 
     @property
     def limit(self) -> int | None:
-        if self._uptake:
-            return self._uptake.limit
-        return self.rank.plan.watch.memory_limit
+        if self._device_setup:
+            return self._device_setup.limit
+        return self.runtime.plan.watch.memory_limit
 
     @property
     def profile(self) -> tuple[int, ...]:
@@ -169,17 +169,17 @@ class MemoryWatch(Observer):
         if self._counter is not None:
             self._counter.settle()
             with self._counter.ledger.lock:
-                self._counter.ledger.reset_peak(self.rank.stages.position())
+                self._counter.ledger.reset_peak(self.runtime.stages.position())
 
     @question
     def memory_report(self) -> RankReport:
-        stages, limit = self.rank.stages, self.limit
-        place = self.rank.gate.place
+        stages, limit = self.runtime.stages, self.limit
+        place = self.runtime.pauses.place
         position = stages.position(place.error if place else None)
         if "torch.optim.optimizer" not in sys.modules:  # the script has yet to import torch
-            watch = self.rank.plan.watch
+            watch = self.runtime.plan.watch
             return RankReport(Breakdown(position, {}), watch.track_memory or bool(limit), limit)
-        census, on_gpu = self._census(), self._on_gpu()
+        census, on_gpu = self._snapshot(), self._on_gpu()
         peak = None
         if self._counter:
             peak = census.at_peak(on_gpu.peak)
@@ -201,10 +201,12 @@ class MemoryWatch(Observer):
             raise NbdistError("this rank has not used CUDA yet, so there is no snapshot.")
         return pickle.dumps(cuda.memory._snapshot())
 
-    def _census(self) -> "Census":
-        from nbdist.rank.memory.snapshot import Census
+    def _snapshot(self) -> "MemorySnapshot":
+        from nbdist.rank.memory.snapshot import MemorySnapshot
 
-        return Census(self.rank.plan.device, self._counter, self._buckets, self._overhead())
+        return MemorySnapshot(
+            self.runtime.plan.device, self._counter, self._buckets, self._overhead()
+        )
 
     def _overhead(self) -> int:
         """Bytes that the allocator counts and that are no tensor's. Backward has its own thread."""
@@ -215,6 +217,6 @@ class MemoryWatch(Observer):
         return allocator.rounding + threads * cublas_workspace()
 
     def _on_gpu(self) -> RankMemory:
-        if self.rank.plan.device == "cuda":
-            return self.rank.device.memory()
+        if self.runtime.plan.device == "cuda":
+            return self.runtime.device.memory()
         return RankMemory()

@@ -3,9 +3,17 @@
 from nbdist.rank.probes.cuda import CudaProbe
 from nbdist.rank.probes.ddp import DdpProbe
 from nbdist.rank.probes.device_asserts import DeviceAsserts
-from nbdist.rank.probes.failure import Inquest
-from nbdist.rank.probes.rendezvous import MeetingProbe
+from nbdist.rank.probes.failure import FailureProbe
+from nbdist.rank.probes.rendezvous import RendezvousProbe
 from nbdist.rank.probes.settings import SettingsProbe
 from nbdist.rank.probes.workers import WorkerProbe
 
-PROBES = (Inquest, CudaProbe, DdpProbe, DeviceAsserts, MeetingProbe, SettingsProbe, WorkerProbe)
+PROBES = (
+    FailureProbe,
+    CudaProbe,
+    DdpProbe,
+    DeviceAsserts,
+    RendezvousProbe,
+    SettingsProbe,
+    WorkerProbe,
+)

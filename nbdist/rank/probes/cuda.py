@@ -12,7 +12,7 @@ from nbdist.protocol.evidence import CudaFacts, ThreadDevice
 from nbdist.protocol.records import Collective, Frame, innermost_user_frame
 from nbdist.rank.introspect.device import started_cuda
 from nbdist.rank.introspect.frames import describe, user_frame
-from nbdist.rank.probes.error_context import Probe, Scene
+from nbdist.rank.probes.error_context import ErrorContext, Probe
 
 MAX_THREADS = 32
 
@@ -32,29 +32,29 @@ class CudaProbe(Probe):
             self._forked_at = describe(user_frame(sys._getframe()))
 
     def _local(self, name: str, default: int) -> int:
-        return int(self.rank.plan.env.get(name, default))
+        return int(self.runtime.plan.env.get(name, default))
 
     def before_collective(self, call: Collective, tensors: list[Any]) -> None:
         if not call.enqueued or not tensors or len(self._threads) >= MAX_THREADS:
             return
         thread, cuda = threading.current_thread().name, started_cuda()
-        if thread not in self._threads and cuda and not self.rank.stages.in_backward:
+        if thread not in self._threads and cuda and not self.runtime.stages.in_backward:
             self._threads.add(thread)
             current, own = cuda.current_device(), self._local("LOCAL_RANK", 0)
             if tensors[0].is_cuda:
                 used = tensors[0].device.index
             else:
                 used = current
-            self.rank.emit(
+            self.runtime.emit(
                 ThreadDevice(thread, current, used, own, cuda.device_count(), call.where)
             )
 
-    def examine(self, scene: Scene) -> Iterator[CudaFacts]:
+    def examine(self, context: ErrorContext) -> Iterator[CudaFacts]:
         torch, cuda = sys.modules.get("torch"), started_cuda()
-        line = innermost_user_frame(scene.record.frames)
-        if torch is None or not _ABOUT_GPUS.search(scene.message + (line.code if line else "")):
+        line = innermost_user_frame(context.record.frames)
+        if torch is None or not _ABOUT_GPUS.search(context.message + (line.code if line else "")):
             return
-        sticky = cuda is not None and "CUDA" in scene.message.upper() and _is_ruined(cuda)
+        sticky = cuda is not None and "CUDA" in context.message.upper() and _is_ruined(cuda)
         working = None if sticky else cuda
         yield CudaFacts(
             str(torch.__version__),
@@ -62,7 +62,9 @@ class CudaProbe(Probe):
             os.environ.get("CUDA_VISIBLE_DEVICES"),
             torch.cuda.device_count(),
             self._local("LOCAL_RANK", 0),
-            self._local("LOCAL_WORLD_SIZE", self._local("LOCAL_SIZE", self.rank.plan.world_size)),
+            self._local(
+                "LOCAL_WORLD_SIZE", self._local("LOCAL_SIZE", self.runtime.plan.world_size)
+            ),
             current=working.current_device() if working else None,
             sticky=sticky,
             blocking=os.environ.get("CUDA_LAUNCH_BLOCKING") == "1",

@@ -18,7 +18,13 @@ from nbdist.rank.introspect.backends import C10D
 from nbdist.rank.introspect.frames import describe, outwards, user_frame
 from nbdist.rank.introspect.syntax import depends_on_rank
 from nbdist.rank.introspect.tensors import unobserved
-from nbdist.rank.probes.error_context import Probe, Scene, framework_of, plain_name, tensor_facts
+from nbdist.rank.probes.error_context import (
+    ErrorContext,
+    Probe,
+    framework_of,
+    plain_name,
+    tensor_facts,
+)
 
 _WRAPPERS = {
     "DDP": ("torch.nn.parallel.distributed", "DistributedDataParallel"),
@@ -43,9 +49,9 @@ class DdpProbe(Probe):
         self._wrapping = False
         self._registration: Any = None
         feature = "Comparing the ranks' models"
-        self.rank.imports.when_imported("torch", self._watch_building, feature)
+        self.runtime.imports.when_imported("torch", self._watch_building, feature)
         for wrapper, (module, name) in _WRAPPERS.items():
-            self.rank.patch(module, f"{name}.__init__", self._around(wrapper), feature)
+            self.runtime.patch(module, f"{name}.__init__", self._around(wrapper), feature)
 
     def _watch_building(self, torch: ModuleType) -> None:
         register = torch.nn.modules.module.register_module_parameter_registration_hook
@@ -66,7 +72,7 @@ class DdpProbe(Probe):
 
     def _around(self, wrapper: str) -> Callable[..., Any]:
         def construct(call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-            if not self.rank.in_script or self._wrapping:
+            if not self.runtime.in_script or self._wrapping:
                 return call(*args, **kwargs)
             with contextlib.suppress(Exception):  # the constructor will say what is wrong
                 self._note_model(wrapper, inspect.signature(call).bind(*args, **kwargs).arguments)
@@ -112,7 +118,7 @@ class DdpProbe(Probe):
         )
         layout = [(t.name, t.shape, t.dtype, t.requires_grad) for t in tensors]
         digest, where = zlib.crc32(repr(layout).encode()), describe(user_frame(sys._getframe()))
-        self.rank.emit(WrappedModel(wrapper, members, digest, tensors, where, self._branch))
+        self.runtime.emit(WrappedModel(wrapper, members, digest, tensors, where, self._branch))
 
     def after_backward(self) -> None:
         """Asking the reducer reads no tensor. It is not safe from inside one of its collectives."""
@@ -120,7 +126,7 @@ class DdpProbe(Probe):
         for ddp, replica in list(self._replicas.items()):
             if names := _unreduced(ddp, replica):
                 trainable = {name for name, p in ddp.module.named_parameters() if p.requires_grad}
-                where, step = describe(user_frame(sys._getframe())), self.rank.stages.step + 1
+                where, step = describe(user_frame(sys._getframe())), self.runtime.stages.step + 1
                 frozen = trainable.isdisjoint(names)
                 self._missing = GradientsMissing(names, frozen, step, where, replica.framework)
 
@@ -128,7 +134,7 @@ class DdpProbe(Probe):
         """Not straight after the backward: a second one may be about to bring the rest."""
         if self._missing.names != self._noted.names:
             self._noted = self._missing
-            self.rank.emit(self._missing)
+            self.runtime.emit(self._missing)
 
     def before_step(self, optimizer: Any) -> None:
         self._report()
@@ -140,12 +146,12 @@ class DdpProbe(Probe):
         self._report()
 
     def before_collective(self, call: Collective, tensors: list[Any]) -> None:
-        if not self.rank.stages.in_backward:
+        if not self.runtime.stages.in_backward:
             self._report()
 
-    def examine(self, scene: Scene) -> Iterator[MarkedTwice]:
-        found = _TWICE.search(scene.message)
-        if found is None or "marked as ready twice" not in scene.message or not self._replicas:
+    def examine(self, context: ErrorContext) -> Iterator[MarkedTwice]:
+        found = _TWICE.search(context.message)
+        if found is None or "marked as ready twice" not in context.message or not self._replicas:
             return
         known, index = list(self._replicas.items()), int(found[1])
         ddp, replica = next((entry for entry in known if _unfinished(entry[0])), known[0])
@@ -154,7 +160,7 @@ class DdpProbe(Probe):
             parameter_name = replica.names[index]
         yield MarkedTwice(
             parameter_name,
-            scene.frame_of("/utils/checkpoint.py", "backward") is not None,
+            context.frame_of("/utils/checkpoint.py", "backward") is not None,
             ddp.find_unused_parameters,
             replica.framework,
         )

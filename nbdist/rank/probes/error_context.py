@@ -21,13 +21,13 @@ _WRAPPING = re.compile(r"^module\.|(_fsdp_wrapped_module|_checkpoint_wrapped_mod
 class Probe(Observer):
     """An observer that remembers something which it needs in order to examine an error."""
 
-    def examine(self, scene: "Scene") -> Iterable[ErrorNote]:
+    def examine(self, context: "ErrorContext") -> Iterable[ErrorNote]:
         return ()
 
 
-class Scene:
-    def __init__(self, rank: Runtime, error: BaseException) -> None:
-        self.rank, self.error = rank, error
+class ErrorContext:
+    def __init__(self, runtime: Runtime, error: BaseException) -> None:
+        self.runtime, self.error = runtime, error
         self.record = describe_error(error)
         self.message = self.record.message
         self.frames = raised_in(error)  # outermost first
@@ -65,7 +65,7 @@ class Scene:
         for wrapper in ("/parallel/distributed.py", "/fully_sharded_data_parallel.py"):
             if constructor := self.frame_of(wrapper, "__init__"):
                 return variables(constructor).get("module")
-        known = [*self.running, self.rank.stages.objects.model]
+        known = [*self.running, self.runtime.stages.objects.model]
         part = next((module for module in known if is_module(module) and _size(module)), None)
         candidates: list[Any] = [module for module in (part, *self.in_reach()) if is_module(module)]
         wholes = [whole for whole in candidates if part is None or part in whole.modules()]
@@ -94,7 +94,7 @@ class Scene:
     def gpu_answers(self) -> bool:
         """False after a sticky error, and behind a collective that may never complete."""
         try:
-            return self.rank.device.settle(0.2)
+            return self.runtime.device.settle(0.2)
         except RuntimeError:
             return False
 
@@ -107,7 +107,7 @@ class Scene:
             return None
         if plain.is_cpu or self.gpu_answers:
             return plain
-        keepers = (probe for probe in self.rank.observers if isinstance(probe, DeviceAsserts))
+        keepers = (probe for probe in self.runtime.observers if isinstance(probe, DeviceAsserts))
         return next((keeper.copy_of(plain) for keeper in keepers), None)
 
 

@@ -14,7 +14,13 @@ from typing import Any
 import msgspec
 
 from nbdist.protocol import crash_files
-from nbdist.protocol.evidence import ErrorNote, Leaving, Stranded, Swallowed, error_key
+from nbdist.protocol.evidence import (
+    AboutToExit,
+    ErrorNote,
+    Swallowed,
+    WaitingOnDeadThread,
+    error_key,
+)
 from nbdist.protocol.records import Collective
 from nbdist.protocol.user_code import is_users
 from nbdist.rank.core.observer import Observer
@@ -31,10 +37,10 @@ from nbdist.rank.introspect.frames import (
     user_frame,
 )
 from nbdist.rank.probes import caught_errors, graph, host, model, names, sharding
-from nbdist.rank.probes.error_context import Probe, Scene
+from nbdist.rank.probes.error_context import ErrorContext, Probe
 from nbdist.rank.probes.source import variables
 
-Examiner = Callable[[Scene], Iterable[ErrorNote]]
+Examiner = Callable[[ErrorContext], Iterable[ErrorNote]]
 
 EXAMINERS: tuple[Examiner, ...] = (
     model.operands,
@@ -54,20 +60,20 @@ _SILENT_SIGNALS = ("SIGTERM", "SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2", "SIGALR
 _STRANDED_AFTER = 0.5
 
 
-class Inquest(Observer):
+class FailureProbe(Observer):
     def install(self) -> None:
         self._handled: set[object] = set()
         feature = "Diagnosis of ranks that leave"
-        self.rank.patch(C10D, "destroy_process_group", self._destroy, feature)
+        self.runtime.patch(C10D, "destroy_process_group", self._destroy, feature)
         for printer in ("print_exception", "format_exception"):
-            self.rank.patch("traceback", printer, self._print, feature)
-        self.rank.patch("os", "_exit", self._exit, feature)
-        self.rank.patch("os", "kill", self._kill, feature)
+            self.runtime.patch("traceback", printer, self._print, feature)
+        self.runtime.patch("os", "_exit", self._exit, feature)
+        self.runtime.patch("os", "kill", self._kill, feature)
 
     def start(self) -> None:
         threading.excepthook = functools.partial(self._thread_failed, threading.excepthook)
         self._stacks = crash_files.stacks_file(
-            self.rank.assignment.folder, self.rank.plan.rank
+            self.runtime.assignment.folder, self.runtime.plan.rank
         ).open("a")
         for number in _left_at_default():
             faulthandler.register(number, self._stacks, chain=True)
@@ -94,22 +100,22 @@ class Inquest(Observer):
         return new
 
     def _examine(self, error: BaseException | None) -> None:
-        stateful = [probe.examine for probe in self.rank.observers if isinstance(probe, Probe)]
+        stateful = [probe.examine for probe in self.runtime.observers if isinstance(probe, Probe)]
         for _ in range(MAX_CAUSES + 1):
             if error is None:
                 return
-            scene = Scene(self.rank, error)
+            context = ErrorContext(self.runtime, error)
             for examiner in (*EXAMINERS, *stateful):
-                self._run(examiner, scene)
+                self._run(examiner, context)
             error = cause_of(error)
 
-    def _run(self, examiner: Examiner, scene: Scene) -> None:
-        about = error_key(scene.record.type, scene.message)
+    def _run(self, examiner: Examiner, context: ErrorContext) -> None:
+        about = error_key(context.record.type, context.message)
         try:
-            for note in examiner(scene):
-                self.rank.emit(msgspec.structs.replace(note, about=about))
+            for note in examiner(context):
+                self.runtime.emit(msgspec.structs.replace(note, about=about))
         except Exception as error:  # the objects are the user's, and may be anything
-            self.rank.switch_off(f"The probe {examiner.__qualname__}", error)
+            self.runtime.switch_off(f"The probe {examiner.__qualname__}", error)
 
     def _print(self, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """`traceback.print_exc` and `logging.exception` both come through here."""
@@ -118,7 +124,7 @@ class Inquest(Observer):
 
     def _note_caught(self, *, with_traceback: bool = False) -> None:
         error = sys.exc_info()[1]
-        if not (self.rank.in_script and isinstance(error, Exception) and error.__traceback__):
+        if not (self.runtime.in_script and isinstance(error, Exception) and error.__traceback__):
             return
         frame = error.__traceback__.tb_frame
         if not is_users(frame.f_code.co_filename):
@@ -134,49 +140,49 @@ class Inquest(Observer):
         gives_up = unforeseen and not caught_errors.in_loop(frame)
         if gives_up:
             self._examine_once(error)
-        position, last = self.rank.stages.position(error), self.rank.collectives.last
+        position, last = self.runtime.stages.position(error), self.runtime.collectives.last
         where = describe(frame, handler.lineno)
-        self.rank.emit(Swallowed(describe_error(error), position, last, where, gives_up))
+        self.runtime.emit(Swallowed(describe_error(error), position, last, where, gives_up))
 
     def _destroy(self, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        if self.rank.in_script and failure_in_hand() is not None:
+        if self.runtime.in_script and failure_in_hand() is not None:
             self._leave("destroy_process_group")
         return call(*args, **kwargs)
 
     def _exit(self, call: Callable[..., Any], /, status: int) -> Any:
-        if self.rank.in_script and status and user_frame(sys._getframe()):
+        if self.runtime.in_script and status and user_frame(sys._getframe()):
             self._leave("os._exit")
         return call(status)
 
     def _kill(self, call: Callable[..., Any], pid: int, number: int, /) -> Any:
-        if self.rank.in_script and pid == os.getpid() and number and _is_unhandled(number):
+        if self.runtime.in_script and pid == os.getpid() and number and _is_unhandled(number):
             self._leave("os.kill")
         return call(pid, number)
 
     def _leave(self, how: Any) -> None:
         error = failure_in_hand()
         self._examine(error)
-        where, position = describe(user_frame(sys._getframe())), self.rank.stages.position(error)
-        self.rank.emit(
-            Leaving(how, where, position, None if error is None else describe_error(error))
+        where, position = describe(user_frame(sys._getframe())), self.runtime.stages.position(error)
+        self.runtime.emit(
+            AboutToExit(how, where, position, None if error is None else describe_error(error))
         )
 
     def _thread_failed(self, usual_hook: Callable[[Any], object], failure: Any) -> None:
-        if self.rank.attached and isinstance(failure.exc_value, Exception):
+        if self.runtime.connected and isinstance(failure.exc_value, Exception):
             self._examine(failure.exc_value)
-            if Stranded not in self._handled:
-                self._handled.add(Stranded)
+            if WaitingOnDeadThread not in self._handled:
+                self._handled.add(WaitingOnDeadThread)
                 threading.Thread(target=self._watch_main, name="nbdist-main", daemon=True).start()
         usual_hook(failure)
 
     def _watch_main(self) -> None:
         before = None
-        while not self.rank.gate.final:
+        while not self.runtime.pauses.final:
             time.sleep(_STRANDED_AFTER)
             waiting = _endless_wait()
             if waiting is not None and waiting is before:
                 if where := describe(user_frame(waiting)):
-                    self.rank.emit(Stranded(where))
+                    self.runtime.emit(WaitingOnDeadThread(where))
                 return
             before = waiting
 

@@ -11,17 +11,17 @@ from typing import Any
 from nbdist.protocol.evidence import GraphCut
 from nbdist.protocol.user_code import frame_at, is_users
 from nbdist.rank.introspect.syntax import statements
-from nbdist.rank.probes.error_context import Scene
+from nbdist.rank.probes.error_context import ErrorContext
 from nbdist.rank.probes.source import around, enclosing_contexts, is_module, is_tensor, named_in
 
 _CUT = re.compile(r"\.(?:detach|item|numpy|tolist|argmax)\(|\.data\b|torch\.tensor\(")
 _NO_GRAD = re.compile(r"no_grad|inference_mode|set_grad_enabled\(False")
 
 
-def graph_cut(scene: Scene) -> Iterator[GraphCut]:
-    if "does not require grad" not in scene.message or not scene.user_frames:
+def graph_cut(context: ErrorContext) -> Iterator[GraphCut]:
+    if "does not require grad" not in context.message or not context.user_frames:
         return
-    frame, line = scene.user_frames[-1]
+    frame, line = context.user_frames[-1]
     file = frame.f_code.co_filename
     if not sys.modules["torch"].is_grad_enabled():
         off = [node.lineno for node in statements(file) if _turns_grad_off(node)]

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from nbdist.protocol.evidence import BadIndex, LoraTargets, ModelFacts, Operands, TensorFacts
-from nbdist.rank.probes.error_context import Scene, plain_name, tensor_facts
+from nbdist.rank.probes.error_context import ErrorContext, plain_name, tensor_facts
 from nbdist.rank.probes.source import around, is_module, is_tensor, named_in, variables
 
 MAX_OPERANDS = 12
@@ -21,9 +21,9 @@ _TABLE_KINDS = {"position": "pos|wpe", "token type": "type|segment", "token id":
 _TWO_SIZES = re.compile(r"size of (?:the )?tensor (?:a )?\((\d+)\) must match .*?\((\d+)\)")
 
 
-def operands(scene: Scene) -> Iterator[Operands]:
-    named, condition = dict(scene.named), ""
-    for frame, line in scene.user_frames[-1:]:
+def operands(context: ErrorContext) -> Iterator[Operands]:
+    named, condition = dict(context.named), ""
+    for frame, line in context.user_frames[-1:]:
         guards = [
             node for node in around(frame.f_code.co_filename, line) if isinstance(node, ast.If)
         ]
@@ -34,26 +34,26 @@ def operands(scene: Scene) -> Iterator[Operands]:
             named |= variables(frame)
     # Of two names for one tensor, the later is the user's.
     distinct = {id(value): (name, value) for name, value in named.items()}
-    facts = (_operand(scene, *distinct[id(value)]) for value in named.values())
+    facts = (_operand(context, *distinct[id(value)]) for value in named.values())
     tensors = tuple(dict.fromkeys(filter(None, facts)))[:MAX_OPERANDS]
     if tensors:
         module_title = None
-        if scene.running:
-            module_title = scene.title_of(scene.running[-1])
+        if context.running:
+            module_title = context.title_of(context.running[-1])
         yield Operands(module_title, tensors, condition)
 
 
-def _operand(scene: Scene, name: str, value: Any) -> TensorFacts | None:
+def _operand(context: ErrorContext, name: str, value: Any) -> TensorFacts | None:
     if type(value) is float and math.isnan(value):
         return TensorFacts(name, (), "float", "cpu", non_finite=1)
     if not is_tensor(value) or value.is_nested or _is_lazy(value):
         return None
     parameter = isinstance(value, sys.modules["torch"].nn.Parameter) or name.endswith(".weight")
-    if "out of memory" in scene.message:
+    if "out of memory" in context.message:
         count = None
     else:
-        count = _non_finite(scene.values(value))
-    return tensor_facts(scene.name_of(value, name), value, parameter=parameter, non_finite=count)
+        count = _non_finite(context.values(value))
+    return tensor_facts(context.name_of(value, name), value, parameter=parameter, non_finite=count)
 
 
 def _non_finite(values: Any) -> int | None:
@@ -68,8 +68,8 @@ def _is_lazy(tensor: Any) -> bool:
     return type(tensor).__name__.startswith("Uninitialized")
 
 
-def model_facts(scene: Scene) -> Iterator[ModelFacts]:
-    model = scene.model
+def model_facts(context: ErrorContext) -> Iterator[ModelFacts]:
+    model = context.model
     if not is_module(model):
         return
     parameters = [(name, p) for name, p in model.named_parameters() if not _is_lazy(p)]
@@ -77,7 +77,7 @@ def model_facts(scene: Scene) -> Iterator[ModelFacts]:
     parts = list(model.named_modules())
     tables = [(plain_name(name), m.num_embeddings) for name, m in parts if _is_table(m)]
     maps = [vars(part)["hf_device_map"] for _, part in parts if vars(part).get("hf_device_map")]
-    tokenizers = (v for v in scene.in_reach() if _has_base(v, "PreTrainedTokenizerBase"))
+    tokenizers = (v for v in context.in_reach() if _has_base(v, "PreTrainedTokenizerBase"))
     if maps:
         devices = tuple(dict.fromkeys(str(device) for device in maps[0].values()))
     else:
@@ -119,28 +119,28 @@ def _checkpoints_frozen_inputs(parts: list[Any]) -> bool:
     return reentrant and not any(t.weight.requires_grad or t._forward_hooks for t in tables)
 
 
-def bad_index(scene: Scene) -> Iterator[BadIndex]:
-    if frame := scene.frame_of(_FUNCTIONAL, "embedding", "embedding_bag"):
+def bad_index(context: ErrorContext) -> Iterator[BadIndex]:
+    if frame := context.frame_of(_FUNCTIONAL, "embedding", "embedding_bag"):
         ids, weight = (variables(frame)[name] for name in ("input", "weight"))
-        name = scene.name_of(weight).removesuffix(".weight")
+        name = context.name_of(weight).removesuffix(".weight")
         kinds = (kind for kind, words in _TABLE_KINDS.items() if re.search(words, _last(name)))
         if name:
             table = f"`{name}`"
         else:
             table = "the embedding"
         if weight.ndim == 2:
-            yield from _outside(scene, next(kinds, "index"), ids, len(weight), table)
-    elif frame := scene.frame_of(_FUNCTIONAL, "cross_entropy", "nll_loss"):
+            yield from _outside(context, next(kinds, "index"), ids, len(weight), table)
+    elif frame := context.frame_of(_FUNCTIONAL, "cross_entropy", "nll_loss"):
         scores, labels, ignored = (variables(frame)[n] for n in ("input", "target", "ignore_index"))
-        if "out of bounds" in scene.message or "assert" in scene.message:
+        if "out of bounds" in context.message or "assert" in context.message:
             classes, loss = scores.shape[min(1, scores.ndim - 1)], f"`{frame.f_code.co_name}`"
-            yield from _outside(scene, "label", labels, classes, loss, ignored)
-    elif (sizes := _TWO_SIZES.search(scene.message)) and scene.running:
+            yield from _outside(context, "label", labels, classes, loss, ignored)
+    elif (sizes := _TWO_SIZES.search(context.message)) and context.running:
         # Models that slice a buffer of positions fail on its length instead of on an index.
         longer, rows = sorted(map(int, sizes.groups()), reverse=True)
-        for name, part in scene.running[-1].named_modules():
+        for name, part in context.running[-1].named_modules():
             if _is_table(part) and "pos" in _last(name) and part.num_embeddings == rows:
-                yield BadIndex("position", longer - 1, rows, f"`{scene.name_of(part, name)}`")
+                yield BadIndex("position", longer - 1, rows, f"`{context.name_of(part, name)}`")
 
 
 def _last(name: str) -> str:
@@ -148,11 +148,11 @@ def _last(name: str) -> str:
 
 
 def _outside(
-    scene: Scene, kind: Any, tensor: Any, size: int, table: str, ignored: int | None = None
+    context: ErrorContext, kind: Any, tensor: Any, size: int, table: str, ignored: int | None = None
 ) -> Iterator[BadIndex]:
     values = None
     if is_tensor(tensor):
-        values = scene.values(tensor)
+        values = context.values(tensor)
     if values is None or values.is_floating_point():
         return
     if ignored is not None:
@@ -165,8 +165,8 @@ def _outside(
             return
 
 
-def lora_targets(scene: Scene) -> Iterator[LoraTargets]:
-    frame = scene.frame_of("/peft/tuners/", "inject_adapter")
+def lora_targets(context: ErrorContext) -> Iterator[LoraTargets]:
+    frame = context.frame_of("/peft/tuners/", "inject_adapter")
     if frame is None:
         return
     model, config = variables(frame)["model"], variables(frame).get("peft_config")

@@ -9,27 +9,27 @@ from typing import Any
 from urllib.parse import parse_qsl, urlparse
 
 from nbdist.common.masking import mask_text
-from nbdist.protocol.evidence import AddressSource, Meeting
+from nbdist.protocol.evidence import AddressSource, RendezvousArgs
 from nbdist.rank.core.groups import is_this_machine
 from nbdist.rank.core.observer import Observer
 from nbdist.rank.introspect.backends import C10D
 from nbdist.rank.introspect.frames import describe, user_frame
 
 
-class MeetingProbe(Observer):
+class RendezvousProbe(Observer):
     def install(self) -> None:
-        self.rank.patch(C10D, "init_process_group", self._init, "Diagnosis of the rendezvous")
+        self.runtime.patch(C10D, "init_process_group", self._init, "Diagnosis of the rendezvous")
 
     def _init(self, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        if self.rank.in_script and not sys.modules[C10D].is_initialized():
+        if self.runtime.in_script and not sys.modules[C10D].is_initialized():
             # torch refuses arguments that are missing or malformed in words of its own.
             with contextlib.suppress(KeyError, TypeError, ValueError, AttributeError):
-                self.rank.emit(
+                self.runtime.emit(
                     self._meeting(inspect.signature(call).bind(*args, **kwargs).arguments)
                 )
         return call(*args, **kwargs)
 
-    def _meeting(self, given: dict[str, Any]) -> Meeting:
+    def _meeting(self, given: dict[str, Any]) -> RendezvousArgs:
         url = urlparse(given.get("init_method") or "env://")
         query, where = dict(parse_qsl(url.query)), describe(user_frame(sys._getframe()))
         rank, size = (
@@ -41,21 +41,23 @@ class MeetingProbe(Observer):
             for name in ("rank", "world_size")
         )
         if given.get("store") is not None or url.scheme not in ("env", "tcp"):
-            return Meeting(rank, size, "a store of the script's own", where=where)
+            return RendezvousArgs(rank, size, "a store of the script's own", where=where)
         if url.scheme == "env":
             source: AddressSource = "MASTER_ADDR and MASTER_PORT"
             host, port = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
         else:
             source, host, port = "init_method", url.hostname or "", int(url.port or "")
-        launched = self.rank.plan.env
+        launched = self.runtime.plan.env
         ours = int(launched["MASTER_PORT"])
         client_only = os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
-        client_only = client_only and not self.rank.groups.serves_own_store(port)
+        client_only = client_only and not self.runtime.groups.serves_own_store(port)
         local = host == launched["MASTER_ADDR"] or is_this_machine(host)
         listener = None
         if local and port != ours:
             listener = listener_on(port)
-        return Meeting(rank, size, source, host, port, ours, client_only, local, listener, where)
+        return RendezvousArgs(
+            rank, size, source, host, port, ours, client_only, local, listener, where
+        )
 
 
 def listener_on(port: int) -> str | None:

@@ -44,7 +44,7 @@ class SettingsProbe(Observer):
         values = mask_environment(dict(sorted(chosen.items()))) | _versions()
         if values != self._noted:
             where = describe(user_frame(sys._getframe()))
-            self.rank.emit(RankSettings(values, self._noted is None, where))
+            self.runtime.emit(RankSettings(values, self._noted is None, where))
             self._noted = values
 
 

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from nbdist.protocol.evidence import ShardedWeight
 from nbdist.rank.introspect.tensors import local
-from nbdist.rank.probes.error_context import Scene, plain_name
+from nbdist.rank.probes.error_context import ErrorContext, plain_name
 from nbdist.rank.probes.source import (
     around,
     enclosing_contexts,
@@ -33,20 +33,20 @@ class Shard(NamedTuple):
         return getattr(self.owner, self.attribute, None)
 
 
-def sharded_weight(scene: Scene) -> Iterator[ShardedWeight]:
-    if not isinstance(scene.error, _FROM_TORCH) or not scene.user_frames:
+def sharded_weight(context: ErrorContext) -> Iterator[ShardedWeight]:
+    if not isinstance(context.error, _FROM_TORCH) or not context.user_frames:
         return
-    shard = next((shard for shard in _shards(scene) if _was_used(scene, shard)), None)
+    shard = next((shard for shard in _shards(context) if _was_used(context, shard)), None)
     if shard is None:
         return
-    lines = [(frame.f_code.co_filename, line) for frame, line in scene.user_frames]
+    lines = [(frame.f_code.co_filename, line) for frame, line in context.user_frames]
     gathering = any(_GATHERING.search(text) for at in lines for text in enclosing_contexts(*at))
     held = _held(shard.tensor)
-    yield ShardedWeight(shard.name, shard.scheme, held, shard.shape, _call(scene), gathering)
+    yield ShardedWeight(shard.name, shard.scheme, held, shard.shape, _call(context), gathering)
 
 
-def _shards(scene: Scene) -> Iterator[Shard]:
-    roots = [*scene.rank.wrappers, scene.model]
+def _shards(context: ErrorContext) -> Iterator[Shard]:
+    roots = [*context.runtime.wrappers, context.model]
     for root in sorted(filter(is_module, roots), key=lambda root: -len(list(root.modules()))):
         names = {id(part): name for name, part in root.named_modules()}
         fsdp2 = any(hasattr(type(part), "set_requires_gradient_sync") for part in root.modules())
@@ -73,15 +73,17 @@ def _is_whole(tensor: Any, shape: Any) -> bool:
     return is_tensor(tensor) and tensor.shape == shape and tensor.untyped_storage().size() > 0
 
 
-def _was_used(scene: Scene, shard: Shard) -> bool:
-    error, tensor = scene.error, shard.tensor
+def _was_used(context: ErrorContext, shard: Shard) -> bool:
+    error, tensor = context.error, shard.tensor
     if isinstance(error, AttributeError):
         return error.obj is shard.owner and error.name == shard.attribute
-    if shard.scheme == "fully_shard" and not re.search("DTensor|Mesh|shard", scene.message):
+    if shard.scheme == "fully_shard" and not re.search("DTensor|Mesh|shard", context.message):
         return False  # a DTensor acts as the whole weight, so other errors are ordinary ones
-    if scene.running and scene.running[-1] is shard.owner:
-        return not scene.record.frames[-1].user or any(v is tensor for v in scene.named.values())
-    return tensor is not None and any(value is tensor for value in scene.named.values())
+    if context.running and context.running[-1] is shard.owner:
+        return not context.record.frames[-1].user or any(
+            v is tensor for v in context.named.values()
+        )
+    return tensor is not None and any(value is tensor for value in context.named.values())
 
 
 def _held(tensor: Any) -> str:
@@ -91,16 +93,16 @@ def _held(tensor: Any) -> str:
     return f"{flat}{list(local(tensor).shape)}"
 
 
-def _call(scene: Scene) -> str:
+def _call(context: ErrorContext) -> str:
     """The user's call that entered the model, or else what the line does with the weight."""
-    outside = [e for e in scene.user_frames if not is_module(e[0].f_locals.get("self"))]
-    frame, line = (outside or scene.user_frames)[-1]
+    outside = [e for e in context.user_frames if not is_module(e[0].f_locals.get("self"))]
+    frame, line = (outside or context.user_frames)[-1]
     parts = [p for node in around(frame.f_code.co_filename, line)[:1] for p in header(node)]
     calls = [node for part in parts for node in ast.walk(part) if isinstance(node, ast.Call)]
-    entered = {f.f_code.co_name for f, _ in scene.frames}
+    entered = {f.f_code.co_name for f, _ in context.frames}
     names, values = [ast.unparse(call.func) for call in calls], named_on_line(frame, line)
     taken = [
-        name for name in names if is_module(values.get(name)) and values[name] in scene.running
+        name for name in names if is_module(values.get(name)) and values[name] in context.running
     ]
     taken = taken or [name for name in names if name.rpartition(".")[2] in entered] or names
     if taken:

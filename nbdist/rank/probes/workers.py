@@ -11,7 +11,7 @@ from nbdist.machine.oom import oom_kills
 from nbdist.protocol.evidence import WorkerDeath
 from nbdist.protocol.stack_dumps import read_dump
 from nbdist.rank.introspect.frames import outwards, user_frame
-from nbdist.rank.probes.error_context import Probe, Scene
+from nbdist.rank.probes.error_context import ErrorContext, Probe
 
 REPORT_DEADLINE = 2.0
 
@@ -22,12 +22,12 @@ class WorkerProbe(Probe):
     def install(self) -> None:
         self._dump: Any = None  # set in a worker
         feature = "The stacks of DataLoader workers"
-        self.rank.patch(_HANDLERS, "_set_worker_signal_handlers", self._worker_starts, feature)
-        self.rank.patch("os", "_exit", self._last_call, feature)
-        self.rank.patch("os", "kill", self._last_call, feature)
+        self.runtime.patch(_HANDLERS, "_set_worker_signal_handlers", self._worker_starts, feature)
+        self.runtime.patch("os", "_exit", self._last_call, feature)
+        self.runtime.patch("os", "kill", self._last_call, feature)
 
     def start(self) -> None:
-        self._file = Path(self.rank.assignment.folder, f"rank{self.rank.plan.rank}.workers")
+        self._file = Path(self.runtime.assignment.folder, f"rank{self.runtime.plan.rank}.workers")
         self._file.write_bytes(b"")
         self._oom_kills = oom_kills()
 
@@ -45,12 +45,12 @@ class WorkerProbe(Probe):
             faulthandler.dump_traceback(self._dump)
         return call(*args, **kwargs)
 
-    def examine(self, scene: Scene) -> Iterator[WorkerDeath]:
+    def examine(self, context: ErrorContext) -> Iterator[WorkerDeath]:
         report = ""
-        if "DataLoader worker (pid" in scene.message:
-            report = scene.message
-        fetching = scene.frame_of("/data/dataloader.py", "_try_get_data")
-        if fetching and isinstance(scene.error, OSError | EOFError):
+        if "DataLoader worker (pid" in context.message:
+            report = context.message
+        fetching = context.frame_of("/data/dataloader.py", "_try_get_data")
+        if fetching and isinstance(context.error, OSError | EOFError):
             report = _await_report()
         if report:
             stack = next(iter(read_dump(self._file, 0)), None)

@@ -26,7 +26,7 @@ class _Copy:
     arrival: Any  # an event, or None if they are here
 
 
-class Readings:
+class AsyncReader:
     """Callbacks run in the order of their readings: at once on the CPU, else in a later `poll`."""
 
     def __init__(self) -> None:

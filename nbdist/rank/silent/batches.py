@@ -6,28 +6,39 @@ from collections.abc import Callable
 from typing import Any
 
 from nbdist.protocol.records import Frame
-from nbdist.protocol.silent import Feed
+from nbdist.protocol.silent import BatchFingerprint
 from nbdist.rank.core.patching import wrap
 from nbdist.rank.core.runtime import Runtime
 from nbdist.rank.introspect.frames import describe, user_frame, user_frames
 from nbdist.rank.introspect.tensors import tensors_in, unobserved
-from nbdist.rank.silent.async_reader import Readings, capturing
+from nbdist.rank.silent.async_reader import AsyncReader, capturing
 from nbdist.rank.silent.fingerprints import batch_fingerprint, checksum, random_state
 from nbdist.rank.silent.targets import targets_of
 from nbdist.rank.silent.traffic import Traffic
-from nbdist.rank.silent.trained_parameters import Roster
+from nbdist.rank.silent.trained_parameters import TrainedParameters
 from nbdist.rank.silent.wrappers import ddp_wrappers
 
 MAX_CALLS = 200  # between two backwards, so that a script which never trains is let go
 MAX_INPUTS = 64
 
 
-class Feeding:
-    def __init__(self, rank: Runtime, roster: Roster, traffic: Traffic, readings: Readings):
-        self.feeds: list[Feed] = []
+class BatchWatch:
+    def __init__(
+        self,
+        runtime: Runtime,
+        parameters: TrainedParameters,
+        traffic: Traffic,
+        readings: AsyncReader,
+    ):
+        self.feeds: list[BatchFingerprint] = []
         self.forward_at: Frame | None = None
         self.bypass_at: Frame | None = None
-        self._rank, self._roster, self._traffic, self._readings = rank, roster, traffic, readings
+        self._runtime, self._parameters, self._traffic, self._readings = (
+            runtime,
+            parameters,
+            traffic,
+            readings,
+        )
         self._unhook: Callable[[], None] | None = None
         self._wanted = self._entered = self._traced = False
         self._calls = 0
@@ -37,7 +48,7 @@ class Feeding:
 
     def listen(self) -> None:
         """Only after the first forward, when the stages' own hook on `__call__` is gone."""
-        self._wanted, self._calls = self._entered and self._rank.plan.world_size > 1, 0
+        self._wanted, self._calls = self._entered and self._runtime.plan.world_size > 1, 0
         self._hook()
 
     def stop(self) -> None:
@@ -73,14 +84,14 @@ class Feeding:
 
     def _in_forward_code(self) -> bool:
         on_main = threading.current_thread() is threading.main_thread()
-        return on_main and self._rank.in_script and not self._rank.stages.in_backward
+        return on_main and self._runtime.in_script and not self._runtime.stages.in_backward
 
     def _enter_safely(self, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         try:
             self.enter(module, args, kwargs)
         except Exception as error:  # inputs are the user's own, and may be anything
             self._wanted = False
-            self._rank.switch_off("Comparing the ranks' batches", error)
+            self._runtime.switch_off("Comparing the ranks' batches", error)
 
     def enter(self, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         self._traffic.phase, self._entered = "forward", True
@@ -89,7 +100,7 @@ class Feeding:
             return
         here = describe(user_frame(sys._getframe(1)))
         if any(parameter.requires_grad for parameter in module.parameters()):
-            self._roster.add_model(module)
+            self._parameters.add_model(module)
             self.forward_at = self.forward_at or here
             self.bypass_at = self.bypass_at or self._bypass(module)
         elif self._inputs:
@@ -97,7 +108,7 @@ class Feeding:
         given = list(tensors_in([args, kwargs]))
         if self._random_before is None and next(module.parameters(), None) is not None:
             tuned = (t for t in given if t.requires_grad and not t.is_nested)
-            self._roster.input_shapes.update(tuple(t.shape) for t in tuned)
+            self._parameters.input_shapes.update(tuple(t.shape) for t in tuned)
         with unobserved():
             self._random_before = self._random_before or random_state()
             data = [t for t in given if t.grad_fn is None]
@@ -108,7 +119,7 @@ class Feeding:
 
     def _bypass(self, module: Any) -> Frame | None:
         """The line that went around a DDP wrapper, perhaps into a method of the module inside."""
-        parts = [part for ddp in ddp_wrappers(self._rank) for part in ddp.module.modules()]
+        parts = [part for ddp in ddp_wrappers(self._runtime) for part in ddp.module.modules()]
         if not any(module is part for part in parts):
             return None
         classes = {base for part in parts for base in type(part).__mro__}
@@ -128,7 +139,7 @@ class Feeding:
 
         def note(values: list[Any]) -> None:
             self.feeds.append(
-                Feed(_mark(values[1:split]), values[0], random, _mark(values[split:]))
+                BatchFingerprint(_mark(values[1:split]), values[0], random, _mark(values[split:]))
             )
 
         self._readings.take([loss, *inputs, *targets], note)

@@ -9,11 +9,16 @@ from nbdist.rank.core.hooks import StageObjects
 from nbdist.rank.core.observer import Observer
 from nbdist.rank.introspect.tensors import tensors_in, unobserved
 from nbdist.rank.silent import sources
-from nbdist.rank.silent.async_reader import Readings, capturing
-from nbdist.rank.silent.batches import Feeding
+from nbdist.rank.silent.async_reader import AsyncReader, capturing
+from nbdist.rank.silent.batches import BatchWatch
 from nbdist.rank.silent.origins import Origins, users_line
 from nbdist.rank.silent.traffic import Traffic
-from nbdist.rank.silent.trained_parameters import Entry, Held, Roster, leaves_of
+from nbdist.rank.silent.trained_parameters import (
+    Entry,
+    OptimizerRecord,
+    TrainedParameters,
+    leaves_of,
+)
 from nbdist.rank.silent.updates import Updates
 from nbdist.rank.silent.wrappers import Wrappers, joined_otherwise
 
@@ -26,18 +31,23 @@ FEATURE = "Checking what the optimizer holds"
 
 class FirstStepsWatch(Observer):
     def install(self) -> None:
-        self._roster, self._readings = Roster(), Readings()
-        self._origins, self._wrappers = Origins(self.rank), Wrappers(self.rank, self._roster)
-        self._traffic = Traffic(self._roster)
-        self._updates = Updates(self._roster, self._readings)
-        self._feeding = Feeding(self.rank, self._roster, self._traffic, self._readings)
+        self._parameters, self._readings = TrainedParameters(), AsyncReader()
+        self._origins, self._wrappers = (
+            Origins(self.runtime),
+            Wrappers(self.runtime, self._parameters),
+        )
+        self._traffic = Traffic(self._parameters)
+        self._updates = Updates(self._parameters, self._readings)
+        self._feeding = BatchWatch(self.runtime, self._parameters, self._traffic, self._readings)
         self._open = True
         self._backwards = self._backwards_at_step = self._steps = 0
         self._looks, self._looking = 0, False
         self._groups: dict[str, Group] = {}
         self._sent: FirstSteps | None = None
         self._due = False  # there may be something new to report
-        self.rank.patch("torch.optim.optimizer", "Optimizer.add_param_group", self._hold, FEATURE)
+        self.runtime.patch(
+            "torch.optim.optimizer", "Optimizer.add_param_group", self._hold, FEATURE
+        )
 
     @property
     def _watching(self) -> bool:
@@ -47,17 +57,17 @@ class FirstStepsWatch(Observer):
 
     def _hold(self, call: Callable[..., Any], /, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
         result = call(optimizer, *args, **kwargs)
-        if self.rank.in_script:
+        if self.runtime.in_script:
             self._held(optimizer)
             self._due |= not self._open
         return result
 
-    def _held(self, optimizer: Any) -> Held:
-        held = self._roster.optimizers.get(optimizer)
+    def _held(self, optimizer: Any) -> OptimizerRecord:
+        held = self._parameters.optimizers.get(optimizer)
         if held is None:
-            earlier = frozenset(entry for entry in self._roster.entries if entry.had_gradient)
-            held = Held(users_line(), len(self.rank.stages.completed), earlier)
-            self._roster.optimizers[optimizer] = held
+            earlier = frozenset(entry for entry in self._parameters.entries if entry.had_gradient)
+            held = OptimizerRecord(users_line(), len(self.runtime.stages.completed), earlier)
+            self._parameters.optimizers[optimizer] = held
         return held
 
     def stage_ended(self, stage: str, objects: StageObjects) -> None:
@@ -108,8 +118,8 @@ class FirstStepsWatch(Observer):
         outputs = list(tensors_in(tensors))
         if self._backwards == 1:
             self._origins.note("backward")
-            if self._feeding.forward_at is None and not self.rank.wrappers:
-                self._roster.add_loose(leaves_of(outputs))
+            if self._feeding.forward_at is None and not self.runtime.wrappers:
+                self._parameters.add_loose(leaves_of(outputs))
         with unobserved():
             self._feeding.backward_begins(outputs)
 
@@ -128,10 +138,10 @@ class FirstStepsWatch(Observer):
             self._feeding.stop()
 
     def _survey(self) -> None:
-        for wrapper in self.rank.wrappers:
-            self._roster.add_model(wrapper)
+        for wrapper in self.runtime.wrappers:
+            self._parameters.add_model(wrapper)
         with unobserved():
-            self._roster.refresh()
+            self._parameters.refresh()
             self._traffic.locate_tensors()
             if self._backwards == 1:
                 self._updates.read()
@@ -151,8 +161,8 @@ class FirstStepsWatch(Observer):
             self._origins.note("step")
             self._origins.lines["optimizer"] = held.made_at
         with unobserved():
-            self._roster.refresh()
-            self._roster.note_step(optimizer, held)
+            self._parameters.refresh()
+            self._parameters.note_step(optimizer, held)
             self._updates.step_begins(optimizer, held, self._backwards - self._backwards_at_step)
 
     def after_step(self, optimizer: Any) -> None:
@@ -166,9 +176,9 @@ class FirstStepsWatch(Observer):
         if self._steps >= WINDOW:
             self._close()
         ending_stage = None
-        if self.rank.stages.step == 1:
+        if self.runtime.stages.step == 1:
             ending_stage = "optimizer_step"
-        if self.rank.gate.reason(ending_stage):
+        if self.runtime.pauses.reason(ending_stage):
             self._readings.drain()
             self._report()
 
@@ -199,7 +209,7 @@ class FirstStepsWatch(Observer):
 
     def _group(self, key: str) -> Group | None:
         if key not in self._groups:
-            self._groups = {m.group.key: m.group for m in self.rank.groups.by_name.values()}
+            self._groups = {m.group.key: m.group for m in self.runtime.groups.by_name.values()}
         return self._groups.get(key)
 
     # Reporting
@@ -242,19 +252,19 @@ class FirstStepsWatch(Observer):
 
     def _report(self, *, ended: bool = False) -> None:
         self._due = self._traffic.news = False
-        self._roster.note_optimizers()
+        self._parameters.note_optimizers()
         note = self._summary(ended)
         if note != self._sent:
             self._sent = note
-            self.rank.emit(note)
+            self.runtime.emit(note)
 
     def _summary(self, ended: bool) -> FirstSteps:
         traffic, wrappers, compared = self._traffic, self._wrappers, self._replicated()
         group = wrappers.ddp_group or traffic.gradient_group
         partners = traffic.partners.intersection(group.ranks if group else ()) - {
-            self.rank.plan.rank
+            self.runtime.plan.rank
         }
-        exchanged = any(entry.exchanged for entry in self._roster.entries)
+        exchanged = any(entry.exchanged for entry in self._parameters.entries)
         unsynced = list(filter(self._is_unsynced, compared))[:MAX_UNSYNCED]
         whole_run = ended and self._backwards > 1
         return FirstSteps(
@@ -262,7 +272,7 @@ class FirstStepsWatch(Observer):
             replicas=group.key if group else "",
             wrapper=wrappers.kind,
             joined=traffic.joined or joined_otherwise(),
-            tunes_inputs=self._roster.trains_only_inputs(),
+            tunes_inputs=self._parameters.trains_only_inputs(),
             shares_batch=bool(partners) or (traffic.model_parallel and not wrappers.kind),
             may_average=not (ended or exchanged) and sources.averages_weights(self._origins.files),
             names="\n".join(entry.name for entry in compared),
@@ -271,7 +281,7 @@ class FirstStepsWatch(Observer):
             updates=self._updates.of(compared),
             feeds=tuple(self._feeding.feeds),
             sampler=self._origins.sampler,
-            neglect=self._roster.neglect(self._steps, whole_run, self.rank.stages.completed),
+            neglect=self._parameters.neglect(self._steps, whole_run, self.runtime.stages.completed),
             lines=self._lines(unsynced),
         )
 
@@ -293,7 +303,7 @@ class FirstStepsWatch(Observer):
         """The parameters that every replica must hold alike."""
         if self._wrappers.kind not in ("", "DDP", "FSDP"):
             return []  # DeepSpeed publishes weights in its own time
-        weights = (e for e in self._roster.entries if not self._roster.is_input(e))
+        weights = (e for e in self._parameters.entries if not self._parameters.is_input(e))
         whole = (e for e in weights if not (e.sharded or e.exchanged))
         if self._traffic.model_parallel:
             return [entry for entry in whole if entry in self._wrappers.under_ddp]

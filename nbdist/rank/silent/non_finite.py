@@ -19,7 +19,7 @@ from nbdist.rank.core.hooks import StageObjects
 from nbdist.rank.core.observer import Observer
 from nbdist.rank.introspect.frames import user_frame
 from nbdist.rank.introspect.tensors import plain, tensors_in, unobserved
-from nbdist.rank.silent.async_reader import Readings, capturing
+from nbdist.rank.silent.async_reader import AsyncReader, capturing
 from nbdist.rank.silent.trained_parameters import leaves_of, parameters_of
 
 # Gradients are read whole while there is credit, in elements, and sampled when there is none.
@@ -49,7 +49,7 @@ class _Backward:
 
 class NonFiniteWatch(Observer):
     def install(self) -> None:
-        self._readings = Readings()
+        self._readings = AsyncReader()
         self._on = True
         self._latest = _Backward(0, 0, None, "")
         self._unapplied = False  # no step has followed the latest backward
@@ -77,7 +77,7 @@ class NonFiniteWatch(Observer):
     def before_backward(self, tensors: Any) -> None:
         if not self._on or capturing():
             return
-        stages, readings = self.rank.stages, self._readings
+        stages, readings = self.runtime.stages, self._readings
         readings.poll()
         if self._unapplied and (self._suspects or readings.behind) and self._gradients_dropped():
             readings.take([], lambda _: self._settle(stepped=False))
@@ -104,10 +104,10 @@ class NonFiniteWatch(Observer):
 
     def _gradients_dropped(self) -> bool:
         """False while they accumulate. Without an optimizer, any backward may have been applied."""
-        return not self._witness or _gradient(self._witness) is None or not self.rank.stages.step
+        return not self._witness or _gradient(self._witness) is None or not self.runtime.stages.step
 
     def before_collective(self, call: Collective, tensors: list[Any]) -> None:
-        now, inside = self._latest, self.rank.stages.in_backward
+        now, inside = self._latest, self.runtime.stages.in_backward
         if not (self._on and self._unapplied and inside and call.reduces) or capturing():
             return
         if now.group not in (None, call.group):
@@ -168,9 +168,9 @@ class NonFiniteWatch(Observer):
         if self._on and (self._suspects or self._readings.behind) and not capturing():
             self._readings.take([], lambda _: self._settle(stepped=True))
             ending_stage = None
-            if self.rank.stages.step == 1:
+            if self.runtime.stages.step == 1:
                 ending_stage = "optimizer_step"
-            if self.rank.gate.reason(ending_stage):
+            if self.runtime.pauses.reason(ending_stage):
                 self._readings.drain()
 
     def failed(self, error: BaseException) -> None:
@@ -242,8 +242,8 @@ class NonFiniteWatch(Observer):
             self._report(after, "the run ended with those weights")
 
     def _weights(self) -> list[Any]:
-        objects = self.rank.stages.objects
-        models = [model for model in (objects.model, *self.rank.wrappers) if model is not None]
+        objects = self.runtime.stages.objects
+        models = [model for model in (objects.model, *self.runtime.wrappers) if model is not None]
         found = [parameter for model in models for parameter in model.parameters()]
         found += [*parameters_of(objects.optimizer), *(ref() for ref in self._parameters)]
         return list({id(p): p for p in found if p is not None and p.requires_grad}.values())
@@ -264,7 +264,9 @@ class NonFiniteWatch(Observer):
         if backward.spot:
             where = frame_at(*backward.spot)
         number, step, position = backward.number, backward.step, backward.position
-        self.rank.emit(NonFinite(number, step, what, kinds[what] or "NaN", where, position, harm))
+        self.runtime.emit(
+            NonFinite(number, step, what, kinds[what] or "NaN", where, position, harm)
+        )
 
 
 def _host_sample(tensor: Any) -> float:

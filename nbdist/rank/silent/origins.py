@@ -13,26 +13,26 @@ FEATURE = "Naming the DataLoader behind identical batches"
 
 
 class Origins:
-    def __init__(self, rank: Runtime) -> None:
+    def __init__(self, runtime: Runtime) -> None:
         self.lines: dict[str, Frame | None] = {}  # fields of `Lines`
         self.files: dict[str, None] = {}  # the user's, on the way to the training loop
         self.sampler = ""
         self.added: dict[int, Frame | None] = {}  # parameters made after a wrapper, by id
-        self._rank = rank
+        self._runtime = runtime
         self._setting_up = True
         self._loaders: dict[int, Frame | None] = {}
         self._registration: Any = None
-        rank.patch("torch.utils.data.dataloader", "DataLoader.__init__", self._make, FEATURE)
-        rank.patch("torch.utils.data.dataloader", "DataLoader.__iter__", self._draw, FEATURE)
+        runtime.patch("torch.utils.data.dataloader", "DataLoader.__init__", self._make, FEATURE)
+        runtime.patch("torch.utils.data.dataloader", "DataLoader.__iter__", self._draw, FEATURE)
 
     def _make(self, call: Callable[..., Any], /, loader: Any, *args: Any, **kwargs: Any) -> Any:
-        if self._setting_up and self._rank.in_script:
+        if self._setting_up and self._runtime.in_script:
             self._loaders[id(loader)] = users_line()
         return call(loader, *args, **kwargs)
 
     def _draw(self, call: Callable[..., Any], /, loader: Any) -> Any:
         """The last loader to be started before the first backward is the one for training."""
-        if self._setting_up and self._rank.in_script and id(loader) in self._loaders:
+        if self._setting_up and self._runtime.in_script and id(loader) in self._loaders:
             self.lines["loader"] = self._loaders[id(loader)]
             self.sampler = type(getattr(loader.batch_sampler, "sampler", loader.sampler)).__name__
         return call(loader)

@@ -9,7 +9,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from nbdist.protocol.records import Frame
-from nbdist.protocol.silent import Birth
+from nbdist.protocol.silent import NonFiniteOrigin
 from nbdist.rank.core.runtime import Runtime
 from nbdist.rank.introspect.frames import describe, outwards, user_frame
 from nbdist.rank.introspect.tensors import plain, tensors_in
@@ -23,10 +23,12 @@ _MASKING = ("fill", "full", "where", "scalar_tensor", "pad", "clamp", "norm", "n
 
 
 class Tracer(TorchDispatchMode):
-    def __init__(self, rank: Runtime) -> None:
+    def __init__(self, runtime: Runtime) -> None:
         super().__init__()
-        self.births: dict[int, Birth] = {}  # by the backward that they lead to, or happen in
-        self._rank = rank
+        self.non_finite_origins: dict[
+            int, NonFiniteOrigin
+        ] = {}  # by the backward that they lead to, or happen in
+        self._runtime = runtime
         self._round = 0
         self._made_by: dict[int, tuple[str, Frame | None]] = {}  # by autograd's sequence number
         self._names: weakref.WeakKeyDictionary[Any, str] = weakref.WeakKeyDictionary()
@@ -42,13 +44,13 @@ class Tracer(TorchDispatchMode):
         kwargs, name = kwargs or {}, func.overloadpacket.__name__
         if any(kind is not torch.Tensor and kind is not torch.nn.Parameter for kind in types):
             return NotImplemented  # a DTensor comes back as its local operations
-        known = self.births.get(self._round)
+        known = self.non_finite_origins.get(self._round)
         settled = known is not None and not (known.came_in and known.value == "inf")
-        if settled or func.namespace != "aten" or func.is_view or not self._rank.in_script:
+        if settled or func.namespace != "aten" or func.is_view or not self._runtime.in_script:
             return func(*args, **kwargs)
         if any(word in name for word in _UNINITIALISED):
             return func(*args, **kwargs)
-        if not self._rank.stages.in_backward:
+        if not self._runtime.stages.in_backward:
             self._made_by.setdefault(torch.autograd._get_sequence_nr() - 1, self._place())
         given = [args[name in _OVERWRITING :], {k: v for k, v in kwargs.items() if k != "out"}]
         before = _level(given)
@@ -59,19 +61,21 @@ class Tracer(TorchDispatchMode):
             self._note(name, before, after, known)
         return result
 
-    def _note(self, name: str, before: int, after: int, known: Birth | None) -> None:
+    def _note(self, name: str, before: int, after: int, known: NonFiniteOrigin | None) -> None:
         """An inf that merely comes in may be a mask, so any later birth replaces it."""
         came_in = after <= before
         if came_in and after == INF and known is not None:
             return
         node = None
-        if self._rank.stages.in_backward:
+        if self._runtime.stages.in_backward:
             node = torch._C._current_autograd_node()
         forward = node and self._made_by.get(node._sequence_nr())
         module, where = forward or self._place()
         operation = node.name() if node else name
         value: Any = "NaN" if after == NAN else "inf"
-        self.births[self._round] = Birth(value, operation, module, where, bool(node), came_in)
+        self.non_finite_origins[self._round] = NonFiniteOrigin(
+            value, operation, module, where, bool(node), came_in
+        )
 
     def _place(self) -> tuple[str, Frame | None]:
         here = sys._getframe(1)

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from nbdist.protocol.silent import Birth
+from nbdist.protocol.silent import NonFiniteOrigin
 from nbdist.rank.core.hooks import question
 from nbdist.rank.core.observer import Observer
 
@@ -18,9 +18,11 @@ class NonFiniteTracing(Observer):
         self._from_backward = after_backwards
 
     @question
-    def non_finite_birth(self, backward: int) -> Birth | None:
+    def non_finite_birth(self, backward: int) -> NonFiniteOrigin | None:
         """The first one since the backward before this."""
-        birth: Birth | None = self._tracer and self._tracer.births.get(backward)
+        birth: NonFiniteOrigin | None = self._tracer and self._tracer.non_finite_origins.get(
+            backward
+        )
         return birth
 
     def stage_began(self, stage: str) -> None:
@@ -37,6 +39,6 @@ class NonFiniteTracing(Observer):
         if self._from_backward is not None and self._backwards >= self._from_backward:
             from nbdist.rank.silent.tracer import Tracer  # it imports torch
 
-            self._from_backward, self._tracer = None, Tracer(self.rank)
+            self._from_backward, self._tracer = None, Tracer(self.runtime)
             self._tracer.begin_round(self._backwards + 1)
             self._tracer.switch_on()

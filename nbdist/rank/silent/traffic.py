@@ -5,7 +5,7 @@ from typing import Any, Literal
 
 from nbdist.protocol.records import Collective, Frame, Group
 from nbdist.rank.introspect.tensors import plain
-from nbdist.rank.silent.trained_parameters import Entry, Roster
+from nbdist.rank.silent.trained_parameters import Entry, TrainedParameters
 
 # "loss" lies between a forward and its backward, and "update" between that and the step's end.
 Phase = Literal["between", "forward", "loss", "backward", "update"]
@@ -16,7 +16,7 @@ _BOOKKEEPING = ("DDP", "join()", "SyncBatchNorm")
 
 
 class Traffic:
-    def __init__(self, roster: Roster) -> None:
+    def __init__(self, parameters: TrainedParameters) -> None:
         self.phase: Phase = "between"
         self.joined = False
         self.model_parallel = False  # activations pass between ranks, so weights may differ
@@ -26,7 +26,7 @@ class Traffic:
         self.averaged_at: Frame | None = None  # by hand
         self.in_bulk = False  # some gradients went as copies, so which ones is not known
         self.news = False  # more weights were exchanged since the last report
-        self._roster = roster
+        self._parameters = parameters
         self._weights: dict[int, Entry] = {}
         self._gradients: dict[int, Entry] = {}
         self._shapes: set[tuple[int, ...]] = set()
@@ -34,13 +34,13 @@ class Traffic:
 
     def locate_tensors(self) -> None:
         self._weights, self._gradients = {}, {}
-        for entry, tensor in self._roster.alive():
+        for entry, tensor in self._parameters.alive():
             self._weights[_address(tensor)] = entry
             self._gradients[_address(tensor.grad)] = entry
         self._weights.pop(0, None)
         self._gradients.pop(0, None)
-        self._shapes = {entry.shape for entry in self._roster.entries}
-        self._size = sum(math.prod(entry.shape) for entry in self._roster.entries)
+        self._shapes = {entry.shape for entry in self._parameters.entries}
+        self._size = sum(math.prod(entry.shape) for entry in self._parameters.entries)
 
     def see(self, call: Collective, group: Group, tensors: list[Any]) -> None:
         """Any collective of the first steps."""
@@ -70,7 +70,7 @@ class Traffic:
                 entry.reduced = True
         elif self._substantial(call, tensors):
             self.in_bulk = True
-            if not any(entry.model for entry in self._roster.entries):
+            if not any(entry.model for entry in self._parameters.entries):
                 self.model_parallel |= self._like_activations(tensors[0])
         else:
             return
@@ -92,7 +92,7 @@ class Traffic:
             return False
         if self.phase == "loss":
             return bool(tensor.ndim > 1 or tensor.requires_grad)
-        bare = not any(entry.model for entry in self._roster.entries)
+        bare = not any(entry.model for entry in self._parameters.entries)
         return bare and tensor.ndim > 1 and tuple(tensor.shape) not in self._shapes
 
     def _substantial(self, call: Collective, tensors: list[Any]) -> bool:

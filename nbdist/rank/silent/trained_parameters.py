@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from nbdist.protocol.records import Frame
-from nbdist.protocol.silent import Neglect
+from nbdist.protocol.silent import UnupdatedParameters
 from nbdist.rank.introspect.tensors import is_sharded
 
 NAMED = 4
@@ -28,11 +28,11 @@ class Entry:
     moved: bool = False
     exchanged: bool = False  # its value was averaged with another rank's, or sent to one
     reduced: bool = False  # its gradient was given to a collective by hand
-    optimizers: set["Held"] = field(default_factory=set)
+    optimizers: set["OptimizerRecord"] = field(default_factory=set)
 
 
 @dataclass(eq=False)
-class Held:
+class OptimizerRecord:
     """What is known of one optimizer."""
 
     made_at: Frame | None
@@ -46,10 +46,12 @@ class Held:
     settings: str | None = None
 
 
-class Roster:
+class TrainedParameters:
     def __init__(self) -> None:
         self.entries: list[Entry] = []  # only ever appended to, so readings line up
-        self.optimizers: weakref.WeakKeyDictionary[Any, Held] = weakref.WeakKeyDictionary()
+        self.optimizers: weakref.WeakKeyDictionary[Any, OptimizerRecord] = (
+            weakref.WeakKeyDictionary()
+        )
         self.input_shapes: set[tuple[int, ...]] = set()  # of those that require a gradient
         self._models: weakref.WeakKeyDictionary[Any, None] = weakref.WeakKeyDictionary()
         self._by_id: dict[int, Entry] = {}
@@ -95,7 +97,7 @@ class Roster:
                 declared = isinstance(tensor, sys.modules["torch"].nn.Parameter)
                 self._enter(f"a {list(tensor.shape)} tensor", tensor, 0, declared)
 
-    def note_step(self, optimizer: Any, held: Held) -> None:
+    def note_step(self, optimizer: Any, held: OptimizerRecord) -> None:
         parameters = parameters_of(optimizer)
         known = ((p, self.find(p)) for p in parameters if p.requires_grad)
         outside = [p for p, entry in known if entry is None or not entry.model]
@@ -122,7 +124,7 @@ class Roster:
         trained = [entry for entry in self.entries if entry.optimizers or entry.moved]
         return bool(trained) and all(map(self.is_input, trained))
 
-    def neglect(self, steps: int, ended: bool, stages: list[str]) -> Neglect | None:
+    def neglect(self, steps: int, ended: bool, stages: list[str]) -> UnupdatedParameters | None:
         learning = [entry for entry in self.entries if entry.had_gradient]
         still = [entry for entry in learning if not entry.moved]
         found = self._left_out(still, steps) or _idle(still, steps, ended)
@@ -131,9 +133,13 @@ class Roster:
         reason, entries, held = found
         later = [s for s in stages[held.stages_before :] if s in ("lora_wrap", "distribute")]
         names = tuple(entry.name for entry in entries[:NAMED])
-        return Neglect(reason, len(entries), len(learning), names, held.made_at, tuple(later))
+        return UnupdatedParameters(
+            reason, len(entries), len(learning), names, held.made_at, tuple(later)
+        )
 
-    def _left_out(self, still: list[Entry], steps: int) -> tuple[Any, list[Entry], Held] | None:
+    def _left_out(
+        self, still: list[Entry], steps: int
+    ) -> tuple[Any, list[Entry], OptimizerRecord] | None:
         stepped = [held for held in self.optimizers.values() if held.stepped]
         if not stepped or (steps < 2 and any(held.holds_copies for held in stepped)):
             return None  # master weights are copied back only after the step
@@ -156,7 +162,9 @@ class Roster:
         return (problem, missed, held)
 
 
-def _idle(still: list[Entry], steps: int, ended: bool) -> tuple[Any, list[Entry], Held] | None:
+def _idle(
+    still: list[Entry], steps: int, ended: bool
+) -> tuple[Any, list[Entry], OptimizerRecord] | None:
     """Parameters that an optimizer holds, but does nothing for."""
     for entry in still:
         owners = entry.optimizers

@@ -8,9 +8,9 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from nbdist.protocol.silent import Update
-from nbdist.rank.silent.async_reader import Readings
+from nbdist.rank.silent.async_reader import AsyncReader
 from nbdist.rank.silent.fingerprints import checksum
-from nbdist.rank.silent.trained_parameters import Entry, Held, Roster
+from nbdist.rank.silent.trained_parameters import Entry, OptimizerRecord, TrainedParameters
 
 Checksums = list[int | None]  # in the roster's order
 
@@ -22,8 +22,8 @@ class _Step:
 
 
 class Updates:
-    def __init__(self, roster: Roster, readings: Readings) -> None:
-        self._roster, self._readings = roster, readings
+    def __init__(self, parameters: TrainedParameters, readings: AsyncReader) -> None:
+        self._parameters, self._readings = parameters, readings
         self._first: Checksums = []
         self._latest: Checksums = []
         self._by_optimizer: list[_Step] = []
@@ -38,7 +38,7 @@ class Updates:
 
     def read(self, then: Callable[[list[Entry]], object] = len) -> None:
         """Read the weights, and tell `then` of those that changed since the last reading."""
-        tensors = (entry.tensor() for entry in self._roster.entries)
+        tensors = (entry.tensor() for entry in self._parameters.entries)
         self._readings.take(list(map(checksum, tensors)), functools.partial(self._arrived, then))
 
     def read_afresh(self) -> None:
@@ -51,7 +51,7 @@ class Updates:
     def _arrived(self, then: Callable[[list[Entry]], object], now: Checksums) -> None:
         before, self._latest = self._latest, now
         self._first += now[len(self._first) :]
-        triples = zip(self._roster.entries, before, now, strict=False)
+        triples = zip(self._parameters.entries, before, now, strict=False)
         changed = [entry for entry, old, new in triples if old != new and None not in (old, new)]
         for entry in changed:
             entry.moved = True
@@ -68,7 +68,7 @@ class Updates:
     def backward_ended(self) -> None:
         self._gradients = self._gradient_versions()
 
-    def step_begins(self, optimizer: Any, held: Held, backwards: int) -> None:
+    def step_begins(self, optimizer: Any, held: OptimizerRecord, backwards: int) -> None:
         settings = _settings(optimizer, optimizer.param_groups)
         usual = held.settings or _settings(optimizer, [getattr(optimizer, "defaults", {})])
         held.settings = settings
@@ -91,12 +91,12 @@ class Updates:
         self.read(note)
 
     def _gradient_versions(self) -> list[tuple[int, int]]:
-        gradients = (tensor.grad for _, tensor in self._roster.alive())
+        gradients = (tensor.grad for _, tensor in self._parameters.alive())
         return [(id(gradient), gradient._version) for gradient in gradients if gradient is not None]
 
     def _places(self, entries: list[Entry]) -> list[int]:
         chosen = set(entries)
-        return [place for place, entry in enumerate(self._roster.entries) if entry in chosen]
+        return [place for place, entry in enumerate(self._parameters.entries) if entry in chosen]
 
     def start_of(self, entries: list[Entry]) -> int:
         return zlib.crc32(_packed(self._first, self._places(entries)))

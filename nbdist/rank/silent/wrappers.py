@@ -5,19 +5,19 @@ from typing import Any
 
 from nbdist.protocol.records import Group
 from nbdist.rank.core.runtime import Runtime
-from nbdist.rank.silent.trained_parameters import Entry, Roster
+from nbdist.rank.silent.trained_parameters import Entry, TrainedParameters
 
 
 class Wrappers:
-    def __init__(self, rank: Runtime, roster: Roster) -> None:
+    def __init__(self, runtime: Runtime, parameters: TrainedParameters) -> None:
         self.kind = ""  # "DDP", "FSDP", or the name of another class
         self.ddp_group: Group | None = None
         self.under_ddp: set[Entry] = set()
-        self._rank, self._roster = rank, roster
+        self._runtime, self._parameters = runtime, parameters
 
     def add(self, wrapper: Any) -> None:
         """Call at once: DDP covers only the parameters that are trainable when it is made."""
-        if wrapper in ddp_wrappers(self._rank):
+        if wrapper in ddp_wrappers(self._runtime):
             self._add_ddp(wrapper)
             return
         names = " ".join(base.__name__ for base in type(wrapper).__mro__)
@@ -25,22 +25,22 @@ class Wrappers:
         self.kind = self.kind or ("FSDP" if fsdp else type(wrapper).__name__)
 
     def _add_ddp(self, ddp: Any) -> None:
-        member = self._rank.groups.membership(ddp.process_group)
+        member = self._runtime.groups.membership(ddp.process_group)
         if member is None or len(member.group.ranks) < 2:
             return
         self.kind, self.ddp_group = "DDP", self.ddp_group or member.group
-        self._roster.add_model(ddp)
-        self._roster.refresh()
+        self._parameters.add_model(ddp)
+        self._parameters.refresh()
         for name, parameter in ddp.module.named_parameters():
-            if entry := self._roster.find(parameter):
+            if entry := self._parameters.find(parameter):
                 self.under_ddp.add(entry)
                 elsewhere = member.group.ranks != self.ddp_group.ranks
                 entry.sharded |= elsewhere or name in ddp.parameters_to_ignore
 
 
-def ddp_wrappers(rank: Runtime) -> list[Any]:
+def ddp_wrappers(runtime: Runtime) -> list[Any]:
     ddp = sys.modules["torch"].nn.parallel.DistributedDataParallel
-    return [wrapper for wrapper in rank.wrappers if isinstance(wrapper, ddp)]
+    return [wrapper for wrapper in runtime.wrappers if isinstance(wrapper, ddp)]
 
 
 def joined_otherwise() -> bool:

@@ -1,23 +1,23 @@
 """Which features a launched rank gets. They hear each hook in this order."""
 
-from nbdist.rank.core.dispatch import Dispatch
+from nbdist.rank.core.dispatch import CollectiveInterceptor
 from nbdist.rank.core.nccl import NcclEnding, NcclWaits
 from nbdist.rank.core.observer import Observer
 from nbdist.rank.memory import MemoryWatch
 from nbdist.rank.probes import PROBES
 from nbdist.rank.silent import FirstStepsWatch, NonFiniteTracing, NonFiniteWatch
-from nbdist.rank.start.preload import Warmth
+from nbdist.rank.start.preload import Preloader
 from nbdist.rank.stepping.compare import Comparing
 from nbdist.rank.stepping.debugger import Debugger
 from nbdist.rank.stepping.recovery import Recovery
 from nbdist.rank.stepping.setup_hooks import SetupHooks
 from nbdist.rank.stepping.training_hooks import TrainingHooks
-from nbdist.rank.trials import Trials
-from nbdist.rank.trials.sandbox import Rehearsal
+from nbdist.rank.trials import TrialObserver
+from nbdist.rank.trials.sandbox import Sandbox
 
 FEATURES: tuple[type[Observer], ...] = (
-    Warmth,
-    Dispatch,
+    Preloader,
+    CollectiveInterceptor,
     Recovery,
     MemoryWatch,
     SetupHooks,
@@ -30,6 +30,6 @@ FEATURES: tuple[type[Observer], ...] = (
     FirstStepsWatch,
     NonFiniteWatch,
     NonFiniteTracing,
-    Rehearsal,
-    Trials,
+    Sandbox,
+    TrialObserver,
 )

@@ -24,7 +24,7 @@ _PER_RANK_VARIABLES = frozenset({"RANK", "LOCAL_RANK"})
 _INDIFFERENT_TO_RANK = ("torch", "transformers")
 
 
-class Template:
+class ForkServer:
     def __init__(self, control: socket.socket) -> None:
         self._control = control
         self._stamps: dict[str, tuple[int, int] | None] = {}

@@ -25,7 +25,7 @@ def is_library(name: str) -> bool:
     return True
 
 
-class Warmth(Observer):
+class Preloader(Observer):
     """Watches the import statements of the user's own code, until the first forward."""
 
     def install(self) -> None:
@@ -47,7 +47,7 @@ class Warmth(Observer):
         root = name.partition(".")[0]
         caller = sys._getframe().f_back  # None on a native thread, such as torch's watchdog
         watched = not level and caller is not None and is_users(caller.f_code.co_filename)
-        if watched and self.preloaded_roots is not None and self.rank.in_script:
+        if watched and self.preloaded_roots is not None and self.runtime.in_script:
             self._check(root)
         slow = watched and self._early and root in _SLOW_TO_IMPORT and root not in self._preloaded
         with collector_paused() if slow else contextlib.nullcontext():
@@ -100,18 +100,18 @@ class Warmth(Observer):
             builtins.__import__ = self._import
 
     def _refuse(self, reason: str) -> None:
-        self.rank.emit(ev.WarmRefused(reason))
+        self.runtime.emit(ev.WarmRefused(reason))
         threading.Event().wait()  # the node is about to end this process
 
     def _report(self, *, idle: bool) -> None:
         """Tell the node about the libraries imported since the last report."""
-        tried = list(self.rank.imports.imported)
-        if self.rank.plan.env.get("LOCAL_RANK") == "0" and len(tried) > self._reported:
+        tried = list(self.runtime.imports.imported)
+        if self.runtime.plan.env.get("LOCAL_RANK") == "0" and len(tried) > self._reported:
             self._reported = len(tried) if idle else 0
             if self._roots or not self._early:
                 new = (name for name in tried if name not in self._preloaded)
                 modules = tuple(filter(is_library, new))
-                self.rank.link.send(ev.Imported(modules, tuple(self._roots), idle))
+                self.runtime.link.send(ev.Imported(modules, tuple(self._roots), idle))
 
 
 def _shadowed(root: str) -> bool:

@@ -17,7 +17,7 @@ from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
-from nbdist.protocol.compare import Leaf, Portrait
+from nbdist.protocol.compare import Leaf, ValueDigest
 from nbdist.rank.core.hooks import question
 from nbdist.rank.core.observer import Observer
 from nbdist.rank.introspect.tensors import has_data, is_sharded, local, short_dtype, unobserved
@@ -36,14 +36,14 @@ class Comparing(Observer):
         self._leaves: list[Leaf] = []
 
     @question
-    def portray(self, code: str) -> Portrait:
-        with self.rank.cells.as_cell() as namespace:
-            value = self.rank.cells.execute(code, namespace)
+    def portray(self, code: str) -> ValueDigest:
+        with self.runtime.cells.as_cell() as namespace:
+            value = self.runtime.cells.execute(code, namespace)
             self._parts = dict(_flatten(value))
             with _unobserved():
                 self._leaves = leaves = [_leaf(*part) for part in self._parts.items()]
         tensors = [part for part in self._parts.values() if _is_tensor(part)]
-        return Portrait(
+        return ValueDigest(
             _digest(repr(sorted((leaf.path, leaf.digest) for leaf in leaves))),
             leaves[0].text if "" in self._parts else _summary(value, len(leaves), tensors),
             tuple(sorted({str(tensor.device) for tensor in tensors})),
@@ -83,7 +83,7 @@ class Comparing(Observer):
 
     @property
     def _loan(self) -> Path:
-        return Path(self.rank.assignment.folder, f"compare-{self.rank.plan.rank}.pt")
+        return Path(self.runtime.assignment.folder, f"compare-{self.runtime.plan.rank}.pt")
 
     def _read(self, path: str, start: int, stop: int) -> Any:
         return _on_host(_elements(self._parts[path])[start:stop])

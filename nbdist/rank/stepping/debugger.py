@@ -19,7 +19,7 @@ class Debugger(Observer):
     def install(self) -> None:
         self._pdb: Any = None
         sys.breakpointhook = self._breakpoint
-        self.rank.imports.when_imported("pdb", self._hook_pdb, "pdb.set_trace() on a rank")
+        self.runtime.imports.when_imported("pdb", self._hook_pdb, "pdb.set_trace() on a rank")
 
     def _hook_pdb(self, pdb: Any) -> None:
         wrap(pdb, "set_trace", lambda _, **__: self._pause())
@@ -30,8 +30,8 @@ class Debugger(Observer):
 
     def _pause(self) -> None:
         """A rank has no terminal for pdb to read, so it pauses for the notebook instead."""
-        if self.rank.in_script and not self.rank.plan.watch.rehearsal:
-            self.rank.gate.pause("breakpoint", next(frames.outwards(sys._getframe())))
+        if self.runtime.in_script and not self.runtime.plan.watch.sandboxed:
+            self.runtime.pauses.pause("breakpoint", next(frames.outwards(sys._getframe())))
 
     @question
     def pdb(self, line: str | None) -> tuple[str, str]:
@@ -40,10 +40,10 @@ class Debugger(Observer):
         Returns its output and what happens next: "prompt", "leave", or "move" when the rank has
         been let go and will pause again by itself.
         """
-        place = self.rank.gate.place
+        place = self.runtime.pauses.place
         if place is None or place.frame is None:
             return "This rank is not stopped in a frame of the script.\n", "leave"
-        with self.rank.cells.as_cell():
+        with self.runtime.cells.as_cell():
             if line is None:
                 return self._open(place.frame, place.error), "prompt"
             if line.strip() in _LEAVE:
@@ -51,7 +51,7 @@ class Debugger(Observer):
             return self._command(line)
 
     def _open(self, frame: FrameType, error: BaseException | None) -> str:
-        debugger = self._pdb = self._pdb or _make_pdb(self.rank.gate)
+        debugger = self._pdb = self._pdb or _make_pdb(self.runtime.pauses)
         debugger.stdout = io.StringIO()
         debugger.reset()
         debugger.setup(None if error else frame, error and error.__traceback__)
@@ -65,22 +65,22 @@ class Debugger(Observer):
         return str(debugger.stdout.getvalue())
 
     def _command(self, line: str) -> tuple[str, str]:
-        debugger, gate = self._pdb, self.rank.gate
+        debugger, pauses = self._pdb, self.runtime.pauses
         debugger.stdout = io.StringIO()
         moves = debugger.onecmd(debugger.precmd(line))
         if not moves:
             return debugger.stdout.getvalue(), "prompt"
-        if gate.final:
+        if pauses.final:
             return "The script cannot continue from here; it can only be inspected.\n", "prompt"
         for frame, _ in debugger.stack:
             frame.f_trace = debugger.trace_dispatch
         debugger.botframe = debugger.stack[0][0].f_back
         sys.settrace(debugger.trace_dispatch)
-        gate.resume_freely()
+        pauses.resume_freely()
         return debugger.stdout.getvalue(), "move"
 
 
-def _make_pdb(gate: Any) -> Any:
+def _make_pdb(pauses: Any) -> Any:
     import pdb  # late: it takes longer to import than all the rest of a rank
 
     class RankPdb(pdb.Pdb):
@@ -88,7 +88,7 @@ def _make_pdb(gate: Any) -> Any:
             sys.settrace(None)
             for traced in frames.outwards(frame):
                 traced.f_trace = None
-            gate.pause("breakpoint", frame)
+            pauses.pause("breakpoint", frame)
 
         def stop_here(self, frame: FrameType) -> bool:
             return not is_plumbing(frame.f_code.co_filename) and super().stop_here(frame)

@@ -35,9 +35,11 @@ class Recovery(Observer):
 
     def sever(self) -> None:
         """Make every pending call on this rank's groups return. Runs on the agent's thread."""
-        live = [(member, member.replacement or group) for member, group in self.rank.groups.live()]
-        if (call := self.rank.device.queue.unfinished()) is not None:
-            self.rank.emit(CallAborted(call, self._back_up_weights()))
+        live = [
+            (member, member.replacement or group) for member, group in self.runtime.groups.live()
+        ]
+        if (call := self.runtime.device.queue.unfinished()) is not None:
+            self.runtime.emit(CallAborted(call, self._back_up_weights()))
         _abort([backend for _, group in live for backend in nccl_backends(group)])
         for member, group in live:
             if not all(map(is_nccl, backends_of(group))):  # a lost socket is fatal to NCCL
@@ -45,15 +47,15 @@ class Recovery(Observer):
 
     def _back_up_weights(self) -> str | None:
         """Returns why not."""
-        objects, env = self.rank.stages.objects, self.rank.plan.env
-        models = [m for m in (objects.model, *self.rank.wrappers) if hasattr(m, "parameters")]
+        objects, env = self.runtime.stages.objects, self.runtime.plan.env
+        models = [m for m in (objects.model, *self.runtime.wrappers) if hasattr(m, "parameters")]
         tensors = [p for model in models for p in model.parameters() if p.requires_grad]
         tensors += [buffer for model in models for buffer in model.buffers()]
         for group in getattr(objects.optimizer, "param_groups", ()):
             tensors += group["params"]
         local_ranks = int(env.get("LOCAL_WORLD_SIZE") or env.get("LOCAL_SIZE") or 1)
         try:
-            self._backup = WeightsBackup(self.rank.device, tensors, local_ranks)
+            self._backup = WeightsBackup(self.runtime.device, tensors, local_ranks)
         except (NbdistError, RuntimeError) as error:
             return str(error)
         return None
@@ -63,14 +65,14 @@ class Recovery(Observer):
         backup, self._backup = self._backup, None
         if backup is not None:
             backup.restore()
-            self.rank.emit(WeightsRestored())
+            self.runtime.emit(WeightsRestored())
 
     @question
     def reconnect(self, attempt: int, destroyed: list[str]) -> None:
         """Every rank calls this at once. A fresh prefix keeps stale calls from ever pairing."""
-        c10d, env = sys.modules.get(C10D), self.rank.plan.env
+        c10d, env = sys.modules.get(C10D), self.runtime.plan.env
         groups = [
-            (m, group) for m, group in self.rank.groups.live() if m.group.key not in destroyed
+            (m, group) for m, group in self.runtime.groups.live() if m.group.key not in destroyed
         ]
         if c10d is not None and groups:
             store = sys.modules["torch.distributed"].TCPStore(
@@ -78,15 +80,15 @@ class Recovery(Observer):
             )
             for member, group in groups:
                 prefixed = c10d.PrefixStore(f"nbdist/recovery{attempt}/{member.group.key}", store)
-                with self.rank.groups.noting_sockets(member):
+                with self.runtime.groups.noting_sockets(member):
                     member.replacement = _twin(group, prefixed)
                 _connect(member, prefixed)
-        for wrapper in self.rank.wrappers:
+        for wrapper in self.runtime.wrappers:
             if hasattr(wrapper, "_update_process_group"):  # DDP, which may be mid-reduction
                 wrapper._update_process_group(wrapper.process_group)
-        self.rank.pulses.flush()
-        self.rank.collectives.restart_counts()
-        self.rank.emit(Recovered())
+        self.runtime.status.flush()
+        self.runtime.collectives.restart_counts()
+        self.runtime.emit(Recovered())
 
 
 def _shut_down(sockets: dict[int, int]) -> None:

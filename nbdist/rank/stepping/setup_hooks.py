@@ -25,19 +25,19 @@ class SetupHooks(Observer):
         for stage in STAGES.values():
             for module, path in stage.calls:
                 around = functools.partial(self._run, stage.name)
-                self.rank.patch(module, path, around, f"The stage {stage.name}")
+                self.runtime.patch(module, path, around, f"The stage {stage.name}")
         for module, path in ENCLOSING_CALLS:
-            self.rank.patch(module, path, self._enclose, f"Pausing after {path}")
+            self.runtime.patch(module, path, self._enclose, f"Pausing after {path}")
         # `to`, `cuda`, `half` and the like all end in this.
-        self.rank.patch(
+        self.runtime.patch(
             "torch.nn.modules.module", "Module._apply", self._convert, "A stage's facts"
         )
         fsdp2 = "torch.distributed.fsdp._fully_shard._fully_shard"
-        self.rank.patch(fsdp2, "fully_shard", self._shard, "The stage distribute")
+        self.runtime.patch(fsdp2, "fully_shard", self._shard, "The stage distribute")
 
     def _run(self, stage: str, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        stages = self.rank.stages
-        if not self.rank.in_script or stages.is_open(stage):
+        stages = self.runtime.stages
+        if not self.runtime.in_script or stages.is_open(stage):
             return call(*args, **kwargs)
         with stages.running(stage):
             result = call(*args, **kwargs)
@@ -52,24 +52,24 @@ class SetupHooks(Observer):
             first = result
         for candidate in (first, *args[:1]):
             if isinstance(candidate, sys.modules["torch"].nn.Module):
-                self.rank.stages.objects.model = candidate
+                self.runtime.stages.objects.model = candidate
                 if stage == "distribute":
-                    self.rank.wrappers.add(candidate)
+                    self.runtime.wrappers.add(candidate)
                 return
 
     def _convert(self, call: Callable[..., Any], /, module: Any, *args: Any, **kwargs: Any) -> Any:
         result = call(module, *args, **kwargs)
-        stages = self.rank.stages
+        stages = self.runtime.stages
         last = STAGES.get(stages.objects.name or "")
         building = last is not None and last.builds_the_run
-        if module is stages.objects.model and building and self.rank.in_script:
+        if module is stages.objects.model and building and self.runtime.in_script:
             stages.model_converted()
         return result
 
     def _enclose(self, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        if not self.rank.in_script:
+        if not self.runtime.in_script:
             return call(*args, **kwargs)
-        stages = self.rank.stages
+        stages = self.runtime.stages
         before = len(stages.completed)
         with stages.enclosing():
             result = call(*args, **kwargs)
@@ -79,8 +79,8 @@ class SetupHooks(Observer):
 
     def _shard(self, call: Callable[..., Any], /, module: Any, *args: Any, **kwargs: Any) -> Any:
         """`fully_shard` is called layer by layer; the stage lasts until it gets the root."""
-        stages = self.rank.stages
-        if not self.rank.in_script:
+        stages = self.runtime.stages
+        if not self.runtime.in_script:
             return call(module, *args, **kwargs)
         if not stages.is_open("distribute"):
             stages.begin("distribute", open_ended=True)

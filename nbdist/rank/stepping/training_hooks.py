@@ -20,20 +20,24 @@ class TrainingHooks(Observer):
         self._unhook_forward: Callable[[], None] | None = None
         self._off_for_compiling = False
         self._step_frame: FrameType | None = None
-        rank, imports = self.rank, self.rank.imports
+        runtime, imports = self.runtime, self.runtime.imports
         generation = "transformers.generation.utils"
-        rank.patch(generation, "GenerationMixin.generate", self._generate, "The stage generate")
-        rank.patch("torch.autograd", "backward", self._backward, "The stage first_backward")
+        runtime.patch(generation, "GenerationMixin.generate", self._generate, "The stage generate")
+        runtime.patch("torch.autograd", "backward", self._backward, "The stage first_backward")
         imports.when_imported("torch", lambda _: self._hook_forward(), "The stage first_forward")
         imports.when_imported("torch.optim.optimizer", self._hook_steps, "Counting steps")
         callbacks = "torch._dynamo.callback"
         for name, under_way in (("run_start_callbacks", True), ("run_end_callbacks", False)):
             around = functools.partial(self._announce_compiling, under_way)
-            rank.patch(callbacks, f"CompilationCallbackHandler.{name}", around, "torch.compile")
+            runtime.patch(callbacks, f"CompilationCallbackHandler.{name}", around, "torch.compile")
 
     def _generate(self, call: Callable[..., Any], /, model: Any, *args: Any, **kwargs: Any) -> Any:
-        stages = self.rank.stages
-        if not self.rank.in_script or "generate" in stages.completed or stages.is_open("generate"):
+        stages = self.runtime.stages
+        if (
+            not self.runtime.in_script
+            or "generate" in stages.completed
+            or stages.is_open("generate")
+        ):
             return call(model, *args, **kwargs)
         return self._run_model("generate", call, model, args, kwargs)
 
@@ -45,11 +49,11 @@ class TrainingHooks(Observer):
         args: tuple[Any, ...],
         kwargs: dict[str, Any],
     ) -> Any:
-        stages = self.rank.stages
+        stages = self.runtime.stages
         with stages.running(stage):
             if stage == "first_forward":
                 stages.objects.model = model
-                self.rank.notify("before_forward", model, args, kwargs)
+                self.runtime.notify("before_forward", model, args, kwargs)
             output = call(model, *args, **kwargs)
             inputs: Any = args
             if kwargs:
@@ -62,7 +66,7 @@ class TrainingHooks(Observer):
     # so that neither inner modules nor torch.compile ever meet it.
 
     def _hook_forward(self) -> None:
-        if not {"first_forward", "first_backward"} & set(self.rank.stages.completed):
+        if not {"first_forward", "first_backward"} & set(self.runtime.stages.completed):
             self._unhook_forward = wrap(sys.modules["torch"].nn, "Module.__call__", self._forward)
 
     def _drop_forward_hook(self) -> None:
@@ -71,7 +75,7 @@ class TrainingHooks(Observer):
             self._unhook_forward = None
 
     def _announce_compiling(self, under_way: bool, call: Callable[..., Any], /, *args: Any) -> Any:
-        self.rank.notify("compiling", under_way)
+        self.runtime.notify("compiling", under_way)
         return call(*args)
 
     def compiling(self, under_way: bool) -> None:
@@ -82,7 +86,7 @@ class TrainingHooks(Observer):
             self._hook_forward()
 
     def _forward(self, call: Callable[..., Any], /, module: Any, *args: Any, **kwargs: Any) -> Any:
-        if compiling() or self._unhook_forward is None or not self.rank.in_script:
+        if compiling() or self._unhook_forward is None or not self.runtime.in_script:
             return call(module, *args, **kwargs)
         if next(module.parameters(), None) is None:  # a loss or a transform
             return call(module, *args, **kwargs)
@@ -96,7 +100,7 @@ class TrainingHooks(Observer):
 
     @uncompiled
     def _is_the_model(self, module: Any) -> bool:
-        stages, wrappers = self.rank.stages, self.rank.wrappers
+        stages, wrappers = self.runtime.stages, self.runtime.wrappers
         if stages.is_open(*_OWN_FORWARDS) or stages.in_backward:
             return False
         if not wrappers or any(part in wrappers for part in module.modules()):
@@ -106,8 +110,8 @@ class TrainingHooks(Observer):
         return trainable and bool(sys.modules["torch"].is_grad_enabled())
 
     def _backward(self, call: Callable[..., Any], /, tensors: Any, *args: Any, **kw: Any) -> Any:
-        rank, stages = self.rank, self.rank.stages
-        if compiling() or stages.in_backward or not rank.in_script:
+        runtime, stages = self.runtime, self.runtime.stages
+        if compiling() or stages.in_backward or not runtime.in_script:
             return call(tensors, *args, **kw)
         if "first_backward" in stages.completed:
             return self._run_backward(call, tensors, args, kw)
@@ -115,26 +119,26 @@ class TrainingHooks(Observer):
         with stages.running("first_backward"):
             self._run_backward(call, tensors, args, kw)
             stages.objects.inputs = tensors
-        return rank.gate.checkpoint()
+        return runtime.pauses.checkpoint()
 
     def _run_backward(
         self, call: Callable[..., Any], tensors: Any, args: tuple[Any, ...], kw: dict[str, Any]
     ) -> None:
-        self.rank.notify("before_backward", tensors)
-        self.rank.stages.in_backward = True
+        self.runtime.notify("before_backward", tensors)
+        self.runtime.stages.in_backward = True
         try:
             call(tensors, *args, **kw)
         finally:
-            self.rank.stages.in_backward = False
-        self.rank.notify("after_backward")
+            self.runtime.stages.in_backward = False
+        self.runtime.notify("after_backward")
 
     def _hook_steps(self, optimizers: ModuleType) -> None:
         optimizers.register_optimizer_step_pre_hook(self._before_step)
         optimizers.register_optimizer_step_post_hook(self._after_step)
 
     def _before_step(self, optimizer: Any, *_: Any) -> None:
-        stages = self.rank.stages
-        if compiling() or stages.in_backward or not self.rank.in_script:
+        stages = self.runtime.stages
+        if compiling() or stages.in_backward or not self.runtime.in_script:
             return
         frame = sys._getframe(1)
         if self._step_frame is not None and self._step_frame in outwards(frame):
@@ -144,15 +148,15 @@ class TrainingHooks(Observer):
         if stages.step == 0:
             stages.abandon("optimizer_step")  # an earlier attempt raised, and the script caught it
             stages.begin("optimizer_step")
-        self.rank.notify("before_step", optimizer)
+        self.runtime.notify("before_step", optimizer)
 
     def _after_step(self, optimizer: Any, *_: Any) -> None:
         if compiling() or sys._getframe(1) is not self._step_frame:
             return
-        stages = self.rank.stages
+        stages = self.runtime.stages
         self._step_frame = None
         stages.count_step()
-        self.rank.notify("after_step", optimizer)
+        self.runtime.notify("after_step", optimizer)
         if stages.step == 1:
             stages.end()
-        self.rank.gate.checkpoint()
+        self.runtime.pauses.checkpoint()

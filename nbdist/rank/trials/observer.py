@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from nbdist.errors import NbdistError
 from nbdist.protocol.records import Error, Group
-from nbdist.protocol.trials import Build, CellTrial, Usage
+from nbdist.protocol.trials import CellTrial, ModelFootprint, Usage
 from nbdist.rank.core.groups import LONG_TIMEOUT
 from nbdist.rank.core.hooks import question
 from nbdist.rank.core.observer import Observer
@@ -19,7 +19,7 @@ from nbdist.rank.introspect.frames import describe_error
 from nbdist.rank.memory import MemoryWatch
 from nbdist.rank.memory.cuda import gpus_in_use, hold_to, room_on, share_of
 from nbdist.rank.trials.allocations import Allocations
-from nbdist.rank.trials.votes import Votes
+from nbdist.rank.trials.votes import AbortVote
 
 if TYPE_CHECKING:
     from nbdist.rank.memory.training_state import Training
@@ -31,29 +31,29 @@ _PHASES = {
 }
 
 
-class Trials(Observer):
+class TrialObserver(Observer):
     def start(self) -> None:
         self._canary: list[None] = []
         self._allocations: Allocations | None = None
 
     def stage_began(self, stage: str) -> None:
-        if stage == "first_forward" and self.rank.plan.watch.rehearsal:
+        if stage == "first_forward" and self.runtime.plan.watch.sandboxed:
             self._record_allocations()
 
     def _record_allocations(self) -> None:
         cuda = started_cuda()
-        if cuda and cuda.memory_reserved() and not self.rank.plan.watch.track_memory:
+        if cuda and cuda.memory_reserved() and not self.runtime.plan.watch.track_memory:
             self._allocations = Allocations(cuda)
 
     @question
     def trial_usage(self) -> Usage:
-        memory, room = self.rank.memory(), self._room_on_gpu()
+        memory, room = self.runtime.memory(), self._room_on_gpu()
         limit = min((limit for limit in (memory.limit, room) if limit is not None), default=None)
         recorded, self._allocations = self._allocations, None
         if recorded:
             profile = recorded.profile()
         else:
-            profile = self.rank.feature(MemoryWatch).profile
+            profile = self.runtime.feature(MemoryWatch).profile
         return Usage(memory.peak, limit, profile, room is not None and limit == room)
 
     def _room_on_gpu(self) -> int | None:
@@ -83,10 +83,10 @@ class Trials(Observer):
                 f"A trial could not be undone under {obstacle}; use %dist_bisect with one %."
             )
         wrappers.reset(training)
-        with preserved(training, self.rank.plan.world_size):
+        with preserved(training, self.runtime.plan.world_size):
             try:
                 self._start_measuring()
-                share = shares[self.rank.plan.rank]
+                share = shares[self.runtime.plan.rank]
                 with self._leaving_room(leave_room, share) as limit, self._voting(key) as votes:
                     error = self._run(code, name, value, repeats)
                 usage = self.trial_usage()
@@ -101,10 +101,10 @@ class Trials(Observer):
         return CellTrial(usage, error, ran_out, _phase(error))
 
     @question
-    def trial_build(self) -> Build:
-        from nbdist.rank.memory.footprint import build_of
+    def trial_build(self) -> ModelFootprint:
+        from nbdist.rank.memory.footprint import footprint_of
 
-        return build_of(self._training())
+        return footprint_of(self._training())
 
     def _training(self) -> "Training":
         from nbdist.rank.memory.training_state import Training
@@ -116,7 +116,7 @@ class Trials(Observer):
     def _start_measuring(self) -> None:
         if cuda := started_cuda():
             cuda.empty_cache()  # or the last trial's blocks would decide this one
-        self.rank.feature(MemoryWatch).reset_peak()
+        self.runtime.feature(MemoryWatch).reset_peak()
         self._record_allocations()
 
     @contextmanager
@@ -125,7 +125,7 @@ class Trials(Observer):
 
         `share` is the rank's part of a GPU that it shares with other ranks.
         """
-        own, limit = self.rank.feature(MemoryWatch).limit, share
+        own, limit = self.runtime.feature(MemoryWatch).limit, share
         gpu = next(iter(gpus_in_use()), None)
         if gpu is not None and limit is None and for_others:
             limit = share_of(gpu)
@@ -139,7 +139,7 @@ class Trials(Observer):
             hold_to(own, gpu)
 
     def _run(self, code: str, name: str, value: int, repeats: int) -> Error | None:
-        cells = self.rank.cells
+        cells = self.runtime.cells
         try:
             with cells.as_cell() as namespace, _assigned(namespace, name, value):
                 for _ in range(repeats):
@@ -149,24 +149,24 @@ class Trials(Observer):
         return None
 
     @contextmanager
-    def _voting(self, key: str) -> Iterator[Votes | None]:
-        dist, env = sys.modules.get("torch.distributed"), self.rank.plan.env
+    def _voting(self, key: str) -> Iterator[AbortVote | None]:
+        dist, env = sys.modules.get("torch.distributed"), self.runtime.plan.env
         if dist is None or not dist.is_initialized():
             yield None
             return
         store = dist.TCPStore(env["MASTER_ADDR"], int(env["MASTER_PORT"]), timeout=LONG_TIMEOUT)
-        votes = Votes(dist.PrefixStore(f"nbdist/trial/{key}", store))
+        votes = AbortVote(dist.PrefixStore(f"nbdist/trial/{key}", store))
 
         def admit(group: Group, op: str) -> None:
             if op not in ("send", "recv"):
                 votes.meet(group.key, len(group.ranks))
 
-        self.rank.collectives.admit = admit
+        self.runtime.collectives.admit = admit
         try:
             yield votes
         finally:
-            self.rank.collectives.admit = None
-            votes.leave(member.group.key for member in self.rank.groups.by_name.values())
+            self.runtime.collectives.admit = None
+            votes.leave(member.group.key for member in self.runtime.groups.by_name.values())
 
 
 @contextmanager

@@ -46,13 +46,13 @@ HARMLESS_TRAINER = {
 }
 
 
-class Rehearsal(Observer):
+class Sandbox(Observer):
     def start(self) -> None:
         """Not in `install`: a run of the user's own must meet none of these hooks."""
-        if not self.rank.plan.watch.rehearsal or SCRATCH_VARIABLE not in os.environ:
+        if not self.runtime.plan.watch.sandboxed or SCRATCH_VARIABLE not in os.environ:
             return
         self._scratch = Path(os.environ[SCRATCH_VARIABLE])
-        patch = functools.partial(self.rank.patch, feature=FEATURE)
+        patch = functools.partial(self.runtime.patch, feature=FEATURE)
         for module, name in SKIPPED:
             patch(module, name, lambda *_, **__: None)
         for module, name, argument in WRITERS:
@@ -68,7 +68,7 @@ class Rehearsal(Observer):
         # True means the latest checkpoint in the output folder, which is now empty.
         afresh = _changing("resume_from_checkpoint", lambda given: None if given is True else given)
         patch("transformers.trainer", "Trainer.train", afresh)
-        self.rank.imports.when_imported("huggingface_hub.hf_api", _silence_hub, FEATURE)
+        self.runtime.imports.when_imported("huggingface_hub.hf_api", _silence_hub, FEATURE)
 
     def _arguments(self, call: Call, /, arguments: Any) -> Any:
         vars(arguments).update(HARMLESS_TRAINER, output_dir=str(self._scratch / "output_dir"))

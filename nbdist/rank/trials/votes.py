@@ -13,11 +13,11 @@ from typing import Any
 LONGEST_NAP = 0.005
 
 
-class CalledOff(Exception):
+class TrialAborted(Exception):
     """Another rank has left the trial."""
 
 
-class Votes:
+class AbortVote:
     def __init__(self, store: Any) -> None:
         self.called_off = False
         self._store = store
@@ -33,7 +33,7 @@ class Votes:
             time.sleep(nap := min(2 * nap, LONGEST_NAP))
         if self._store.get(key) != b"on":
             self.called_off = True  # the error itself may be wrapped on its way out of autograd
-            raise CalledOff
+            raise TrialAborted
         self._held[group] += 1
 
     def leave(self, groups: Iterable[str]) -> None:

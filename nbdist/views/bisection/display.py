@@ -15,7 +15,7 @@ from nbdist.views.bisection import content
 from nbdist.views.dashboard.display import PLOTLY_DELAY
 from nbdist.views.markup import Html, asset, joined, prose, tag
 from nbdist.views.notebook import in_kernel
-from nbdist.views.rank_summaries import situations
+from nbdist.views.rank_summaries import rank_summaries
 
 _BUSY = "■ stops it; these need --background"
 _HELD = "The ranks are held there: ask with `%%dist`, `%dist_memory` or `%dist_debug 0`."
@@ -141,6 +141,6 @@ class BisectionDisplay:
             self._opened = joined(
                 tag("p.caption", f"{title} is open in the stepper"),
                 html.verdict_html(cluster.why()),
-                html.situations_html(situations(cluster.state), folded=True),
+                html.rank_summaries_html(rank_summaries(cluster.state), folded=True),
                 tag("p", prose(_HELD)),
             )

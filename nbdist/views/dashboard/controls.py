@@ -110,7 +110,7 @@ class Controls(NoControls):
             actions.append("restart")
         actions.append("stop")
         # A question would wait for the missing nodes, and keep every button grey until then.
-        if not (state.muster and state.muster.awaited):
+        if not (state.join_status and state.join_status.awaited):
             actions += _QUESTIONS
         return actions
 

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 from typing import get_args
 
-from nbdist.common.grouping import fold
+from nbdist.common.grouping import group_by_value
 from nbdist.common.units import size
 from nbdist.common.wording import name_ranks, sentence
 from nbdist.diagnose.shared.memory import describe_growth, growth_fix
@@ -34,7 +34,7 @@ def groups_of(report: MemoryReport) -> Groups:
         rank: repr((own.now.parts, own.peak_bytes, own.limit, own.growth, report.beside.get(rank)))
         for rank, own in report.ranks.items()
     }
-    groups = [(ranks, report.ranks[ranks[0]]) for ranks in fold(keys).values()]
+    groups = [(ranks, report.ranks[ranks[0]]) for ranks in group_by_value(keys).values()]
     kept = sorted(groups, key=lambda group: -_height(group[1]))[:MOST_COLUMNS]
     return sorted(kept, key=lambda group: group[0])
 
@@ -157,7 +157,7 @@ def _tensor_row(tensor: LargeTensor) -> list[str]:
 
 def _warnings(groups: Groups) -> Iterator[str]:
     growths = {rank: own.growth for ranks, own in groups for rank in ranks if own.growth}
-    for growth, ranks in fold(growths).items():
+    for growth, ranks in group_by_value(growths).items():
         yield f"{sentence(name_ranks(ranks))}: {describe_growth(growth)}. {growth_fix(growth)}."
 
 

@@ -19,7 +19,7 @@ from nbdist.diagnose.live.hangs import absence_verdict, whereabouts
 from nbdist.diagnose.live.mismatches import first_mismatch, mismatch_verdict
 from nbdist.diagnose.live.waits import left_unmatched
 from nbdist.protocol.events import Unwinding
-from nbdist.protocol.evidence import Stranded
+from nbdist.protocol.evidence import WaitingOnDeadThread
 from nbdist.protocol.verdict import Verdict
 from nbdist.state import RunState
 
@@ -33,8 +33,10 @@ def failure_verdict(state: RunState) -> Verdict | None:
     if doomed := rendezvous_verdict(state) or environment.one_sided_debugging(state):
         return doomed
     cases = blame.culprits(state)
-    if not state.broken:
-        stranded = [rank.rank for rank in state.ranks if rank.busy and rank.noted(Stranded)]
+    if not state.failed_ranks:
+        stranded = [
+            rank.rank for rank in state.ranks if rank.busy and rank.noted(WaitingOnDeadThread)
+        ]
         cases += blame.dead_threads(state, stranded)
         if not cases:
             return None
@@ -119,9 +121,9 @@ def _after_dead_threads(state: RunState, cases: list[Case]) -> Verdict:
 def _victims(state: RunState) -> Verdict:
     """Every rank that failed only lost a peer."""
     for wait in left_unmatched(state):
-        if absent := [rank for rank in wait.missing if rank not in state.broken]:
+        if absent := [rank for rank in wait.missing if rank not in state.failed_ranks]:
             return absence_verdict(state, wait, absent, "failed")
-    first = state.ranks[state.broken[0]]
+    first = state.ranks[state.failed_ranks[0]]
     said = []
     if first.failure:
         said = [text_of(first.failure.error)[:300]]
@@ -130,7 +132,7 @@ def _victims(state: RunState) -> Verdict:
         "failed",
         "insufficient-evidence",
         [],
-        f"{name_ranks(state.broken)} lost the connection to a peer, but no rank failed first.",
+        f"{name_ranks(state.failed_ranks)} lost the connection to a peer, but no rank failed first.",
         evidence=[*said, *whereabouts(state, range(len(state.ranks)))],
         fixes=["See where the peers are with `%dist_stacks`, and check the network between them."],
         confidence="unknown",

@@ -4,12 +4,12 @@ import signal
 from collections.abc import Iterator
 
 from nbdist.common.wording import at
-from nbdist.diagnose.live.failures.case import Case, chain, echoes, recognised, text_of
+from nbdist.diagnose.live.failures.case import Case, chain, is_victims_text, recognised, text_of
 from nbdist.diagnose.live.findings import describe_call
 from nbdist.diagnose.live.mismatches import first_mismatch
 from nbdist.diagnose.live.watchdog import aborted_while_waiting
 from nbdist.protocol.events import ThreadFailed, Unwinding
-from nbdist.protocol.evidence import Leaving, Swallowed
+from nbdist.protocol.evidence import AboutToExit, Swallowed
 from nbdist.protocol.records import Error
 from nbdist.state import RankState, RunState
 
@@ -17,26 +17,28 @@ from nbdist.state import RankState, RunState
 def culprits(state: RunState) -> list[Case]:
     """In the order of their reports, but first those that left the group before they reported."""
     victims = aborted_while_waiting(state)
-    broken = [state.ranks[r] for r in state.broken if r not in victims or state.ranks[r].failure]
+    broken = [
+        state.ranks[r] for r in state.failed_ranks if r not in victims or state.ranks[r].failure
+    ]
     cases = [_own_failure(state, rank) for rank in broken]
     for rank in state.ranks:
-        if rank.rank not in state.broken:
+        if rank.rank not in state.failed_ranks:
             cases.append(held_back(state, rank) or _left_with_error(state, rank))
     found = [case for case in cases if case is not None]
-    return sorted(found, key=lambda case: not any(n.error for n in case.rank.noted(Leaving)))
+    return sorted(found, key=lambda case: not any(n.error for n in case.rank.noted(AboutToExit)))
 
 
 def _own_failure(state: RunState, rank: RankState) -> Case | None:
     if rank.failure is not None:
         return _raised(state, rank, rank.failure.error, rank.failure.position)
-    last_words = [note for note in rank.noted(Leaving) if note.how != "destroy_process_group"]
+    last_words = [note for note in rank.noted(AboutToExit) if note.how != "destroy_process_group"]
     if last_words and (note := last_words[-1]).error is not None:
         return _raised(state, rank, note.error, note.position, f"It then called {note.how}")
     death = Case(state, rank, None, rank.position)
     aborted = rank.exit is not None and rank.exit.code == -signal.SIGABRT
     if aborted and (case := held_back(state, rank)):
         return case
-    if aborted and echoes(death.output):
+    if aborted and is_victims_text(death.output):
         return None
     return death
 
@@ -55,7 +57,7 @@ def _raised(
 def root_error(error: Error) -> Error | None:
     """The error of a chain that says most, or None if it all began with a peer's failure."""
     *_, first = chain(error)
-    if echoes(text_of(first)) and _from_torch(first):
+    if is_victims_text(text_of(first)) and _from_torch(first):
         return None
     while error.cause is not None and _only_reports(error, error.cause):
         error = error.cause
@@ -71,7 +73,7 @@ def _only_reports(error: Error, cause: Error) -> bool:
     """Whether `error` merely came of cleaning up after `cause`, or of passing it on."""
     if error.type == "SystemExit":
         return not (error.frames and error.frames[-1].file.endswith("argparse.py"))
-    if echoes(text_of(error)) and _from_torch(error):
+    if is_victims_text(text_of(error)) and _from_torch(error):
         return True
     passed_on = bool(error.frames) and error.frames[-1].code.startswith("raise ")
     if not passed_on or recognised(text_of(error)) is not None:
@@ -87,7 +89,7 @@ def held_back(state: RunState, rank: RankState) -> Case | None:
         paired = first_mismatch(state) or {}
         stuck = rank.rank in state.stuck or not rank.alive
         last = bool(rank.collectives) and rank.collectives[-1] == note.call
-        if (stuck and last) or (paired.get(rank.rank) == note.call and state.broken):
+        if (stuck and last) or (paired.get(rank.rank) == note.call and state.failed_ranks):
             call = describe_call(state, note.call)
             aftermath = f"While handling it, the rank called {call}, which its peers never reach"
             return _raised(state, rank, note.error, note.position, aftermath)
@@ -96,8 +98,8 @@ def held_back(state: RunState, rank: RankState) -> Case | None:
 
 def _left_with_error(state: RunState, rank: RankState) -> Case | None:
     """It closed its connections in `except` or `finally`, so its victims may report first."""
-    harmed = state.broken or any(rank.rank in w.missing for w in state.waits if w.hopeless)
-    for note in rank.noted(Leaving)[-1:]:
+    harmed = state.failed_ranks or any(rank.rank in w.missing for w in state.waits if w.deadlocked)
+    for note in rank.noted(AboutToExit)[-1:]:
         if note.error is not None and harmed:
             aftermath = f"While handling it, the rank called {note.how} at {note.where}"
             return _raised(state, rank, note.error, note.position, aftermath)

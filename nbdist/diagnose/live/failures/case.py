@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import lru_cache
 from typing import TypeVar
 
-from nbdist.diagnose.causes import Recognition, is_echo, recognise
+from nbdist.diagnose.causes import Recognition, is_victim_error, recognise
 from nbdist.protocol.evidence import ErrorNote, Framework, TensorFacts, error_key
 from nbdist.protocol.records import Error, Frame, innermost_user_frame
 from nbdist.protocol.verdict import Confidence
@@ -17,7 +17,7 @@ OUTPUT_LINES = 60
 
 # The judge looks at a failed run again ten times a second.
 recognised = lru_cache(maxsize=512)(recognise)
-echoes = lru_cache(maxsize=512)(is_echo)
+is_victims_text = lru_cache(maxsize=512)(is_victim_error)
 
 
 @dataclass(frozen=True)
@@ -91,7 +91,7 @@ class Explanation:
     """Ranks whose explanations have the same cause and kind share a verdict."""
 
     cause: str
-    deed: str  # the summary after its subject, in the past tense: "ran out of memory."
+    what_happened: str  # the summary after its subject, in the past tense: "ran out of memory."
     evidence: Sequence[str] = ()
     fixes: Sequence[str] = ()  # by default, the catalogue's
     confidence: Confidence = "proven"

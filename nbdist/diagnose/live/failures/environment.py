@@ -2,7 +2,7 @@
 
 import msgspec
 
-from nbdist.common.grouping import fold
+from nbdist.common.grouping import group_by_value
 from nbdist.common.wording import name_ranks
 from nbdist.diagnose.live.findings import finding
 from nbdist.diagnose.shared.minority import minority
@@ -43,7 +43,7 @@ def _differences(state: RunState, *, latest: bool) -> dict[str, Sides]:
     for name in sorted({name for own in values.values() for name in own}):
         # A library that a rank has not imported has no version to differ in.
         known = {r: own.get(name) for r, own in values.items() if name in own or " " not in name}
-        if len(sides := fold(known)) > 1:
+        if len(sides := group_by_value(known)) > 1:
             found[name] = sides
     return found
 
@@ -115,7 +115,7 @@ def one_sided_debugging(state: RunState) -> Verdict | None:
     noted = all(rank.noted(RankSettings) for rank in state.ranks)
     if not noted:
         return None
-    return harmful_difference(state, "failed" if state.broken else "hung")
+    return harmful_difference(state, "failed" if state.failed_ranks else "hung")
 
 
 def with_differences(state: RunState, verdict: Verdict) -> Verdict:

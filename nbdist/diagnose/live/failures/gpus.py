@@ -28,15 +28,15 @@ def no_gpu(case: Case) -> Explanation | None:
     portable = "To run on the CPU, choose the device, bf16 and the backend (nccl or gloo) by "
     portable += "`torch.cuda.is_available()`."
     if cuda.build is None:
-        deed = f"needed {thing}, but torch {cuda.torch} was built without CUDA."
+        what_happened = f"needed {thing}, but torch {cuda.torch} was built without CUDA."
         fixes = ["Install a CUDA build of torch.", portable]
-        return Explanation("no-gpu-visible", deed, ["torch.version.cuda is None"], fixes)
-    deed, evidence = f"needed {thing}, but no GPU is visible.", [_visible(cuda)]
+        return Explanation("no-gpu-visible", what_happened, ["torch.version.cuda is None"], fixes)
+    what_happened, evidence = f"needed {thing}, but no GPU is visible.", [_visible(cuda)]
     if case.state.device == "cpu":
         evidence.append("These ranks were launched on the CPU, which hides every GPU from them")
         fixes = ["Launch with `--device cuda`; `%dist_doctor` says if that cannot work.", portable]
-        return Explanation("no-gpu-visible", deed, evidence, fixes)
-    return Explanation("no-gpu-visible", deed, evidence)
+        return Explanation("no-gpu-visible", what_happened, evidence, fixes)
+    return Explanation("no-gpu-visible", what_happened, evidence)
 
 
 def _wants_a_gpu(case: Case) -> bool:
@@ -62,13 +62,15 @@ def too_many_ranks(case: Case) -> Explanation | None:
             f"Launch with `-n {cuda.count}`, or list more GPUs in CUDA_VISIBLE_DEVICES.",
             OR_SHARE,
         ]
-        deed = f"had no GPU left: {cuda.local_ranks} ranks share {cuda.count}."
-        return Explanation("too-many-ranks", deed, evidence, fixes, ranks=extra if shared else None)
+        what_happened = f"had no GPU left: {cuda.local_ranks} ranks share {cuda.count}."
+        return Explanation(
+            "too-many-ranks", what_happened, evidence, fixes, ranks=extra if shared else None
+        )
     if shared:
         return None
-    deed = f"asked for a GPU beyond cuda:{cuda.count - 1}."
+    what_happened = f"asked for a GPU beyond cuda:{cuda.count - 1}."
     fixes = ["Pick the device by LOCAL_RANK, never by RANK or by its id in `nvidia-smi`."]
-    return Explanation("too-many-ranks", deed, evidence, fixes)
+    return Explanation("too-many-ranks", what_happened, evidence, fixes)
 
 
 def device_map(case: Case) -> Explanation | None:
@@ -80,14 +82,16 @@ def device_map(case: Case) -> Explanation | None:
         return None
     firsts = {tensor.device: tensor for tensor in reversed(model.samples)}
     if len(model.device_map) > 1 or (model.device_map and case.reads_as("device-map-with-ddp")):
-        deed = f"loaded {model.kind} with a device_map over {', '.join(model.device_map)}."
-        return Explanation("device-map-with-ddp", deed, [*map(describe_tensor, firsts.values())])
+        what_happened = f"loaded {model.kind} with a device_map over {', '.join(model.device_map)}."
+        return Explanation(
+            "device-map-with-ddp", what_happened, [*map(describe_tensor, firsts.values())]
+        )
     if case.stage != "distribute" or not firsts:
         return None
     evidence = [*map(describe_tensor, firsts.values())]
     if len(firsts) > 1:
-        deed = f"spread {model.kind} over {', '.join(sorted(firsts))} and then wrapped it."
-        return Explanation("device-map-with-ddp", deed, evidence)
+        what_happened = f"spread {model.kind} over {', '.join(sorted(firsts))} and then wrapped it."
+        return Explanation("device-map-with-ddp", what_happened, evidence)
     if "cpu" in firsts and "device_ids" in case.text:
         fixes = ["Move the model to the rank's GPU first; on the CPU, leave device_ids out."]
         return Explanation("user-error", "gave DDP device_ids for a CPU model.", evidence, fixes)
@@ -133,12 +137,12 @@ def unbound_device(case: Case) -> Explanation | None:
     foreign = [t for t in tensors if cuda and t.device != f"cuda:{cuda.local_rank}"]
     if not sure or cuda is None or not foreign:
         return None
-    deed = f"used `{foreign[0].name}` on {foreign[0].device}, another rank's GPU."
+    what_happened = f"used `{foreign[0].name}` on {foreign[0].device}, another rank's GPU."
     evidence = [*map(describe_tensor, tensors[:4]), f"The current device is cuda:{cuda.current}"]
     fix = f"Call {_BIND} before any CUDA work, and in each new thread."
     if cuda.current == cuda.local_rank:
         fix = f"Replace the fixed {foreign[0].device} with the rank's own device."
-    return Explanation("device-not-bound", deed, evidence, [fix])
+    return Explanation("device-not-bound", what_happened, evidence, [fix])
 
 
 def _is_astray(note: ThreadDevice) -> bool:
@@ -170,8 +174,10 @@ def architecture(case: Case) -> Explanation | None:
         return None
     assert case.known is not None
     built = f"torch {cuda.torch} has kernels for {', '.join(cuda.architectures) or 'no GPU'}"
-    deed = f"ran code that a GPU of compute capability {cuda.capability} does not support."
-    return Explanation("arch-unsupported", deed, [built], case.known.fixes, case.known.confidence)
+    what_happened = f"ran code that a GPU of compute capability {cuda.capability} does not support."
+    return Explanation(
+        "arch-unsupported", what_happened, [built], case.known.fixes, case.known.confidence
+    )
 
 
 def sticky_advice(case: Case) -> tuple[list[str], list[str]]:

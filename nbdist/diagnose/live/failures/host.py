@@ -2,7 +2,7 @@
 
 from nbdist.common.units import size
 from nbdist.diagnose.live.failures.case import Case, Explanation
-from nbdist.protocol.evidence import FreeSpace, Meeting, PortHolder
+from nbdist.protocol.evidence import FreeSpace, PortHolder, RendezvousArgs
 
 NEARLY_FULL = 0.05
 
@@ -18,15 +18,15 @@ def port_in_use(case: Case) -> Explanation | None:
     elif note.holder:
         evidence = [f"{note.holder} listens on it"]
     fix = "Choose a free port, or stop that process if it is left over from an earlier run."
-    if any(meeting.launcher_port == note.port for meeting in case.rank.noted(Meeting)):
+    if any(meeting.launcher_port == note.port for meeting in case.rank.noted(RendezvousArgs)):
         evidence = ["The launcher's own store listens on it"]
         fix = "Let the ranks join that store, with TORCHELASTIC_USE_AGENT_STORE left as it is."
     elif ours and ours[0] != case.rank.rank:
         fix = "Let one rank serve the port (`is_master=rank == 0`), or give each its own."
     elif ours:
         fix = "This rank holds the port already: close the first listener, or use another port."
-    deed = f"could not listen on port {note.port}, which is in use."
-    return Explanation("port-in-use", deed, evidence, [fix])
+    what_happened = f"could not listen on port {note.port}, which is in use."
+    return Explanation("port-in-use", what_happened, evidence, [fix])
 
 
 def no_space(case: Case) -> Explanation | None:

@@ -12,7 +12,7 @@ from nbdist.diagnose.live.failures.case import (
     recognised,
     some_names,
 )
-from nbdist.diagnose.live.silent.non_finite import births, non_finite_verdict
+from nbdist.diagnose.live.silent.non_finite import non_finite_origins, non_finite_verdict
 from nbdist.protocol.evidence import (
     BadIndex,
     GraphCut,
@@ -94,20 +94,22 @@ def lora_targets(case: Case) -> Explanation | None:
     choice = list(dict.fromkeys(typos)) or list(filter(_ATTENTION.search, names)) or names[:4]
     listed = ", ".join(f"`{name}` ×{count}" for name, count in list(note.available.items())[:24])
     if note.wanted:
-        deed = (
+        what_happened = (
             f"asked LoRA for {some_names(note.wanted)}, which {note.model} does not have as layers "
             "that peft can adapt."
         )
     else:
-        deed = f"gave LoRA no target_modules, and peft has no default for {note.model}."
+        what_happened = f"gave LoRA no target_modules, and peft has no default for {note.model}."
     if note.is_pattern:
-        deed = (
+        what_happened = (
             f"gave LoRA the string `{note.wanted[0]}`, which peft reads as a regex for a layer's "
             f"whole path, and no path in {note.model} matches it."
         )
     quoted = ", ".join(f'"{name}"' for name in choice)
     fixes = [f'Use `target_modules=[{quoted}]`, or `target_modules="all-linear"`.']
-    return Explanation("lora-target-missing", deed, [f"Its adaptable layers: {listed}"], fixes)
+    return Explanation(
+        "lora-target-missing", what_happened, [f"Its adaptable layers: {listed}"], fixes
+    )
 
 
 def no_gradient(case: Case) -> Explanation | None:
@@ -125,8 +127,8 @@ def no_gradient(case: Case) -> Explanation | None:
             "none": "Leave `requires_grad` on for the layers to train: check the names in the "
             "code that freezes them, and that no adapter has been merged away.",
         }[model.adapter]
-        deed = f"had nothing to train: every parameter of {model.kind} is frozen."
-        return Explanation("no-trainable-grad", deed, share, [fix])
+        what_happened = f"had nothing to train: every parameter of {model.kind} is frozen."
+        return Explanation("no-trainable-grad", what_happened, share, [fix])
     if "empty parameter list" in case.text:
         return Explanation(
             "no-trainable-grad",
@@ -135,15 +137,17 @@ def no_gradient(case: Case) -> Explanation | None:
             ["Check the filter on the parameters, and that their generator was not used up."],
         )
     if (model and model.frozen_checkpointing) or "None of the inputs have req" in case.output:
-        deed = "ran reentrant checkpointing on frozen inputs, so the loss has no graph."
+        what_happened = "ran reentrant checkpointing on frozen inputs, so the loss has no graph."
         fixes = ["Pass `use_reentrant=False`, or call `model.enable_input_require_grads()`."]
-        return Explanation("no-trainable-grad", deed, share, fixes)
+        return Explanation("no-trainable-grad", what_happened, share, fixes)
     if cut is not None:
-        deed = f"cut the loss off from the parameters with `{cut.how}` at {cut.where}."
+        what_happened = f"cut the loss off from the parameters with `{cut.how}` at {cut.where}."
         fixes = [f"Compute the loss without `{cut.how}`, and keep a detached copy for logging."]
         if cut.how == "torch.tensor()":
             fixes = ["Join losses with torch.stack. To skip a batch, use `output.sum() * 0`."]
-        return Explanation("no-trainable-grad", deed, [f"`{cut.where.code}`", *share], fixes)
+        return Explanation(
+            "no-trainable-grad", what_happened, [f"`{cut.where.code}`", *share], fixes
+        )
     return Explanation(
         "no-trainable-grad", "had a loss that depends on no trainable parameter.", share
     )
@@ -190,15 +194,15 @@ def non_finite(case: Case) -> Explanation | None:
     seen = (
         f"{first.value} showed first in the {first.what}{at(first.where)}, in step {first.step + 1}"
     )
-    deed = f"first had the NaN or inf that ended the run{at(case.where)}."
+    what_happened = f"first had the NaN or inf that ended the run{at(case.where)}."
     fixes = origin.fixes if origin else ()
-    return Explanation("non-finite", deed, [seen, *evidence], fixes, ranks=sorted(born))
+    return Explanation("non-finite", what_happened, [seen, *evidence], fixes, ranks=sorted(born))
 
 
 def _first_nans(state: RunState) -> dict[int, NonFinite]:
     """A crash may come before a NaN of the last step has done any other harm."""
     latest = {r.rank: n for r in state.ranks for n in r.noted(NonFinite) if n.step >= r.step}
-    return births(state) or latest
+    return non_finite_origins(state) or latest
 
 
 def bad_index(case: Case) -> Explanation | None:
@@ -206,7 +210,7 @@ def bad_index(case: Case) -> Explanation | None:
     if note is None:
         return _unread_index(case, model)
     has = "classes" if note.kind == "label" else "rows"
-    deed = f"passed {note.kind} {note.value} to {note.table}, which has {note.size} {has}."
+    what_happened = f"passed {note.kind} {note.value} to {note.table}, which has {note.size} {has}."
     evidence = [f"Values from 0 to {note.size - 1} are valid"]
     if note.value < 0:
         if note.kind == "label":
@@ -222,7 +226,7 @@ def bad_index(case: Case) -> Explanation | None:
         fix = "Call `model.resize_token_embeddings(len(tokenizer))` right after loading the model."
     else:
         fix = f"Give {note.table} at least {note.value + 1} rows, or keep ids below {note.size}."
-    return Explanation("index-out-of-range", deed, evidence, [fix])
+    return Explanation("index-out-of-range", what_happened, evidence, [fix])
 
 
 def _unread_index(case: Case, model: ModelFacts | None) -> Explanation | None:
@@ -245,18 +249,20 @@ def _unread_index(case: Case, model: ModelFacts | None) -> Explanation | None:
         if not case.reads_as("index-out-of-range") or not (in_model or by_tensor):
             return None
         if index := re.search(r"index (-?\d+) is out of bounds for .* with size (\d+)", case.text):
-            deed = f"used index {index[1]}{at(case.where)} on an axis of size {index[2]}."
+            what_happened = f"used index {index[1]}{at(case.where)} on an axis of size {index[2]}."
             fix = f"Keep the indices below {index[2]}, and mask ignored ones such as -100 first."
-            return Explanation("index-out-of-range", deed, fixes=[fix])
+            return Explanation("index-out-of-range", what_happened, fixes=[fix])
         evidence = []
     tables = model.tables if model else {}
     evidence += [f"`{name}` has {rows} rows" for name, rows in list(tables.items())[:4]]
     if model and model.tokens and tables and model.tokens > max(tables.values()):
         evidence.append(f"The tokenizer has {model.tokens} tokens")
-    deed = "indexed past the end of a table."
+    what_happened = "indexed past the end of a table."
     if _is_device_assert(case) and _printed_by_gpu(case) is None:
-        deed = "failed a device-side assert, which mostly means an index past the end of a table."
-    return Explanation("index-out-of-range", deed, evidence, confidence="likely")
+        what_happened = (
+            "failed a device-side assert, which mostly means an index past the end of a table."
+        )
+    return Explanation("index-out-of-range", what_happened, evidence, confidence="likely")
 
 
 def left_on_cpu(case: Case) -> Explanation | None:
@@ -271,13 +277,15 @@ def left_on_cpu(case: Case) -> Explanation | None:
     if stray is None:
         return None
     evidence = list(map(describe_tensor, operands.tensors[:4]))
-    deed = f"left `{stray.name}` on the CPU, where the call{at(case.where)} needs it on the GPU."
+    what_happened = (
+        f"left `{stray.name}` on the CPU, where the call{at(case.where)} needs it on the GPU."
+    )
     if stray.parameter:
         moved = "the module that holds it"
     else:
         moved = "it"
     fix = f"Move {moved} to the rank's GPU with `.to(device)`."
-    return Explanation("user-error", deed, evidence, [fix], kind=case.where)
+    return Explanation("user-error", what_happened, evidence, [fix], kind=case.where)
 
 
 def dtypes(case: Case) -> Explanation | None:
@@ -288,11 +296,13 @@ def dtypes(case: Case) -> Explanation | None:
     samples = model.samples if model else ()
     if "unscale" in case.text or "uniform" in case.text:
         trained = [t for t in samples if t.requires_grad or "uniform" in case.text]
-        deed = f"trained parameters in {' and '.join(dict.fromkeys(t.dtype for t in trained))}."
+        what_happened = (
+            f"trained parameters in {' and '.join(dict.fromkeys(t.dtype for t in trained))}."
+        )
         evidence = list(map(describe_tensor, trained))
         if not trained:
             return None
-        return Explanation("dtype-mismatch", deed, evidence, case.known.fixes)
+        return Explanation("dtype-mismatch", what_happened, evidence, case.known.fixes)
     words = _DTYPE_WORDS.findall(
         case.text.replace("long int", "long").replace("unsigned char", "byte")
     )
@@ -306,13 +316,17 @@ def dtypes(case: Case) -> Explanation | None:
     weight = next((t for t in operands.tensors if t.parameter), None)
     given = next((t for t in tensors if not t.parameter), None)
     if weight and given and operands.module and given.dtype != weight.dtype:
-        deed = f"fed {given.dtype} to {operands.module}, whose weight is {weight.dtype}."
-        return Explanation("dtype-mismatch", deed, evidence, _casts(operands.module, given, weight))
-    deed = f"gave a tensor of the wrong dtype to {operands.module or 'the call'}{at(case.where)}."
+        what_happened = f"fed {given.dtype} to {operands.module}, whose weight is {weight.dtype}."
+        return Explanation(
+            "dtype-mismatch", what_happened, evidence, _casts(operands.module, given, weight)
+        )
+    what_happened = (
+        f"gave a tensor of the wrong dtype to {operands.module or 'the call'}{at(case.where)}."
+    )
     fixes = []
     if "int64" in said:
         fixes = ["Make class labels and ids int64 with `.long()`, and other targets `.float()`."]
-    return Explanation("dtype-mismatch", deed, evidence, fixes)
+    return Explanation("dtype-mismatch", what_happened, evidence, fixes)
 
 
 def _casts(module: str, given: TensorFacts, weight: TensorFacts) -> list[str]:

@@ -2,17 +2,17 @@
 
 from collections import Counter
 
-from nbdist.common.grouping import fold
+from nbdist.common.grouping import group_by_value
 from nbdist.common.wording import name_ranks
 from nbdist.diagnose.live.findings import finding
-from nbdist.protocol.evidence import Meeting
+from nbdist.protocol.evidence import RendezvousArgs
 from nbdist.protocol.verdict import Confidence, Verdict
 from nbdist.state import RankState, RunState
 
 STAGE = "init_process_group"
 PATIENCE = 10.0  # seconds, for a listener that may yet turn out to be a store
 
-Meetings = dict[int, Meeting]  # by rank
+ArgsByRank = dict[int, RendezvousArgs]  # by rank
 
 
 def rendezvous_verdict(state: RunState) -> Verdict | None:
@@ -21,7 +21,7 @@ def rendezvous_verdict(state: RunState) -> Verdict | None:
         return None
     if not any(map(_is_connecting, state.ranks)):
         return None
-    notes = {rank.rank: rank.noted(Meeting) for rank in state.ranks}
+    notes = {rank.rank: rank.noted(RendezvousArgs) for rank in state.ranks}
     if len({len(own) for own in notes.values()}) > 1 or not notes[0]:
         return None
     if any(r.busy and STAGE not in (r.position, *r.completed) for r in state.ranks):
@@ -36,7 +36,7 @@ def _is_connecting(rank: RankState) -> bool:
     return rank.position == STAGE or (on_nccl and not rank.step)
 
 
-def _wrong_address(state: RunState, meetings: Meetings) -> Verdict | None:
+def _wrong_address(state: RunState, meetings: ArgsByRank) -> Verdict | None:
     inside = {r: m for r, m in meetings.items() if state.ranks[r].position == STAGE and m.host}
     astray = {r: m for r, m in inside.items() if m.port != m.launcher_port or not m.local}
     served = {
@@ -61,9 +61,9 @@ def _waited(state: RunState, rank: RankState) -> bool:
     return not rank.busy or any(state.now - began > PATIENCE for _, began in rank.open_stages)
 
 
-def _nobody_serves(state: RunState, lost: Meetings) -> Verdict:
+def _nobody_serves(state: RunState, lost: ArgsByRank) -> Verdict:
     first = next(iter(lost.values()))
-    sought = fold({rank: f"{m.host}:{m.port}" for rank, m in lost.items()})
+    sought = group_by_value({rank: f"{m.host}:{m.port}" for rank, m in lost.items()})
     evidence = [f"{name_ranks(r)}: {address}, from {first.source}" for address, r in sought.items()]
     evidence = [*evidence[:4], f"The launcher's store is on port {first.launcher_port} here"]
     if first.client_only:
@@ -82,7 +82,7 @@ def _nobody_serves(state: RunState, lost: Meetings) -> Verdict:
     return _verdict(state, "rendezvous-failed", lost, summary, evidence, fixes, sure)
 
 
-def _wrong_numbers(state: RunState, meetings: Meetings) -> Verdict | None:
+def _wrong_numbers(state: RunState, meetings: ArgsByRank) -> Verdict | None:
     """Outsiders may join a store of the script's own, but not the launcher's."""
     size = len(meetings)
     if all(meeting.world_size == 1 for meeting in meetings.values()):
@@ -99,7 +99,9 @@ def _wrong_numbers(state: RunState, meetings: Meetings) -> Verdict | None:
     if not certain and not (inside and all(_waited(state, rank) for rank in state.ranks)):
         return None
     wrong = {r: m for r, m in meetings.items() if (m.rank, m.world_size) != (r, size)}
-    said = fold({r: f"rank={m.rank}, world_size={m.world_size}" for r, m in wrong.items()})
+    said = group_by_value(
+        {r: f"rank={m.rank}, world_size={m.world_size}" for r, m in wrong.items()}
+    )
     summary = f"{name_ranks(wrong)} gave init_process_group the wrong rank or world size."
     evidence = [f"{name_ranks(ranks)}: {claim}" for claim, ranks in said.items()][:4]
     evidence.append(f"The launch has {size} ranks")
@@ -110,7 +112,7 @@ def _wrong_numbers(state: RunState, meetings: Meetings) -> Verdict | None:
 def _verdict(
     state: RunState,
     cause: str,
-    culprits: Meetings,
+    culprits: ArgsByRank,
     summary: str,
     evidence: list[str],
     fixes: list[str],
@@ -118,7 +120,7 @@ def _verdict(
 ) -> Verdict:
     return finding(
         state,
-        "failed" if state.broken else "hung",
+        "failed" if state.failed_ranks else "hung",
         cause,
         list(culprits),
         summary,

@@ -6,7 +6,7 @@ from itertools import zip_longest
 
 import msgspec
 
-from nbdist.common.grouping import fold
+from nbdist.common.grouping import group_by_value
 from nbdist.common.wording import at, name_ranks, ranks_that
 from nbdist.diagnose.live.failures.case import Case, Explanation, some_names
 from nbdist.diagnose.live.findings import finding
@@ -60,7 +60,7 @@ def _unused(state: RunState, note: GradientsMissing) -> Explanation:
     notes = {rank.rank: found.names for rank in state.ranks if (found := _missing(rank))}
     evidence = [
         f"{name_ranks(ranks)}: no gradient for {some_names(names, 12)}"
-        for names, ranks in list(fold(notes).items())[:4]
+        for names, ranks in list(group_by_value(notes).items())[:4]
     ]
     evidence.append(
         f"DDP has waited for them since the backward{at(note.where)} in step {note.step}"
@@ -76,8 +76,10 @@ def _unused(state: RunState, note: GradientsMissing) -> Explanation:
         ]
     else:
         fixes = [f"Their use varies between ranks or steps, so {allow}."]
-    deed = f"computed a loss that leaves out {some_names(note.names, 3)}, so DDP cannot finish."
-    return Explanation("unused-parameters", deed, evidence, fixes)
+    what_happened = (
+        f"computed a loss that leaves out {some_names(note.names, 3)}, so DDP cannot finish."
+    )
+    return Explanation("unused-parameters", what_happened, evidence, fixes)
 
 
 def _skipped_parameters(state: RunState, symptom: Verdict) -> Verdict | None:
@@ -92,7 +94,7 @@ def _skipped_parameters(state: RunState, symptom: Verdict) -> Verdict | None:
         symptom.outcome,
         found.cause,
         list(notes),
-        f"{name_ranks(notes)} {found.deed}",
+        f"{name_ranks(notes)} {found.what_happened}",
         evidence=[*found.evidence, f"As a result: {symptom.summary}"],
         fixes=found.fixes,
         where=state.ranks[first].where or notes[first].where,
@@ -122,8 +124,8 @@ def marked_twice(case: Case) -> Explanation | None:
         off = _FIND_UNUSED[note.framework].format(False)
         fixes.append(f"Use {name} only inside the wrapped forward, or {off}.")
     fixes = fixes or ["Add the losses up and call backward once for each forward."]
-    deed = f"gave DDP two gradients for {name} in one step."
-    return Explanation("marked-ready-twice", deed, evidence, fixes)
+    what_happened = f"gave DDP two gradients for {name} in one step."
+    return Explanation("marked-ready-twice", what_happened, evidence, fixes)
 
 
 def gave_up_waiting(case: Case) -> Explanation | None:
@@ -139,8 +141,10 @@ def gave_up_waiting(case: Case) -> Explanation | None:
     late = late or [rank for wait in waits for rank in wait.missing]
     if not late:
         return None
-    deed = f"kept rank {case.rank.rank} waiting{at(case.where)} until the call timed out."
-    return Explanation("collective-timeout", deed, whereabouts(case.state, late), ranks=late)
+    what_happened = f"kept rank {case.rank.rank} waiting{at(case.where)} until the call timed out."
+    return Explanation(
+        "collective-timeout", what_happened, whereabouts(case.state, late), ranks=late
+    )
 
 
 def different_models(state: RunState, outcome: Outcome, *, symptom: bool = True) -> Verdict | None:
@@ -149,7 +153,7 @@ def different_models(state: RunState, outcome: Outcome, *, symptom: bool = True)
     if models is None:
         return None
     digests = {rank: model.digest for rank, model in models.items()}
-    sides = list(fold(digests).values())
+    sides = list(group_by_value(digests).values())
     culprits = minority(digests, tie_break=lambda rank: (*_plainness(models[rank]), -rank)) or []
     usual = sorted(models.keys() - set(culprits))
     if all(len(side) == 1 for side in sides) and len(sides) > 2:

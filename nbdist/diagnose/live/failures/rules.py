@@ -29,7 +29,7 @@ RULES: tuple[Rule, ...] = (
     gpus.architecture,
     host.port_in_use,
     host.no_space,
-    script.by_its_words,
+    script.match_catalogue,
 )
 
 

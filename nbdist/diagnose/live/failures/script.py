@@ -19,12 +19,12 @@ def bad_usage(case: Case) -> Explanation | None:
     note = case.note(BadUsage)
     if note is None:
         return None
-    deed = f"refused the command line: {note.message}"
+    what_happened = f"refused the command line: {note.message}"
     if re.search(r"unrecognized arguments:.*--local-rank", note.message):
         fixes = ["Add `--local-rank` to the script's options, or read LOCAL_RANK and use torchrun."]
-        return Explanation("version-mismatch", deed, [note.usage], fixes)
+        return Explanation("version-mismatch", what_happened, [note.usage], fixes)
     fixes = ["Launch again with arguments that fit the script's usage."]
-    return Explanation("user-error", deed, [note.usage], fixes, kind=note.message)
+    return Explanation("user-error", what_happened, [note.usage], fixes, kind=note.message)
 
 
 def deliberate_stop(case: Case) -> Explanation | None:
@@ -34,12 +34,12 @@ def deliberate_stop(case: Case) -> Explanation | None:
     if error is None or error.type != "SystemExit" or follows_from_nan(case):
         return None
     if re.fullmatch(r"-?\d+", error.message):
-        deed = f"exited with status {error.message}{at(case.where)}."
+        what_happened = f"exited with status {error.message}{at(case.where)}."
         evidence = [f"Its last output: {line}" for line in case.output.strip().splitlines()[-1:]]
     else:
-        deed, evidence = f"exited{at(case.where)}, saying: {error.message}", []
+        what_happened, evidence = f"exited{at(case.where)}, saying: {error.message}", []
     fixes = ["The script stopped itself: fix the condition that leads to this line."]
-    return Explanation("user-error", deed, evidence, fixes, kind=case.where)
+    return Explanation("user-error", what_happened, evidence, fixes, kind=case.where)
 
 
 def missing_name(case: Case) -> Explanation | None:
@@ -53,13 +53,15 @@ def missing_name(case: Case) -> Explanation | None:
         thing = f"{note.owner}({note.name}=...)"
     else:
         thing = f"{note.owner}.{note.name}"
-    deed = f"used `{thing}`, which {note.library} does not have."
+    what_happened = f"used `{thing}`, which {note.library} does not have."
     if note.user is not None and note.kind != "attribute":
         package = note.user.split()[0]
         fixes = [f"Upgrade {package}, or install the versions that it asks for (`pip check`)."]
-        return Explanation("version-mismatch", deed, [f"The call comes from {note.user}"], fixes)
+        return Explanation(
+            "version-mismatch", what_happened, [f"The call comes from {note.user}"], fixes
+        )
     if instead := successor(note.owner, note.name):
-        return Explanation("version-mismatch", deed, fixes=[f"Use {instead} instead."])
+        return Explanation("version-mismatch", what_happened, fixes=[f"Use {instead} instead."])
     guess = []
     if note.similar:
         guess = [f"Did you mean `{note.similar}`?"]
@@ -67,7 +69,7 @@ def missing_name(case: Case) -> Explanation | None:
     if note.similar or note.kind == "attribute" or (argument and package in _KEEP_THEIR_ARGUMENTS):
         return ordinary(case, guess)
     fix = f"Change the call for {note.library}, or install the {package} that the script expects."
-    return Explanation("version-mismatch", deed, fixes=[fix], confidence="likely")
+    return Explanation("version-mismatch", what_happened, fixes=[fix], confidence="likely")
 
 
 def _retired(case: Case) -> Explanation | None:
@@ -82,7 +84,7 @@ def _retired(case: Case) -> Explanation | None:
     return Explanation("version-mismatch", f"raised {case.headline}", fixes=fixes)
 
 
-def by_its_words(case: Case) -> Explanation | None:
+def match_catalogue(case: Case) -> Explanation | None:
     known = case.known
     if known is None:
         return None

@@ -4,7 +4,7 @@ from textwrap import shorten
 
 import msgspec
 
-from nbdist.common.grouping import fold_messages
+from nbdist.common.grouping import group_by_message
 from nbdist.common.wording import name_ranks, sentence
 from nbdist.diagnose.causes import CAUSES
 from nbdist.diagnose.live.failures.case import Case, Explanation
@@ -41,9 +41,9 @@ def _verdict(state: RunState, group: list[tuple[Case, Explanation]], outcome: Ou
     else:
         ranks = list(found.ranks)
     evidence = list(found.evidence)
-    wordings = fold_messages({case.rank.rank: case.headline for case, _ in group if case.error})
+    wordings = group_by_message({case.rank.rank: case.headline for case, _ in group if case.error})
     exits = case.error is not None and case.error.type == "SystemExit"
-    if not exits and (len(wordings) > 1 or case.headline not in found.deed):
+    if not exits and (len(wordings) > 1 or case.headline not in found.what_happened):
         raised = [
             f"{name_ranks(members)} raised {shorten(text, 160, placeholder='…')}"
             for text, members in wordings.items()
@@ -60,7 +60,7 @@ def _verdict(state: RunState, group: list[tuple[Case, Explanation]], outcome: Ou
         outcome,
         found.cause,
         ranks,
-        f"{name_ranks(ranks)} {found.deed}",
+        f"{name_ranks(ranks)} {found.what_happened}",
         evidence=[*evidence, *filter(None, [case.aftermath]), *sticky],
         fixes=[*restart, *(found.fixes or CAUSES[found.cause].fixes)],
         confidence=found.confidence,
@@ -71,6 +71,6 @@ def _verdict(state: RunState, group: list[tuple[Case, Explanation]], outcome: Ou
 
 def _consequences(state: RunState, blamed: set[int]) -> list[str]:
     lines = [describe_wait(state, wait) for wait in state.waits[:MAX_WORDINGS]]
-    if victims := set(state.broken) - blamed:
+    if victims := set(state.failed_ranks) - blamed:
         lines.append(f"{name_ranks(victims)} failed only as a result, on losing a peer")
     return list(map(sentence, lines))

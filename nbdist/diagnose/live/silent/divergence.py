@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from nbdist.common.grouping import fold
+from nbdist.common.grouping import group_by_value
 from nbdist.common.wording import name_ranks
 from nbdist.diagnose.causes import CAUSES
 from nbdist.diagnose.live.findings import finding
@@ -121,7 +121,7 @@ def _verdict(state: RunState, split: Split) -> Verdict:
     because = ""
     if reason:
         because = f", because {reason.because}"
-    camps = list(fold(split.weights).values())
+    camps = list(group_by_value(split.weights).values())
     evidence = [
         f"{len(split.names):,} of {split.compared:,} trained tensors differ: {listed(split.names)}"
     ]
@@ -232,7 +232,7 @@ def _edited_weights(split: Split) -> Reason | None:
 
 
 def _other_settings(split: Split) -> Reason | None:
-    settings = fold({rank: update.settings for rank, update in split.updates.items()})
+    settings = group_by_value({rank: update.settings for rank, update in split.updates.items()})
     if len(settings) < 2:
         return None
     common = set.intersection(*(set(text.split()) for text in settings))

@@ -1,10 +1,10 @@
 """Work that comes to nothing: ranks that train alone, repeated batches, weights left behind."""
 
-from nbdist.common.grouping import fold
+from nbdist.common.grouping import group_by_value
 from nbdist.common.wording import name_ranks
 from nbdist.diagnose.live.findings import finding
 from nbdist.diagnose.live.silent.replicas import Reports, listed, replica_sets, step_stage
-from nbdist.protocol.silent import Feed, FirstSteps, Neglect, NonFinite
+from nbdist.protocol.silent import BatchFingerprint, FirstSteps, NonFinite, UnupdatedParameters
 from nbdist.protocol.verdict import Verdict
 from nbdist.state import RunState
 
@@ -85,15 +85,15 @@ def _fed_alike(reports: Reports) -> list[list[int]]:
         return []
     count = min(len(report.feeds) for report in fed.values())
     marks = {rank: _marks(_telling(report.feeds[:count])) for rank, report in fed.items()}
-    return [ranks for mark, ranks in fold(marks).items() if mark and len(ranks) > 1]
+    return [ranks for mark, ranks in group_by_value(marks).items() if mark and len(ranks) > 1]
 
 
-def _telling(feeds: tuple[Feed, ...]) -> tuple[Feed, ...]:
+def _telling(feeds: tuple[BatchFingerprint, ...]) -> tuple[BatchFingerprint, ...]:
     """The first few may be a warm-up on a dummy batch."""
     return feeds[len(feeds) // 3 :]
 
 
-def _marks(feeds: tuple[Feed, ...]) -> tuple[object, ...]:
+def _marks(feeds: tuple[BatchFingerprint, ...]) -> tuple[object, ...]:
     """What is equal on ranks with the same batches. The loss stands in for the targets."""
     inputs = tuple(feed.inputs for feed in feeds)
     varied = len(set(inputs)) > 1 or len(inputs) == 1
@@ -165,7 +165,7 @@ def _scaler_may_skip(state: RunState) -> bool:
     return any(rank.noted(NonFinite) for rank in state.ranks)
 
 
-def _explained(neglect: Neglect) -> tuple[str, str]:
+def _explained(neglect: UnupdatedParameters) -> tuple[str, str]:
     if neglect.optimizer:
         optimizer = f"the optimizer made at {neglect.optimizer}"
     else:

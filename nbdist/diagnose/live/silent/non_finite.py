@@ -4,14 +4,14 @@ from msgspec.structs import replace
 
 from nbdist.common.wording import name_ranks
 from nbdist.diagnose.live.findings import finding
-from nbdist.protocol.silent import Birth, NonFinite
+from nbdist.protocol.silent import NonFinite, NonFiniteOrigin
 from nbdist.protocol.verdict import Location, Verdict
 from nbdist.state import RunState
 
 TRACE = "`%dist_why --trace-nan` reruns to this step and names the module that first made it."
 
 
-def births(state: RunState) -> dict[int, NonFinite]:
+def non_finite_origins(state: RunState) -> dict[int, NonFinite]:
     """The ranks that had the number first, once it has done harm somewhere."""
     notes = [(rank.rank, note) for rank in state.ranks for note in rank.noted(NonFinite)]
     harm = min((note for _, note in notes if note.harm), key=lambda n: n.backward, default=None)
@@ -28,7 +28,7 @@ def births(state: RunState) -> dict[int, NonFinite]:
 
 
 def non_finite_verdict(state: RunState) -> Verdict | None:
-    born = births(state)
+    born = non_finite_origins(state)
     if not born:
         return None
     ranks = sorted(born)
@@ -78,10 +78,10 @@ def _fix(note: NonFinite, everywhere: bool) -> str:
     )
 
 
-def with_birth(verdict: Verdict, rank: int, birth: Birth | None) -> Verdict:
+def with_origin(verdict: Verdict, rank: int, birth: NonFiniteOrigin | None) -> Verdict:
     """Add what a traced rerun found, to the verdict or to its finding about the number."""
     if verdict.cause != "non-finite" and any(f.cause == "non-finite" for f in verdict.also):
-        also = [with_birth(f, rank, birth) if f.cause == "non-finite" else f for f in verdict.also]
+        also = [with_origin(f, rank, birth) if f.cause == "non-finite" else f for f in verdict.also]
         return replace(verdict, also=also)
     if birth is None:
         missed = f"In a rerun, no operation that could be traced made the number on rank {rank}"
@@ -95,7 +95,7 @@ def with_birth(verdict: Verdict, rank: int, birth: Birth | None) -> Verdict:
     )
 
 
-def _story(birth: Birth) -> str:
+def _story(birth: NonFiniteOrigin) -> str:
     if birth.module:
         place = f"in {birth.module}"
     else:

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from nbdist.common.grouping import fold
+from nbdist.common.grouping import group_by_value
 from nbdist.protocol.silent import FirstSteps
 
 Reports = dict[int, FirstSteps]
@@ -11,7 +11,7 @@ NAMED = 3
 
 
 def replica_sets(reports: Reports) -> list[Reports]:
-    groups = fold({rank: report.replicas for rank, report in reports.items()}).values()
+    groups = group_by_value({rank: report.replicas for rank, report in reports.items()}).values()
     return [{rank: reports[rank] for rank in ranks} for ranks in groups if len(ranks) > 1]
 
 

@@ -30,21 +30,21 @@ _NOISE_REACH = 350
 _LAUNCHER_KILLS = ("forcefully exiting via", "Forcefully terminating all other processes")
 
 
-class Evidence:
+class ParsedRun:
     def __init__(self, lines: list[Line]) -> None:
         self.log = Log(lines)
         _number_across_nodes(self.log)
         self.tracebacks = Tracebacks(lines)
         self.exits = find_exits(self.log)
         self.progress = find_progress(self.log, self.tracebacks.code)
-        self.echoes = sorted(set(self.saying(*ECHOES)) - set(self.saying(*NOT_ECHOES)))
+        self.is_victims_text = sorted(set(self.saying(*ECHOES)) - set(self.saying(*NOT_ECHOES)))
         self._messages = {
             index: raised for raised in self.tracebacks.raised for index in raised.lines
         }
         for index, raised in self._messages.items():
             if lines[index].rank is None:  # a message that was wrapped, or has several lines
                 lines[index].rank = raised.rank
-        self.victims = {lines[index].rank for index in self.echoes} - {None}
+        self.victims = {lines[index].rank for index in self.is_victims_text} - {None}
         self._noise = {
             self.log.index_at(offset)
             for phrase in _NOISE
@@ -67,7 +67,7 @@ class Evidence:
         if self.saying(*_LAUNCHER_KILLS):
             own = [e for e in own if e.code != -signal.SIGKILL or e.is_root]
         own = [exit for exit in own if exit.rank not in self.victims]
-        early = [exit for exit in own if exit.first or (self.echoes and exit.code < 0)]
+        early = [exit for exit in own if exit.first or (self.is_victims_text and exit.code < 0)]
         return sorted(early or own[:1], key=lambda exit: exit.rank is None)
 
     def in_message(self, index: int) -> bool:

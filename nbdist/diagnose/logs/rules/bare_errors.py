@@ -2,7 +2,7 @@
 
 import re
 
-from nbdist.diagnose.logs.parse.parsed_run import Evidence
+from nbdist.diagnose.logs.parse.parsed_run import ParsedRun
 
 _FAILURES = (
     "terminate called",
@@ -65,21 +65,23 @@ _USAGE_ERROR = re.compile(
 )
 
 
-def alarms(evidence: Evidence) -> list[int]:
+def alarms(evidence: ParsedRun) -> list[int]:
     """The first line of each sort that says that something failed."""
     lines = evidence.log.lines
     # A download that is retried warns of a reset connection too.
-    echoes = [i for i in evidence.echoes if not lines[i].warning or _C10D.search(lines[i].text)]
+    is_victims_text = [
+        i for i in evidence.is_victims_text if not lines[i].warning or _C10D.search(lines[i].text)
+    ]
     errors = (i for i, line in enumerate(lines) if line.logged and not line.warning)
     grave = [
         i
         for i in errors
         if lines[i].text.startswith(_FROM_THE_GROUP) or _OVER.search(lines[i].text)
     ]
-    return [*echoes[:1], *evidence.saying(*_FAILURES)[:1], *grave[:1]]
+    return [*is_victims_text[:1], *evidence.saying(*_FAILURES)[:1], *grave[:1]]
 
 
-def refusals(evidence: Evidence) -> list[int]:
+def refusals(evidence: ParsedRun) -> list[int]:
     """The lines in which a shell or an argument parser refuses the command."""
     lines = enumerate(evidence.log.lines)
     return [
@@ -87,7 +89,7 @@ def refusals(evidence: Evidence) -> list[int]:
     ]
 
 
-def complaints(evidence: Evidence) -> list[int]:
+def complaints(evidence: ParsedRun) -> list[int]:
     """The short errors from a logger, NCCL or C++ that no sign accounts for."""
     found = [
         index

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from nbdist.diagnose.causes import Sighting, strongest
 from nbdist.diagnose.logs.parse.exits import SIGNALS
-from nbdist.diagnose.logs.parse.parsed_run import Evidence
+from nbdist.diagnose.logs.parse.parsed_run import ParsedRun
 from nbdist.diagnose.logs.parse.tracebacks import Raised
 from nbdist.diagnose.logs.rules.bare_errors import alarms, complaints, refusals
 from nbdist.diagnose.logs.rules.errors import (
@@ -16,7 +16,7 @@ from nbdist.diagnose.logs.rules.errors import (
     judge_error,
     judge_stack,
 )
-from nbdist.diagnose.logs.rules.finding import AFTERMATH, UNKNOWN, Finding, Standing
+from nbdist.diagnose.logs.rules.finding import AFTERMATH, UNKNOWN, Finding, Priority
 from nbdist.diagnose.logs.rules.recovered import looks_caught, outlived
 from nbdist.diagnose.logs.rules.vocabulary import cause_of_message
 from nbdist.diagnose.logs.text.lines import Line
@@ -27,7 +27,7 @@ _RECOVERABLE = frozenset(
     | {"no-gpu-visible", "not-distributed", "unused-parameters"}
 )
 _NEVER_BARE = ("ValueError", "TypeError", "ImportError", "OSError", "IndexError", "AttributeError")
-_STANDINGS = {"vague": Standing.VAGUE, "clue": Standing.CLUE}
+_STANDINGS = {"vague": Priority.VAGUE, "clue": Priority.CLUE}
 _BY_SIGNAL = {
     "SIGKILL": "host-oom",
     "SIGBUS": "shm-exhausted",
@@ -42,7 +42,7 @@ _BY_SIGNAL = {
 _PROSE = re.compile(r"\b(?:I|[Mm]y|I'm|I've)\b(?![/\]])|[à-ÿ\u0400-\u06ff\u3040-\ud7af]")
 
 
-def find_all(evidence: Evidence) -> list[Finding]:
+def find_all(evidence: ParsedRun) -> list[Finding]:
     sources = (
         _from_exceptions,
         _from_loose_lines,
@@ -55,7 +55,7 @@ def find_all(evidence: Evidence) -> list[Finding]:
     return [finding for source in sources for finding in source(evidence)]
 
 
-def _from_exceptions(evidence: Evidence) -> Iterator[Finding]:
+def _from_exceptions(evidence: ParsedRun) -> Iterator[Finding]:
     handled = {id(raised.context) for raised in evidence.tracebacks.raised}
     for raised in evidence.tracebacks.raised:
         if id(raised) not in handled:
@@ -66,13 +66,13 @@ def _from_exceptions(evidence: Evidence) -> Iterator[Finding]:
             if outlived(finding.index, evidence, catchable=caught) or (
                 raised.survived and not telling
             ):
-                finding.standing = Standing.CLUE
+                finding.standing = Priority.CLUE
             elif raised.survived:
-                finding.standing, finding.proven = Standing.WARNING, False
+                finding.standing, finding.proven = Priority.WARNING, False
             yield finding
 
 
-def _judge_chain(last: Raised, evidence: Evidence) -> Finding:
+def _judge_chain(last: Raised, evidence: ParsedRun) -> Finding:
     """The root of a chain usually holds the cause, and its end the whole stack."""
     chain = [last]
     while chain[0].context and len(chain) < 10:
@@ -93,11 +93,11 @@ def _judge_chain(last: Raised, evidence: Evidence) -> Finding:
     return finding
 
 
-def _echoes(raised: Raised, evidence: Evidence) -> bool:
-    return not set(raised.lines[:3]).isdisjoint(evidence.echoes)
+def _echoes(raised: Raised, evidence: ParsedRun) -> bool:
+    return not set(raised.lines[:3]).isdisjoint(evidence.is_victims_text)
 
 
-def _judge(raised: Raised, evidence: Evidence) -> Finding:
+def _judge(raised: Raised, evidence: ParsedRun) -> Finding:
     seen = [sighting for index in raised.lines for sighting in evidence.sightings.get(index, [])]
     sighting = strongest(seen)
     echoed = sighting and sighting.cause.id in AFTERMATH and _echoes(raised, evidence)
@@ -105,22 +105,22 @@ def _judge(raised: Raised, evidence: Evidence) -> Finding:
         sighting = None
     if sighting:
         finding = _from_sighting(sighting, evidence)
-        if finding.cause not in AFTERMATH and finding.standing == Standing.ERROR:
-            finding.standing = Standing.SPECIFIC
+        if finding.cause not in AFTERMATH and finding.standing == Priority.ERROR:
+            finding.standing = Priority.SPECIFIC
     else:
         cause = judge_error(raised)
         garbled = cause == "user-error" and evidence.tracebacks.is_garbled(raised)
         if garbled and raised.name == "RuntimeError":  # the type alone says nothing
             cause = None
-        finding = Finding(cause or UNKNOWN, Standing.ERROR, [raised.index])
+        finding = Finding(cause or UNKNOWN, Priority.ERROR, [raised.index])
         finding.proven = cause == "user-error" and is_plainly_the_scripts(raised) and not garbled
         finding.outcome = "hung" if is_waiting(raised) else None
         if cause is None:
-            finding.standing = Standing.UNEXPLAINED
+            finding.standing = Priority.UNEXPLAINED
         elif garbled and raised.name in _NEVER_BARE:
-            finding.standing = Standing.VAGUE  # its message may turn up as a loose line
+            finding.standing = Priority.VAGUE  # its message may turn up as a loose line
         elif not raised.frames and evidence.log.lines[raised.index].embedded:
-            finding.standing = Standing.WARNING
+            finding.standing = Priority.WARNING
     finding.rank, finding.frames, finding.words = raised.rank, raised.frames, raised.text
     return finding
 
@@ -130,11 +130,11 @@ def _overrides_echo(sighting: Sighting) -> bool:
     return sighting.sign.strength != "vague"
 
 
-def _from_sighting(sighting: Sighting, evidence: Evidence) -> Finding:
+def _from_sighting(sighting: Sighting, evidence: ParsedRun) -> Finding:
     index = evidence.log.index_at(sighting.start)
     return Finding(
         sighting.cause.id,
-        _STANDINGS.get(sighting.sign.strength, Standing.ERROR),
+        _STANDINGS.get(sighting.sign.strength, Priority.ERROR),
         [index],
         proven=sighting.sign.strength == "proven",
         rank=evidence.log.lines[index].rank,
@@ -144,7 +144,7 @@ def _from_sighting(sighting: Sighting, evidence: Evidence) -> Finding:
     )
 
 
-def _from_loose_lines(evidence: Evidence) -> Iterator[Finding]:
+def _from_loose_lines(evidence: ParsedRun) -> Iterator[Finding]:
     for index, seen in evidence.sightings.items():
         if evidence.in_message(index):
             sighting = None
@@ -159,48 +159,50 @@ def _from_loose_lines(evidence: Evidence) -> Iterator[Finding]:
             yield finding
 
 
-def _from_complaints(evidence: Evidence) -> Iterator[Finding]:
+def _from_complaints(evidence: ParsedRun) -> Iterator[Finding]:
     for index in complaints(evidence):
         line = evidence.log.lines[index]
         if (cause := cause_of_message(line.text)) and not outlived(index, evidence, catchable=True):
-            yield Finding(cause, Standing.WARNING, [index], rank=line.rank)
+            yield Finding(cause, Priority.WARNING, [index], rank=line.rank)
 
 
-def _from_refusals(evidence: Evidence) -> Iterator[Finding]:
+def _from_refusals(evidence: ParsedRun) -> Iterator[Finding]:
     for index in refusals(evidence):
         line = evidence.log.lines[index]
-        finding = Finding("user-error", Standing.ERROR, [index], rank=line.rank, stage="startup")
+        finding = Finding("user-error", Priority.ERROR, [index], rank=line.rank, stage="startup")
         finding.summary = f"The command was refused: {line.text[:200]}"
         yield finding
 
 
-def _loose_standing(finding: Finding, sighting: Sighting, evidence: Evidence) -> Standing:
+def _loose_standing(finding: Finding, sighting: Sighting, evidence: ParsedRun) -> Priority:
     line = evidence.log.lines[finding.index]
-    echoed = not {finding.index, finding.index + 1, finding.index + 2}.isdisjoint(evidence.echoes)
+    echoed = not {finding.index, finding.index + 1, finding.index + 2}.isdisjoint(
+        evidence.is_victims_text
+    )
     recoverable = finding.cause in _RECOVERABLE
     if _leaves_it_on_the_cpu(finding, line):
         finding.outcome = "suspect"
-        return Standing.WARNING
+        return Priority.WARNING
     if outlived(finding.index, evidence, catchable=line.warning or recoverable) or (
         echoed and not _overrides_echo(sighting)
     ):
-        return Standing.CLUE
+        return Priority.CLUE
     if _PROSE.search(line.text) or finding.index in evidence.tracebacks.executed:
         finding.proven = False
-        return Standing.WARNING
+        return Priority.WARNING
     if line.warning and "NCCL WARN" not in line.text and finding.cause != "external-signal":
         if recoverable:
-            return Standing.CLUE
-        return Standing.WARNING
+            return Priority.CLUE
+        return Priority.WARNING
     if finding.cause == "version-mismatch" and evidence.progress.busy > finding.index:
         finding.proven = False
-        return Standing.WARNING
+        return Priority.WARNING
     if finding.proven and finding.cause not in AFTERMATH:
-        return Standing.SPECIFIC
+        return Priority.SPECIFIC
     fatal = finding.proven or finding.cause in AFTERMATH - {"nccl-transport"}
     if fatal:
         return finding.standing
-    return max(finding.standing, Standing.LOOSE)
+    return max(finding.standing, Priority.LOOSE)
 
 
 def _leaves_it_on_the_cpu(finding: Finding, line: Line) -> bool:
@@ -209,15 +211,15 @@ def _leaves_it_on_the_cpu(finding: Finding, line: Line) -> bool:
     return finding.cause == "driver-unavailable" and line.warning and broken
 
 
-def _from_exits(evidence: Evidence) -> Iterator[Finding]:
+def _from_exits(evidence: ParsedRun) -> Iterator[Finding]:
     for exit in evidence.first_exits():
         name = SIGNALS.get(-exit.code, "")
         cause = _BY_SIGNAL.get(name)
-        if name == "SIGTERM" and evidence.echoes and not exit.is_root:
+        if name == "SIGTERM" and evidence.is_victims_text and not exit.is_root:
             cause = None  # a launcher's way of ending the survivors
         if name == "SIGABRT" and _aborted_by_itself(evidence):
             cause = "native-crash"
-        finding = Finding(cause or UNKNOWN, Standing.EXIT, [exit.index], rank=exit.rank)
+        finding = Finding(cause or UNKNOWN, Priority.EXIT, [exit.index], rank=exit.rank)
         finding.ending = f"was ended by {name}" if name else f"exited with status {exit.code}"
         finding.frames = evidence.tracebacks.dumped
         if name == "SIGKILL":
@@ -226,31 +228,31 @@ def _from_exits(evidence: Evidence) -> Iterator[Finding]:
                 "person can send it too."
             )
         if cause is None:
-            finding.standing = Standing.UNEXPLAINED
+            finding.standing = Priority.UNEXPLAINED
         yield finding
 
 
-def _aborted_by_itself(evidence: Evidence) -> bool:
+def _aborted_by_itself(evidence: ParsedRun) -> bool:
     """Victims abort too, and so does NCCL's watchdog after any error."""
-    nameless = any(evidence.log.lines[index].rank is None for index in evidence.echoes)
+    nameless = any(evidence.log.lines[index].rank is None for index in evidence.is_victims_text)
     return not nameless and not evidence.saying("NCCL", "CUDA error", "gloo::")
 
 
-def _from_losses(evidence: Evidence) -> Iterator[Finding]:
+def _from_losses(evidence: ParsedRun) -> Iterator[Finding]:
     if lines := evidence.progress.non_finite:
         rank = evidence.log.lines[lines[0]].rank
-        yield Finding("non-finite", Standing.WARNING, lines[:1], True, rank=rank, outcome="suspect")
+        yield Finding("non-finite", Priority.WARNING, lines[:1], True, rank=rank, outcome="suspect")
 
 
-def _unexplained(evidence: Evidence) -> Iterator[Finding]:
+def _unexplained(evidence: ParsedRun) -> Iterator[Finding]:
     for index in alarms(evidence):
         if not outlived(index, evidence, catchable=True):
-            yield Finding(UNKNOWN, Standing.UNEXPLAINED, [index])
+            yield Finding(UNKNOWN, Priority.UNEXPLAINED, [index])
     if (cut := evidence.tracebacks.unfinished) and not outlived(cut[0], evidence, catchable=True):
         index, frames = cut
         cause = judge_stack(frames)
         if cause:
-            standing = Standing.VAGUE
+            standing = Priority.VAGUE
         else:
-            standing = Standing.UNEXPLAINED
+            standing = Priority.UNEXPLAINED
         yield Finding(cause or UNKNOWN, standing, [index], frames=frames)

@@ -2,7 +2,7 @@
 
 import re
 
-from nbdist.diagnose.causes import is_echo
+from nbdist.diagnose.causes import is_victim_error
 from nbdist.diagnose.causes.phrase import says, squash
 from nbdist.diagnose.logs.parse.frames import is_library, passes_through
 from nbdist.diagnose.logs.parse.tracebacks import Raised
@@ -141,7 +141,7 @@ def is_messenger(raised: Raised) -> bool:
         return not raised.message or passes_through(raised.frames, "multiprocess")
     if raised.name == "CalledProcessError" and raised.frames:
         return bool(re.search(_LAUNCH, raised.text)) or passes_through(raised.frames, "launch|cli")
-    return bool(_MESSENGERS.fullmatch(raised.name)) or is_echo(raised.text[:600])
+    return bool(_MESSENGERS.fullmatch(raised.name)) or is_victim_error(raised.text[:600])
 
 
 def is_incidental(raised: Raised) -> bool:

@@ -13,7 +13,7 @@ AFTERMATH = frozenset(
 )
 
 
-class Standing(IntEnum):
+class Priority(IntEnum):
     """How directly a finding shows what ended the run. The lowest leads the verdict."""
 
     SPECIFIC = 0  # an error that only its own cause produces
@@ -29,7 +29,7 @@ class Standing(IntEnum):
 @dataclass
 class Finding:
     cause: str
-    standing: Standing
+    standing: Priority
     lines: list[int]  # the indices of the lines to quote, the main one first
     proven: bool = False
     ranks: list[int] | None = None  # None: the ranks that failed are the culprits

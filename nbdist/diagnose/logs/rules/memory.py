@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from nbdist.common.units import size
 from nbdist.diagnose.logs.parse.frames import in_step, passes_through
-from nbdist.diagnose.logs.parse.parsed_run import Evidence
+from nbdist.diagnose.logs.parse.parsed_run import ParsedRun
 from nbdist.diagnose.logs.rules.finding import Finding
 from nbdist.diagnose.shared.oom import SURELY, others_hold_much, parse_allocator_error
 
@@ -23,7 +23,7 @@ class Usage(NamedTuple):
         return max(0.0, self.total - self.free - self.own)
 
 
-def weigh_memory(finding: Finding, evidence: Evidence) -> None:
+def weigh_memory(finding: Finding, evidence: ParsedRun) -> None:
     """Decide between the run's own tensors and other processes."""
     text = evidence.log.between(finding.index, finding.index + 25)
     if usage := _usage(text):
@@ -63,7 +63,7 @@ def _blame(finding: Finding, usage: Usage) -> None:
         )
 
 
-def _judge_by_moment(finding: Finding, evidence: Evidence) -> None:
+def _judge_by_moment(finding: Finding, evidence: ParsedRun) -> None:
     """The driver gives no figures. A run that has hardly begun cannot have filled the GPU."""
     working = (
         evidence.progress.trained_before(finding.index)

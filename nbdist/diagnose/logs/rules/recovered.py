@@ -1,7 +1,7 @@
 """Whether a run lived through an error."""
 
 from nbdist.diagnose.logs.parse.frames import is_whole
-from nbdist.diagnose.logs.parse.parsed_run import Evidence
+from nbdist.diagnose.logs.parse.parsed_run import ParsedRun
 from nbdist.diagnose.logs.parse.tracebacks import Raised
 from nbdist.diagnose.logs.rules.errors import is_messenger
 from nbdist.diagnose.logs.rules.finding import UNKNOWN, Finding
@@ -9,7 +9,7 @@ from nbdist.diagnose.logs.rules.finding import UNKNOWN, Finding
 _STEPS_TO_OUTLIVE = 2
 
 
-def outlived(index: int, evidence: Evidence, *, catchable: bool = False) -> bool:
+def outlived(index: int, evidence: ParsedRun, *, catchable: bool = False) -> bool:
     """Whether the run went on after this line, so that it cannot have ended it.
 
     Steps below an error may be another rank's, or buffered output, so they excuse only an error
@@ -25,7 +25,7 @@ def outlived(index: int, evidence: Evidence, *, catchable: bool = False) -> bool
     return not evidence.exits or any(raised.index > progress.steps[-1] for raised in last)
 
 
-def looks_caught(raised: Raised, finding: Finding, evidence: Evidence) -> bool:
+def looks_caught(raised: Raised, finding: Finding, evidence: ParsedRun) -> bool:
     """An uncaught error has the whole stack, and torch's prefix once there is a group."""
     if evidence.log.lines[raised.index].grouped:
         return False

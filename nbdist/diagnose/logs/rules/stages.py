@@ -4,7 +4,7 @@ import re
 
 from nbdist.diagnose.causes import CAUSES
 from nbdist.diagnose.logs.parse.frames import SET_UP, STEP, by_priority, is_whole, passes_through
-from nbdist.diagnose.logs.parse.parsed_run import Evidence
+from nbdist.diagnose.logs.parse.parsed_run import ParsedRun
 from nbdist.diagnose.logs.rules.finding import Finding
 from nbdist.diagnose.logs.text.syntax import Frame
 from nbdist.protocol.stages import STAGES
@@ -24,7 +24,7 @@ _IMPORTING = re.compile(r"ImportError|ModuleNotFoundError|Failed to import")
 _NEARBY = 60
 
 
-def find_stage(finding: Finding, evidence: Evidence) -> str | None:
+def find_stage(finding: Finding, evidence: ParsedRun) -> str | None:
     frames = finding.frames
     if set_up := _match(frames, SET_UP):
         return set_up
@@ -49,13 +49,13 @@ def _match(frames: list[Frame], rules: tuple[tuple[str, str], ...]) -> str | Non
     return next((stage for stage, pattern in rules if passes_through(frames, pattern)), None)
 
 
-def _nearby_frames(finding: Finding, evidence: Evidence) -> list[Frame]:
+def _nearby_frames(finding: Finding, evidence: ParsedRun) -> list[Frame]:
     """Ranks that fail in the same way print the same stack, so any of them can be used."""
     frames = evidence.tracebacks.frames
     return [frame for index, frame in frames if abs(index - finding.index) < _NEARBY]
 
 
-def _line_above(finding: Finding, evidence: Evidence) -> str:
+def _line_above(finding: Finding, evidence: ParsedRun) -> str:
     above = evidence.log.lines[max(0, finding.index - 2) : finding.index]
     if finding.frames:
         return ""
@@ -67,7 +67,7 @@ def _called(frames: list[Frame], more_code: str) -> str | None:
     return next((stage for stage, pattern in _CALLS if re.search(pattern, code)), None)
 
 
-def _by_milestones(finding: Finding, evidence: Evidence) -> str | None:
+def _by_milestones(finding: Finding, evidence: ParsedRun) -> str | None:
     for stage, phrases in _MILESTONES:
         if any(index < finding.index for index in evidence.saying(*phrases)):
             return stage
@@ -79,7 +79,7 @@ def _by_milestones(finding: Finding, evidence: Evidence) -> str | None:
     return None
 
 
-def _at_the_start(finding: Finding, evidence: Evidence, usual: str | None) -> str | None:
+def _at_the_start(finding: Finding, evidence: ParsedRun, usual: str | None) -> str | None:
     """With no sign of any stage, a whole stack outside the training loop comes before them all."""
     if passes_through(finding.frames, f"{_IN_A_LOOP}|{_IN_THE_LAUNCHER}"):
         return None

@@ -3,10 +3,10 @@
 import re
 from dataclasses import dataclass, field
 
-from nbdist.common.grouping import fold
+from nbdist.common.grouping import group_by_value
 from nbdist.common.wording import name_ranks, ranks_that, sentence
 from nbdist.diagnose.logs.parse.frames import location
-from nbdist.diagnose.logs.parse.parsed_run import Evidence
+from nbdist.diagnose.logs.parse.parsed_run import ParsedRun
 from nbdist.diagnose.logs.rules.finding import Finding
 from nbdist.diagnose.shared.minority import minority
 
@@ -42,11 +42,11 @@ class Wait:
         return f"{self.op.upper()}{number}{elements}"
 
 
-def weigh_timeout(finding: Finding, evidence: Evidence) -> None:
+def weigh_timeout(finding: Finding, evidence: ParsedRun) -> None:
     """The ranks that report a timeout are its victims. Find the culprits."""
     waits = _waits(evidence)
     finding.ranks = []
-    groups = fold(waits)
+    groups = group_by_value(waits)
     finding.notes += [
         sentence(f"{ranks_that(ranks, 'waits', 'wait')} in {wait}.")
         for wait, ranks in list(groups.items())[:4]
@@ -66,7 +66,7 @@ def weigh_timeout(finding: Finding, evidence: Evidence) -> None:
         _blame_transport(finding, evidence, waits)
 
 
-def _waits(evidence: Evidence) -> dict[int, Wait]:
+def _waits(evidence: ParsedRun) -> dict[int, Wait]:
     """Each rank's first timeout."""
     waits: dict[int, Wait] = {}
     for index, match in evidence.log.matches(_WORK):
@@ -102,13 +102,13 @@ def _blame_minority(finding: Finding, waits: dict[int, Wait], groups: list[list[
         finding.summary = f"{who} made another call than the rest, who wait in {usual}."
 
 
-def _blame_transport(finding: Finding, evidence: Evidence, waits: dict[int, Wait]) -> None:
+def _blame_transport(finding: Finding, evidence: ParsedRun, waits: dict[int, Wait]) -> None:
     if set(waits) == _world(evidence):
         finding.cause, finding.outcome = "nccl-transport", "hung"
         finding.notes.append("Every rank entered the very first collective, and it never ended.")
 
 
-def _absent(evidence: Evidence, waiting: set[int]) -> list[int]:
+def _absent(evidence: ParsedRun, waiting: set[int]) -> list[int]:
     log = evidence.log
     for _, match in log.matches(_ABSENT):
         return [int(rank) for rank in match["ranks"].split(",")]
@@ -130,7 +130,7 @@ def _absent(evidence: Evidence, waiting: set[int]) -> list[int]:
     return []
 
 
-def _world(evidence: Evidence) -> set[int]:
+def _world(evidence: ParsedRun) -> set[int]:
     """The ranks that are known to exist."""
     log = evidence.log
     seen = {line.rank for line in log.lines} | {exit.rank for exit in evidence.exits}

@@ -5,7 +5,7 @@ from nbdist.common.wording import clip, name_ranks, ranks_that, sentence
 from nbdist.diagnose.causes import CAUSES
 from nbdist.diagnose.causes.phrase import unsquashed_index
 from nbdist.diagnose.logs.parse import frames
-from nbdist.diagnose.logs.parse.parsed_run import Evidence
+from nbdist.diagnose.logs.parse.parsed_run import ParsedRun
 from nbdist.diagnose.logs.rules.finding import UNKNOWN, Finding
 from nbdist.diagnose.logs.rules.stages import find_stage
 from nbdist.protocol.verdict import Confidence, Outcome, Verdict
@@ -24,7 +24,7 @@ def healthy() -> Verdict:
     )
 
 
-def tell(finding: Finding, evidence: Evidence, *, name_sources: bool) -> Verdict:
+def tell(finding: Finding, evidence: ParsedRun, *, name_sources: bool) -> Verdict:
     cause = CAUSES[finding.cause]
     ranks = finding.ranks or []
     on_culprit = finding.rank in (None, *ranks) and cause.id != "collective-timeout"
@@ -69,7 +69,7 @@ def _summary(finding: Finding) -> str:
     return f"{what}Most likely: {explanation}"
 
 
-def _outcome(finding: Finding, evidence: Evidence) -> Outcome:
+def _outcome(finding: Finding, evidence: ParsedRun) -> Outcome:
     outcome = finding.outcome or CAUSES[finding.cause].outcome
     ended = finding.words or evidence.exits or evidence.tracebacks.unfinished
     if outcome == "suspect" and ended:
@@ -77,7 +77,7 @@ def _outcome(finding: Finding, evidence: Evidence) -> Outcome:
     return outcome
 
 
-def _quote(index: int, finding: Finding, evidence: Evidence, name_source: bool) -> str:
+def _quote(index: int, finding: Finding, evidence: ParsedRun, name_source: bool) -> str:
     line = evidence.log.lines[index]
     start = 0
     if finding.offset is not None and evidence.log.index_at(finding.offset) == index:
@@ -101,7 +101,7 @@ def _quote(index: int, finding: Finding, evidence: Evidence, name_source: bool) 
     return f"{where}{who}: {quoted}"
 
 
-def _victims(culprits: list[int], evidence: Evidence) -> list[str]:
+def _victims(culprits: list[int], evidence: ParsedRun) -> list[str]:
     victims = [rank for rank in evidence.victims if rank is not None and rank not in culprits]
     if not victims:
         return []

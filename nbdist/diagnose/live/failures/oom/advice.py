@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from nbdist.common.units import size
 from nbdist.diagnose.shared.memory import growth_fix
-from nbdist.protocol.memory import RanOut
+from nbdist.protocol.memory import OutOfMemory
 
 WORTHWHILE = 0.05  # of the capacity
 MOST_FIXES = 4
@@ -14,8 +14,8 @@ Saving = tuple[float, str]  # bytes, and the advice with {} where they go
 
 
 @dataclass(frozen=True)
-class Plight:
-    note: RanOut
+class OomFacts:
+    note: OutOfMemory
     wanted: int
     capacity: int
     stage: str
@@ -97,81 +97,79 @@ class Plight:
         return 0
 
 
-def advise(plight: Plight) -> list[str]:
+def advise(facts: OomFacts) -> list[str]:
     """The least drastic first."""
-    if plight.leak and plight.note.growth:
-        return [f"{growth_fix(plight.note.growth)}: that saves {size(plight.leak)} so far."]
-    least = WORTHWHILE * plight.capacity
-    cheap = [
-        pair for pair in _of_the_batch(plight) if pair[0] >= min(least, plight.wanted or least)
-    ]
-    others = [pair for pair in (*_of_the_model(plight), *_of_the_rest(plight)) if pair[0] >= least]
+    if facts.leak and facts.note.growth:
+        return [f"{growth_fix(facts.note.growth)}: that saves {size(facts.leak)} so far."]
+    least = WORTHWHILE * facts.capacity
+    cheap = [pair for pair in _of_the_batch(facts) if pair[0] >= min(least, facts.wanted or least)]
+    others = [pair for pair in (*_of_the_model(facts), *_of_the_rest(facts)) if pair[0] >= least]
     largest = sorted(others, reverse=True)[: MOST_FIXES - len(cheap)]
     chosen = [*cheap, *(pair for pair in others if pair in largest)]
     fixes = [text.replace("{}", size(saved)) for saved, text in chosen]
-    if plight.fixed > plight.capacity:
-        partial = plight.building and plight.note.build.weights < plight.weights
-        need = f"than {size(plight.fixed)}"
+    if facts.fixed > facts.capacity:
+        partial = facts.building and facts.note.build.weights < facts.weights
+        need = f"than {size(facts.fixed)}"
         if partial:
             need = "memory; `%dist_estimate --help` shows how to work out how much"
         return [*fixes, f"Give each rank more {need}. No batch size would fit."]
-    return fixes or [f"Free {size(plight.wanted)} or more; `%dist_memory` shows what is held."]
+    return fixes or [f"Free {size(facts.wanted)} or more; `%dist_memory` shows what is held."]
 
 
-def _of_the_batch(plight: Plight) -> Iterator[Saving]:
-    if plight.fixed > plight.capacity or not plight.batch_bytes:
+def _of_the_batch(facts: OomFacts) -> Iterator[Saving]:
+    if facts.fixed > facts.capacity or not facts.batch_bytes:
         return
-    build, training = plight.note.build, plight.trainable
+    build, training = facts.note.build, facts.trainable
     make_up = ""
     if training:
         make_up = ", and accumulate gradients to make up for it"
     yield (
-        plight.batch_bytes / 2,
+        facts.batch_bytes / 2,
         f"Halve the batch size or the sequence length{make_up}: that saves about {{}} at this "
         "point. `%dist_bisect batch_size=1..64` finds the largest that fits.",
     )
     if training and not build.checkpointed and build.blocks > 2:
-        if plight.trainer:
+        if facts.trainer:
             how = "`gradient_checkpointing=True`"
         else:
             how = "gradient checkpointing"
-        saved = plight.activations * (1 - 1 / build.blocks)
+        saved = facts.activations * (1 - 1 / build.blocks)
         yield saved, f"Turn on {how}: that saves up to {{}} of activations."
-    if not training and plight.note.build.trainable:
-        yield plight.activations, "If this is not training, `torch.no_grad()` saves up to {}."
+    if not training and facts.note.build.trainable:
+        yield facts.activations, "If this is not training, `torch.no_grad()` saves up to {}."
 
 
-def _of_the_model(plight: Plight) -> Iterator[Saving]:
-    build, frozen = plight.note.build, plight.weights - plight.note.build.trainable
-    if not plight.trainer:  # which has no such argument
-        yield plight.buckets, "Pass `gradient_as_bucket_view=True` to DDP: that saves {}."
-    if plight.ranks > 1 and not build.sharded:
-        saved = (plight.fixed - plight.buckets) * (1 - 1 / plight.ranks) + plight.buckets
+def _of_the_model(facts: OomFacts) -> Iterator[Saving]:
+    build, frozen = facts.note.build, facts.weights - facts.note.build.trainable
+    if not facts.trainer:  # which has no such argument
+        yield facts.buckets, "Pass `gradient_as_bucket_view=True` to DDP: that saves {}."
+    if facts.ranks > 1 and not build.sharded:
+        saved = (facts.fixed - facts.buckets) * (1 - 1 / facts.ranks) + facts.buckets
         when = ""
-        if plight.weights > plight.capacity:
+        if facts.weights > facts.capacity:
             when = ", from the meta device"
         advice = (
-            f"Shard the model over the {plight.ranks} ranks with FSDP{when}: that saves about {{}}."
+            f"Shard the model over the {facts.ranks} ranks with FSDP{when}: that saves about {{}}."
         )
         yield saved - build.largest_unit, advice
-    share = plight.in_fp32
-    yield plight.fixed * share / 2, "Load the weights in bf16 instead of fp32: that saves {}."
-    if plight.trainable > plight.weights / 2:
-        saved = plight.fixed - plight.weights
+    share = facts.in_fp32
+    yield facts.fixed * share / 2, "Load the weights in bf16 instead of fp32: that saves {}."
+    if facts.trainable > facts.weights / 2:
+        saved = facts.fixed - facts.weights
         yield saved, "Train a LoRA adapter instead of every weight: that saves up to {}."
-    if plight.on_gpu and build.moments == 2 and plight.state >= 2 * plight.trainable * share:
-        saved = plight.state - plight.trainable * (1 - share / 2)
+    if facts.on_gpu and build.moments == 2 and facts.state >= 2 * facts.trainable * share:
+        saved = facts.state - facts.trainable * (1 - share / 2)
         yield saved, "Use an 8-bit Adam: that saves about {} of optimizer state."
-    if plight.on_gpu and frozen > plight.weights / 2:
+    if facts.on_gpu and frozen > facts.weights / 2:
         saved = frozen * (3 / 4 + share / 8)
         yield saved, "If the frozen weights are not quantized, 4 bits save about {}."
 
 
-def _of_the_rest(plight: Plight) -> Iterator[Saving]:
-    held = plight.note.held
-    if plight.stage == "optimizer_step" and plight.on_gpu and plight.note.build.moments == 2:
-        yield plight.trainable, "Pass `fused=True` to Adam: that saves up to {} of temporaries."
+def _of_the_rest(facts: OomFacts) -> Iterator[Saving]:
+    held = facts.note.held
+    if facts.stage == "optimizer_step" and facts.on_gpu and facts.note.build.moments == 2:
+        yield facts.trainable, "Pass `fused=True` to Adam: that saves up to {} of temporaries."
     others = [tensor for tensor in held.largest if tensor.part == "other tensors"]
-    if others and plight.computing and (line := others[0].made_at):
+    if others and facts.computing and (line := others[0].made_at):
         saved = others[0].size * others[0].count
         yield saved, f"Free what {line} made, or make it piece by piece: that saves up to {{}}."

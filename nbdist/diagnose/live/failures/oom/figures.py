@@ -7,7 +7,7 @@ from nbdist.diagnose.causes.phrase import squash
 from nbdist.diagnose.shared.oom import amount, parse_allocator_error
 from nbdist.protocol.records import Error
 
-Refuser = Literal["counter", "allocator", "driver", "host"]
+OomSource = Literal["counter", "allocator", "driver", "host"]
 
 _HOST_ERRORS = ("MemoryError", "_ArrayMemoryError", "ArrowMemoryError")
 _DRIVER = re.compile(
@@ -18,7 +18,7 @@ _DRIVER = re.compile(
 class Figures(NamedTuple):
     """None where the error does not say."""
 
-    refuser: Refuser
+    refuser: OomSource
     wanted: int | None
     total: int | None = None
     free: int | None = None

@@ -6,7 +6,7 @@ from nbdist.common.masking import mask_text
 from nbdist.common.units import size
 from nbdist.common.wording import name_ranks
 from nbdist.diagnose.live.failures.case import Case, Explanation
-from nbdist.diagnose.live.failures.oom.advice import Plight
+from nbdist.diagnose.live.failures.oom.advice import OomFacts
 from nbdist.diagnose.shared.memory import Occupancy, name_holders, use_gpus, ways_to_free
 from nbdist.diagnose.shared.oom import SURELY
 from nbdist.protocol.devices import CUDA_CONTEXT_BYTES
@@ -21,11 +21,11 @@ SMALLER_BATCH = (
 )
 
 
-def crowded_out(
-    case: Case, seen: Occupancy | None, held: int, total: int, plight: Plight | None
+def blame_other_processes(
+    case: Case, seen: Occupancy | None, held: int, total: int, facts: OomFacts | None
 ) -> Explanation:
     """`held` is what is neither free nor this rank's. `plight` is the rank's in what is left."""
-    batch_matters = plight is not None and plight.batch_matters
+    batch_matters = facts is not None and facts.batch_matters
     if seen is not None and not case.state.shares_gpus and sum(seen.peers.values()) >= held / 2:
         return _piling(case, seen, batch_matters=batch_matters)
     name = "its GPU"

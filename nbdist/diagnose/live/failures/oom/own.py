@@ -2,20 +2,20 @@
 
 from nbdist.common.units import size
 from nbdist.diagnose.live.failures.case import Case, Explanation
-from nbdist.diagnose.live.failures.oom.advice import Plight, advise
+from nbdist.diagnose.live.failures.oom.advice import OomFacts, advise
 from nbdist.diagnose.live.failures.oom.figures import Figures
 from nbdist.diagnose.shared.memory import describe_growth
-from nbdist.protocol.memory import Breakdown, RanOut
+from nbdist.protocol.memory import Breakdown, OutOfMemory
 
 _RUNNING = ("generate", "first_forward", "first_backward", "optimizer_step")
 
 
-def plight_of(case: Case, figures: Figures, capacity: int | None) -> Plight | None:
+def plight_of(case: Case, figures: Figures, capacity: int | None) -> OomFacts | None:
     """None unless the rank has said what it held."""
-    note = case.note(RanOut)
+    note = case.note(OutOfMemory)
     if note is None or capacity is None:
         return None
-    return Plight(
+    return OomFacts(
         note,
         figures.wanted or 0,
         capacity,
@@ -32,22 +32,25 @@ def own_tensors(
     case: Case, figures: Figures, capacity: int | None, held: str | None
 ) -> Explanation:
     """`held` says how full the memory was, in words that follow `with`."""
-    plight, deed = plight_of(case, figures, capacity), f"ran out of memory{_asking(figures, held)}"
-    if plight is None:
-        return Explanation("device-oom", f"{deed}.")
-    evidence, fixes = _holdings(plight.note.held), advise(plight)
-    if plight.note.growth is not None:
-        evidence.append(describe_growth(plight.note.growth))
-    if plight.wanted > plight.capacity:
+    facts, what_happened = (
+        plight_of(case, figures, capacity),
+        f"ran out of memory{_asking(figures, held)}",
+    )
+    if facts is None:
+        return Explanation("device-oom", f"{what_happened}.")
+    evidence, fixes = _holdings(facts.note.held), advise(facts)
+    if facts.note.growth is not None:
+        evidence.append(describe_growth(facts.note.growth))
+    if facts.wanted > facts.capacity:
         evidence.append(
             "That one tensor is larger than all of the memory: check the shapes at this line"
         )
-    return Explanation("device-oom", f"{deed}.{_upshot(plight)}", evidence, fixes)
+    return Explanation("device-oom", f"{what_happened}.{_upshot(facts)}", evidence, fixes)
 
 
 def fragmentation(case: Case, figures: Figures, held: str) -> Explanation:
-    note, unused = case.note(RanOut), size(figures.unused or 0)
-    deed = (
+    note, unused = case.note(OutOfMemory), size(figures.unused or 0)
+    what_happened = (
         f"ran out of memory through fragmentation, asking for {size(figures.wanted or 0)} in one "
         f"piece while {unused} was unused in smaller ones."
     )
@@ -58,7 +61,7 @@ def fragmentation(case: Case, figures: Figures, held: str) -> Explanation:
         f"Pad batches to a few lengths, so that blocks are reused: that recovers up to {unused}.",
     ]
     tried = note is not None and note.allocator is not None and note.allocator.expandable
-    return Explanation("device-oom", deed, evidence, fixes[tried:], kind="fragmentation")
+    return Explanation("device-oom", what_happened, evidence, fixes[tried:], kind="fragmentation")
 
 
 def _asking(figures: Figures, held: str | None) -> str:
@@ -71,19 +74,19 @@ def _asking(figures: Figures, held: str | None) -> str:
     return asked
 
 
-def _upshot(plight: Plight) -> str:
-    if plight.leak:
+def _upshot(facts: OomFacts) -> str:
+    if facts.leak:
         return " Memory had been growing step after step."
-    if plight.weights > plight.capacity:
-        if plight.building:
-            return f" The weights alone need {size(plight.weights)} or more."
-        return f" The weights alone need {size(plight.weights)}."
-    if plight.fixed > plight.capacity:
-        if plight.state:
+    if facts.weights > facts.capacity:
+        if facts.building:
+            return f" The weights alone need {size(facts.weights)} or more."
+        return f" The weights alone need {size(facts.weights)}."
+    if facts.fixed > facts.capacity:
+        if facts.state:
             what = "The weights, gradients and optimizer state"
         else:
             what = "The weights and their gradients"
-        return f" {what} alone need {size(plight.fixed)}."
+        return f" {what} alone need {size(facts.fixed)}."
     return ""
 
 

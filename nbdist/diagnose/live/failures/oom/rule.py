@@ -6,13 +6,13 @@ from dataclasses import replace
 from nbdist.common.units import size
 from nbdist.diagnose.live.failures.case import Case, Explanation, chain
 from nbdist.diagnose.live.failures.oom.figures import Figures, figures_of
-from nbdist.diagnose.live.failures.oom.other_processes import crowded_out
+from nbdist.diagnose.live.failures.oom.other_processes import blame_other_processes
 from nbdist.diagnose.live.failures.oom.own import fragmentation, own_tensors, plight_of
 from nbdist.diagnose.live.failures.oom.shares import Shares, shares_of
 from nbdist.diagnose.shared.memory import Occupancy, occupancy
 from nbdist.diagnose.shared.oom import others_hold_much
 from nbdist.protocol.devices import CUDA_CONTEXT_BYTES
-from nbdist.protocol.memory import RanOut
+from nbdist.protocol.memory import OutOfMemory
 from nbdist.protocol.records import Error, Gpu
 
 NEARLY_FULL = 0.1  # of a GPU is free
@@ -46,7 +46,9 @@ def _allocator(case: Case, figures: Figures) -> Explanation:
     room = shares.capacity - shares.others // shares.sharers
     crowded = others_hold_much(shares.others, shares.total)
     if crowded and not _too_large_alone(case, figures, shares):
-        found = crowded_out(case, seen, shares.others, shares.total, plight_of(case, figures, room))
+        found = blame_other_processes(
+            case, seen, shares.others, shares.total, plight_of(case, figures, room)
+        )
         asked = f"It asked for {size(wanted)} more with {shares.of_the_gpu()}"
         return replace(found, evidence=[asked, *found.evidence])
     found = _own_memory(case, figures, shares.capacity, shares.of_the_gpu())
@@ -64,8 +66,8 @@ def _own_memory(case: Case, figures: Figures, capacity: int, held: str) -> Expla
 
 def _too_large_alone(case: Case, figures: Figures, shares: Shares) -> bool:
     """By this rank's own figures, or by another rank that ran out of as much on an unshared GPU."""
-    plight = plight_of(case, figures, shares.capacity)
-    fixed = plight.fixed if plight else 0
+    facts = plight_of(case, figures, shares.capacity)
+    fixed = facts.fixed if facts else 0
     if max(shares.tensors + (figures.wanted or 0), fixed) > shares.capacity:
         return True
     for rank in case.state.ranks:
@@ -107,12 +109,12 @@ def _driver(case: Case) -> Explanation:
     evidence = [refused, f"GPU {seen.gpu.index} has {size(free)} free of {size(total)}"]
     if not full and case.passes("pin_memory"):
         fixes = ["Set `pin_memory=False`, or use fewer DataLoader workers."]
-        deed = "could not pin any more host memory."
-        return Explanation("host-oom", deed, evidence, fixes, "likely")
+        what_happened = "could not pin any more host memory."
+        return Explanation("host-oom", what_happened, evidence, fixes, "likely")
     figures = Figures("driver", None)
     if others_hold_much(others, total):
-        plight = plight_of(case, figures, total - others - CUDA_CONTEXT_BYTES)
-        found = crowded_out(case, seen, others, total, plight)
+        facts = plight_of(case, figures, total - others - CUDA_CONTEXT_BYTES)
+        found = blame_other_processes(case, seen, others, total, facts)
         if not certain:
             evidence.append("The error does not say which GPU it is about, and several are full")
         sure = found.confidence if full and certain else "likely"
@@ -139,23 +141,23 @@ def _driver(case: Case) -> Explanation:
 def _host(case: Case, figures: Figures) -> Explanation:
     node, wanted = case.state.nodes.get(case.rank.node), figures.wanted
     sample = node.sample if node else None
-    deed = "ran out of host RAM."
+    what_happened = "ran out of host RAM."
     if wanted:
-        deed = f"ran out of host RAM, asking for {size(wanted)}."
+        what_happened = f"ran out of host RAM, asking for {size(wanted)}."
     if sample is None:
-        return Explanation("host-oom", deed)
+        return Explanation("host-oom", what_happened)
     evidence = [
         f"The host has {size(sample.host_total)}, of which {size(sample.host_available)} is "
         f"available and the ranks hold {size(sum(sample.resident.values()))}"
     ]
     if wanted and wanted > sample.host_total:
         fix = "That one allocation is more than the whole host has: check the shapes at this line."
-        return Explanation("host-oom", deed, evidence, [fix])
-    return Explanation("host-oom", deed, evidence)
+        return Explanation("host-oom", what_happened, evidence, [fix])
+    return Explanation("host-oom", what_happened, evidence)
 
 
 def _occupancy(case: Case) -> Occupancy | None:
-    note = case.note(RanOut)
+    note = case.note(OutOfMemory)
     uuid = case.rank.memory.gpu
     if note and note.allocator:
         uuid = note.allocator.gpu
@@ -164,7 +166,7 @@ def _occupancy(case: Case) -> Occupancy | None:
 
 def _refusing_gpu(case: Case) -> tuple[Occupancy | None, bool]:
     """The GPU that a driver's error is about, and whether no other could be."""
-    note, node = case.note(RanOut), case.state.nodes.get(case.rank.node)
+    note, node = case.note(OutOfMemory), case.state.nodes.get(case.rank.node)
     readable = {}
     if node and node.sample:
         readable = {gpu.uuid: gpu for gpu in node.sample.gpus if gpu.total}
