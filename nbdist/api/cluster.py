@@ -6,9 +6,12 @@ from weakref import WeakValueDictionary
 
 from nbdist.api.state import State, snapshot
 from nbdist.cluster import ClusterCore
-from nbdist.errors import RankError
-from nbdist.operations.compare import Comparison
-from nbdist.operations.memory import MemoryReport
+from nbdist.errors import NbdistError, RankError
+from nbdist.operations.baseline import with_baseline
+from nbdist.operations.compare import Comparison, compare_ranks
+from nbdist.operations.memory import MemoryReport, memory_report
+from nbdist.operations.nan_trace import with_nan_trace
+from nbdist.operations.pdb_prompt import converse_with_pdb
 from nbdist.protocol.records import Stack
 from nbdist.protocol.verdict import Verdict
 
@@ -79,7 +82,13 @@ class Cluster:
 
     def why(self, *, baseline: bool = False, trace_nan: bool = False) -> Verdict:
         """The verdict on the run so far. Either flag adds the evidence of a harmless rerun."""
-        return self._core.why(baseline=baseline, trace_nan=trace_nan)
+        if baseline and trace_nan:
+            raise NbdistError("baseline and trace_nan are different reruns; ask for one at a time.")
+        if baseline:
+            return with_baseline(self._core)
+        if trace_nan:
+            return with_nan_trace(self._core)
+        return self._core.why()
 
     def execute(self, code: str, ranks: Iterable[int] | None = None) -> list[str]:
         """Run statements in each live rank's frame, and return what each printed, in order."""
@@ -98,11 +107,11 @@ class Cluster:
 
     def compare(self, expression: str) -> Comparison:
         """Group the ranks by the expression's value. Tensors stay on their ranks."""
-        return self._core.compare(expression)
+        return compare_ranks(self._core, expression)
 
     def memory(self, ranks: Iterable[int] | None = None) -> MemoryReport:
         """What each rank's memory holds. Launch with `track_memory` for its peak and its lines."""
-        return self._core.memory(ranks)
+        return memory_report(self._core, ranks)
 
     def stacks(self) -> dict[int, list[Stack]]:
         """Every thread's stack on every rank. A dead rank shows where it died."""
@@ -110,7 +119,7 @@ class Cluster:
 
     def debug(self, rank: int) -> None:
         """Open pdb on a rank that is paused or has failed."""
-        self._core.debug(rank)
+        converse_with_pdb(self._core, rank)
 
 
 _handles: WeakValueDictionary[ClusterCore, Cluster] = WeakValueDictionary()

@@ -20,9 +20,6 @@ from nbdist.diagnose.live import DISAGREEMENTS, verdict_so_far
 from nbdist.errors import NbdistError, RankError
 from nbdist.launching import LaunchOptions, LaunchSpec
 from nbdist.launching.resolution import with_options
-from nbdist.operations.compare import Comparison, compare_ranks
-from nbdist.operations.memory import MemoryReport, memory_report
-from nbdist.operations.pdb_prompt import converse_with_pdb
 from nbdist.protocol import commands as cmd
 from nbdist.protocol.records import Stack
 from nbdist.protocol.values import unpack
@@ -214,15 +211,7 @@ class ClusterCore:
 
     # Asking
 
-    def why(self, *, baseline: bool = False, trace_nan: bool = False) -> Verdict:
-        if baseline and trace_nan:
-            raise NbdistError("baseline and trace_nan are different reruns; ask for one at a time.")
-        if baseline or trace_nan:
-            from nbdist.operations import reruns  # late: a rerun is a cluster of its own
-
-            if baseline:
-                return reruns.with_baseline(self)
-            return reruns.with_nan_trace(self)
+    def why(self) -> Verdict:
         with self.lock:
             return verdict_so_far(self.state)
 
@@ -239,12 +228,6 @@ class ClusterCore:
     def eval(self, expression: str, ranks: Iterable[int] | None = None) -> list[Any]:
         values = self.ask("evaluate", Any, ranks, code=expression)
         return [unpack(value) for value in values.values()]
-
-    def compare(self, expression: str) -> Comparison:
-        return compare_ranks(self, expression.strip())
-
-    def memory(self, ranks: Iterable[int] | None = None) -> MemoryReport:
-        return memory_report(self, ranks)
 
     def push(self, ranks: Iterable[int] | None = None, /, **variables: Any) -> None:
         try:
@@ -288,10 +271,6 @@ class ClusterCore:
             if not silent:
                 return None
             return f"{sentence(name_ranks(silent))} did not answer."
-
-    def debug(self, rank: int) -> None:
-        planning.check_ours(self.spec, "open pdb in")
-        converse_with_pdb(self, rank)
 
     def wait_for(
         self, condition: Callable[[RunState], object], timeout: float | None = None

@@ -7,6 +7,7 @@ from IPython.core.magic import cell_magic, line_magic, magics_class
 
 from nbdist.errors import NbdistError, RankError
 from nbdist.magics.base import DistMagics, documented_by, magic_parser
+from nbdist.operations.pdb_prompt import converse_with_pdb
 from nbdist.views.cells import CellOutput, errors_text
 from nbdist.views.notebook import show_verdict
 from nbdist.views.stacks import stacks_text
@@ -83,6 +84,6 @@ class CellMagics(DistMagics):
     def dist_debug(self, line: str) -> None:
         rank = self.parse(DEBUG, line).rank
         try:
-            self.cluster.debug(rank)
+            converse_with_pdb(self.cluster, rank)
         except StdinNotImplementedError:
             raise NbdistError(f"pdb needs a keyboard; here, use %%dist -r {rank}.") from None

@@ -4,6 +4,7 @@ from IPython.core.magic import line_magic, magics_class
 
 from nbdist.errors import NbdistError
 from nbdist.magics.base import DistMagics, documented_by, magic_parser
+from nbdist.operations.compare import compare_ranks
 from nbdist.views.compare import comparison_html, comparison_text
 from nbdist.views.notebook import show
 
@@ -25,5 +26,5 @@ class CompareMagics(DistMagics):
             self.parse(COMPARE, expression)
         if not expression:
             raise NbdistError("%dist_compare needs an expression, as in %dist_compare model.")
-        comparison = self.cluster.compare(expression)
+        comparison = compare_ranks(self.cluster, expression)
         show(comparison_text(comparison), comparison_html(comparison))

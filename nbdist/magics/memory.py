@@ -7,7 +7,7 @@ from IPython.display import display
 
 from nbdist.magics.base import DistMagics, documented_by, magic_parser
 from nbdist.magics.cells import parse_ranks
-from nbdist.operations.memory import save_snapshots
+from nbdist.operations.memory import memory_report, save_snapshots
 from nbdist.views.memory.breakdown import groups_of, memory_html, memory_text
 from nbdist.views.memory.figures import PLOTLY, memory_figures
 from nbdist.views.notebook import in_kernel, show
@@ -34,7 +34,7 @@ class MemoryMagics(DistMagics):
             files = save_snapshots(self.cluster, Path(options.snapshot).expanduser(), ranks)
             print(f"Saved {', '.join(map(str, files))}, for https://pytorch.org/memory_viz.")
             return
-        report = self.cluster.memory(ranks)
+        report = memory_report(self.cluster, ranks)
         show(memory_text(report), memory_html(report))
         for figure in memory_figures(groups_of(report)) if in_kernel() else ():
             display({PLOTLY: figure, "text/plain": ""}, raw=True)

@@ -7,7 +7,8 @@ import sys
 from IPython.core.magic import line_magic, magics_class
 
 from nbdist.magics.base import DistMagics, documented_by, magic_parser
-from nbdist.operations.reruns import with_baseline, with_nan_trace
+from nbdist.operations.baseline import with_baseline
+from nbdist.operations.nan_trace import with_nan_trace
 from nbdist.views.notebook import show_verdict
 
 WHY = magic_parser(

@@ -4,19 +4,17 @@ import contextlib
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import msgspec
 
+from nbdist.cluster.core import ClusterCore
 from nbdist.cluster.requests import Request
 from nbdist.common.grouping import group_by_value
 from nbdist.common.wording import name_ranks, ranks_that, sentence
 from nbdist.diagnose.live.aborts import abort_warnings
 from nbdist.errors import NbdistError, RankError
 from nbdist.protocol.compare import Leaf, Piece, ValueDigest
-
-if TYPE_CHECKING:
-    from nbdist.cluster.core import ClusterCore
 
 LOAN = 1 << 22  # elements that the first group lends to the others at a time
 MAX_DETAILED = 16  # groups
@@ -60,7 +58,8 @@ class Comparison:
         return len(self.groups) == 1 and not self.errors
 
 
-def compare_ranks(cluster: "ClusterCore", expression: str) -> Comparison:
+def compare_ranks(cluster: ClusterCore, expression: str) -> Comparison:
+    expression = expression.strip()
     _check(expression)
     try:
         request = cluster.request("portray", {"code": expression}, None)
@@ -85,7 +84,7 @@ def _check(expression: str) -> None:
 
 
 def _portraits(
-    cluster: "ClusterCore", request: Request
+    cluster: ClusterCore, request: Request
 ) -> tuple[dict[int, ValueDigest], dict[int, str]]:
     portraits, errors = {}, {}
     for rank in range(len(cluster.state.ranks)):
@@ -117,9 +116,7 @@ def _grouped(portraits: dict[int, ValueDigest]) -> list[EqualRanks]:
     return sorted(groups, key=lambda group: (-len(group.ranks), bool(group.nans)))
 
 
-def _caveats(
-    cluster: "ClusterCore", portraits: dict[int, ValueDigest], groups: int
-) -> Iterator[str]:
+def _caveats(cluster: ClusterCore, portraits: dict[int, ValueDigest], groups: int) -> Iterator[str]:
     with cluster.lock:
         waiting = cluster.state.waiting
         moving = [r.rank for r in cluster.state.ranks if r.busy and r.rank not in waiting]
@@ -136,7 +133,7 @@ def _caveats(
         yield f"Differences are measured for the first {MAX_DETAILED} of {groups} groups."
 
 
-def _measure(cluster: "ClusterCore", groups: list[EqualRanks]) -> list[str]:
+def _measure(cluster: ClusterCore, groups: list[EqualRanks]) -> list[str]:
     """Fill in how each group differs from the first, and say what could not be measured."""
     lender, *others = speakers = [group.ranks[0] for group in groups]
     listed = cluster.ask("portrayed_leaves", list[Leaf], speakers)

@@ -3,17 +3,14 @@
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import msgspec
 
+from nbdist.cluster.core import ClusterCore
 from nbdist.common.wording import ranks_that, sentence
 from nbdist.diagnose.shared.memory import beside_tensors
 from nbdist.errors import NbdistError
 from nbdist.protocol.memory import RankReport
-
-if TYPE_CHECKING:
-    from nbdist.cluster.core import ClusterCore
 
 
 @dataclass(frozen=True)
@@ -25,7 +22,7 @@ class MemoryReport:
     missing: tuple[str, ...] = ()  # why some ranks are left out
 
 
-def memory_report(cluster: "ClusterCore", ranks: Iterable[int] | None) -> MemoryReport:
+def memory_report(cluster: ClusterCore, ranks: Iterable[int] | None = None) -> MemoryReport:
     request = cluster.request("memory_report", {}, ranks)
     with cluster.lock:
         state, replies = cluster.state, sorted(request.replies.items())
@@ -46,7 +43,7 @@ def memory_report(cluster: "ClusterCore", ranks: Iterable[int] | None) -> Memory
     return MemoryReport(reports, beside, state.device == "cuda", (problem,) if problem else ())
 
 
-def save_snapshots(cluster: "ClusterCore", file: Path, ranks: Iterable[int] | None) -> list[Path]:
+def save_snapshots(cluster: ClusterCore, file: Path, ranks: Iterable[int] | None) -> list[Path]:
     """Several ranks get a file each, as in `snapshot.rank1.pickle`."""
     if cluster.spec.device != "cuda":
         raise NbdistError("Snapshots come from torch's CUDA allocator, and these ranks are on CPU.")

@@ -1,14 +1,12 @@
 """pdb on one rank, with its prompt here."""
 
-from typing import TYPE_CHECKING
-
+from nbdist.cluster.core import ClusterCore
+from nbdist.cluster.planning import check_ours
 from nbdist.errors import RankError
 
-if TYPE_CHECKING:
-    from nbdist.cluster.core import ClusterCore
 
-
-def converse_with_pdb(cluster: "ClusterCore", rank: int) -> None:
+def converse_with_pdb(cluster: ClusterCore, rank: int) -> None:
+    check_ours(cluster.spec, "open pdb in")
     line: str | None = None
     while True:
         request = cluster.request("pdb", {"line": line}, [rank])

@@ -6,6 +6,7 @@ from IPython.core.interactiveshell import InteractiveShell
 
 from nbdist.errors import NbdistError, RankError
 from nbdist.magics import register
+from nbdist.operations.compare import compare_ranks
 from nbdist.views.compare import comparison_html, comparison_text
 from tests.support import CHOOSE_DEVICE, launch, need_gpus, write_script
 
@@ -67,12 +68,12 @@ def ranks_of(comparison):
     ],
 )
 def test_groups_ranks_by_value(cluster, expression, expected):
-    assert ranks_of(cluster.compare(expression)) == expected
+    assert ranks_of(compare_ranks(cluster, expression)) == expected
 
 
 def test_names_the_tensor_of_a_module_that_differs(cluster, device):
     need_gpus(device, 3, shared=False)
-    majority, stray = cluster.compare("model").groups
+    majority, stray = compare_ranks(cluster, "model").groups
     devices = {"cpu": ["cpu"], "cuda": ["cuda:0", "cuda:2"]}[device]
     assert (majority.ranks, majority.devices, majority.differences) == ([0, 2], devices, [])
     assert [(d.path, d.largest) for d in stray.differences] == [("0.bias", 0.25)]
@@ -81,7 +82,7 @@ def test_names_the_tensor_of_a_module_that_differs(cluster, device):
 def test_the_difference_is_exact_and_the_tensor_stays_on_its_rank(cluster):
     sizes = []
     cluster.listen(lambda entry: sizes.append(len(msgspec.msgpack.encode(entry.event))))
-    assert cluster.compare("big").groups[1].largest_difference == 2.0
+    assert compare_ranks(cluster, "big").groups[1].largest_difference == 2.0
     assert 0 < sum(sizes) < 50_000
 
 
@@ -90,7 +91,7 @@ def test_nested_values_nans_and_missing_keys(cluster):
         "{'args': argparse.Namespace(lr=1.0 + (rank == 2), **({'extra': 1} if rank == 2 else {})),"
         " 'batch': [torch.tensor([1.0, float('nan') if rank == 2 else 0.0], device=device)]}"
     )
-    stray = cluster.compare(expression).groups[1]
+    stray = compare_ranks(cluster, expression).groups[1]
     assert (stray.ranks, stray.nans) == ([2], 1)
     found = {d.path: (d.value, d.expected, d.largest) for d in stray.differences}
     assert found["args.lr"] == ("2.0", "1.0", 1.0)
@@ -107,25 +108,25 @@ def test_dtensors_are_read_without_a_collective(cluster):
         "whole = DTensor.from_local(torch.full([9], rank // 2 * 1.5), mesh, [Replicate()])"
     )
     issued = [dict(rank.issued) for rank in cluster.state.ranks]
-    split = cluster.compare("split")
+    split = compare_ranks(cluster, "split")
     assert "[30] float32 Shard(dim=0)" in comparison_text(split)
     assert "shards are meant to differ" in split.notes[0]
-    assert cluster.compare("whole").groups[1].largest_difference == 1.5
+    assert compare_ranks(cluster, "whole").groups[1].largest_difference == 1.5
     assert [rank.issued for rank in cluster.state.ranks] == issued
 
 
 def test_errors_on_some_ranks_or_all(cluster):
-    comparison = cluster.compare("2 // rank > 0")
+    comparison = compare_ranks(cluster, "2 // rank > 0")
     assert (ranks_of(comparison), comparison.same) == ([[1, 2]], False)
     assert comparison.errors[0].startswith("ZeroDivisionError")
     with pytest.raises(RankError, match="ranks 0-2: NameError"):
-        cluster.compare("nothing")
+        compare_ranks(cluster, "nothing")
     with pytest.raises(NbdistError, match="not a Python expression"):
-        cluster.compare("x = 1")
+        compare_ranks(cluster, "x = 1")
 
 
 def test_values_stay_text_in_html(cluster):
-    html = comparison_html(cluster.compare("{'<i>': '<script>' * rank}"))
+    html = comparison_html(compare_ranks(cluster, "{'<i>': '<script>' * rank}"))
     assert "&lt;script&gt;" in html
     assert "<script>" not in html
     assert "<i>" not in html
@@ -147,6 +148,6 @@ def test_works_with_one_rank_blocked_and_one_dead(cluster):
     """Last, since it moves the ranks."""
     cluster.resume()
     cluster.wait_for(lambda state: 0 in state.waiting and not state.ranks[2].alive)
-    comparison = cluster.compare("model")
+    comparison = compare_ranks(cluster, "model")
     assert (ranks_of(comparison), comparison.errors) == ([[0], [1]], {2: "gone"})
     assert comparison.groups[1].largest_difference == 0.25

@@ -192,7 +192,7 @@ def test_workers_with_groups_of_their_own_are_watched_and_left_alone(puppets, tm
 
 def test_a_paused_job_runs_on_when_the_notebook_is_killed(tmp_path):
     code = (
-        "import nbdist.api; nbdist.watch(); c = nbdist.api.runs.launched(); print(flush=True);"
+        "import nbdist.api.runs; nbdist.watch(); c = nbdist.api.runs.launched(); print(flush=True);"
         "c.wait_for(lambda s: s.status == 'running'); c.interrupt();"
         "print(c.state.status, flush=True); input()"
     )

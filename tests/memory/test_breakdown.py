@@ -3,7 +3,7 @@ import pickle
 import pytest
 
 from nbdist.errors import NbdistError
-from nbdist.operations.memory import save_snapshots
+from nbdist.operations.memory import memory_report, save_snapshots
 from nbdist.views.memory.breakdown import groups_of, memory_html, memory_text
 from nbdist.views.memory.figures import memory_figures
 from tests.memory.trained import LAYER_BYTES, LAYERS, WIDTH
@@ -94,7 +94,7 @@ def test_without_tracking_cublas_workspaces_are_not_activations(trainings_on):
     for tracked in (True, False):
         trainings.run(batch=4096, track_memory=tracked)
         trainings.cluster.restart("first_forward")
-        found.append(trainings.cluster.memory().ranks[0].now)
+        found.append(memory_report(trainings.cluster).ranks[0].now)
     trainings.cluster.release()
     counted, worked_out = found
     assert worked_out.of(WORKSPACES) == pytest.approx(counted.of(WORKSPACES), abs=2**21)

@@ -4,6 +4,7 @@ from types import SimpleNamespace
 import pytest
 
 from nbdist.errors import RankError
+from nbdist.operations.memory import memory_report
 from nbdist.protocol.program import Watch
 from nbdist.protocol.trials import Usage
 from nbdist.rank.memory import cuda
@@ -40,11 +41,11 @@ def test_one_rank_can_be_smaller(trainings):
 def test_the_limit_holds_in_cells_and_not_in_workers(trainings):
     cluster = trainings.cluster
     trainings.run(limit=16 * MIB)
-    before = cluster.memory().ranks[0].now.total
+    before = memory_report(cluster).ranks[0].now.total
     for tensor in ("torch.ones(10**12)", "torch.ones(2**12, 1) + torch.ones(2**12)"):
         with pytest.raises(RankError, match=r"OutOfMemoryError: CPU out of memory\. .* tensor byt"):
             cluster.eval(tensor)
-    assert cluster.memory().ranks[0].now.total == before
+    assert memory_report(cluster).ranks[0].now.total == before
 
     loader = "torch.utils.data.DataLoader([0], num_workers=1, collate_fn=lambda _: {})"
     in_worker = loader.format("torch.ones(2**23).numel()")

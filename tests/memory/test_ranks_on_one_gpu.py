@@ -8,6 +8,7 @@ import nbdist
 from nbdist import NbdistError
 from nbdist.api import runs
 from nbdist.bisection.safety import EQUAL_SHARES
+from nbdist.operations.memory import memory_report
 from nbdist.views.gauges import gauges
 from tests.support import launch, rerun
 
@@ -47,7 +48,7 @@ def test_the_bar_and_the_breakdown_keep_the_ranks_apart(ranks):
     assert second == first + 300 * MIB
     expected = {"rank 0's tensors": first, "rank 1's tensors": second, "context": 2 * CONTEXT}
     assert ranks.wait_for(lambda _: expected.items() <= bar(ranks).items(), timeout=60), bar(ranks)
-    beside = ranks.memory().beside[0]
+    beside = memory_report(ranks).beside[0]
     assert beside["our other ranks"] == CONTEXT + ranks.eval("torch.cuda.memory_reserved()")[1]
     assert (beside["context"], beside["other processes"]) == (CONTEXT, 0)
 

@@ -10,6 +10,7 @@ import pytest
 import nbdist
 from nbdist import NbdistError
 from nbdist.api import runs
+from nbdist.operations.memory import memory_report
 from nbdist.views.gauges import gauges
 from nbdist.views.rank_summaries import failures
 from tests.memory.figures import adds_up
@@ -73,7 +74,7 @@ def test_the_headline_the_bars_and_the_breakdown_agree(ranks):
     assert (verdict.cause, sorted(verdict.ranks)) == ("device-oom", [0, 1])
     assert adds_up(verdict.summary), verdict.summary
     assert ranks.wait_for(lambda _: bars(ranks)[1].get("context") == CONTEXT, timeout=60)
-    report = ranks.memory()
+    report = memory_report(ranks)
     rows = {"tensors": report.ranks[1].now.total, **report.beside[1]}
     assert bars(ranks)[1] == {name: rows[name] for name in ("tensors", "cache", "context")}
     assert "context 256 MiB" in verdict.summary

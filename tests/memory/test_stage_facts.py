@@ -2,6 +2,7 @@
 
 import pytest
 
+from nbdist.operations.memory import memory_report
 from tests.support import launch, write_script
 
 SCRIPT = """
@@ -41,7 +42,7 @@ def test_the_weights_belong_to_the_stage_whose_statement_moves_them(cluster, dev
     assert (load.facts["dtype"], load.facts["placement"][:3]) == ("bfloat16", device[:3])
     assert weights <= load.memory_change < 1.1 * weights
     assert lora.memory_change < 0.1 * weights
-    bars = cluster.memory().ranks[0].stages
+    bars = memory_report(cluster).ranks[0].stages
     assert [bar.position for bar in bars] == ["model_load", "lora_wrap", "lora_wrap"]
     assert bars[0].of("trainable parameters") == weights
 

@@ -1,5 +1,6 @@
 """A small training script whose memory can be worked out by hand, and a cluster to rerun it on."""
 
+from nbdist.operations.memory import memory_report
 from tests.support import rerun
 
 MIB = 2**20
@@ -86,4 +87,4 @@ class Trainings:
     def report(self, *args, **options):
         verdict = self.run(*args, **{"track_memory": True, **options})
         assert verdict.outcome == "ok", verdict
-        return self.cluster.memory()
+        return memory_report(self.cluster)

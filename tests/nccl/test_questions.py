@@ -6,6 +6,8 @@ import pynvml
 import pytest
 
 import nbdist
+from nbdist.operations.compare import compare_ranks
+from nbdist.operations.memory import memory_report
 from nbdist.views.cells import cell_bundles
 from tests.nccl.support import AS_IT_IS, ON_BOTH_BACKENDS, switch
 from tests.nccl.test_waits import ALLOCATE, ALONE
@@ -36,7 +38,7 @@ def test_a_cell_that_would_wait_for_the_gpu_is_refused(run):
     for call in ("synchronize", "empty_cache"):
         with pytest.raises(nbdist.RankError, match=rf"rank 1: .*torch.cuda.{call}\(\) would wait"):
             cluster.eval(f"torch.cuda.{call}()")
-    assert cluster.memory()
+    assert memory_report(cluster)
 
 
 def test_a_cell_that_gets_stuck_all_the_same_is_freed(run):
@@ -53,7 +55,7 @@ def test_a_cell_that_gets_stuck_all_the_same_is_freed(run):
 def test_more_compares_than_torch_has_streams_all_compute(run):
     cluster = run(UNEVEN.format(""))
     for factor in range(40):
-        comparison = cluster.compare(f"constant * {factor}")
+        comparison = compare_ranks(cluster, f"constant * {factor}")
         assert comparison.same
     assert "819, 819" in comparison.groups[0].summary
     assert comparison.notes[0].startswith("Rank 1: The GPU has not got past all_reduce")
@@ -65,7 +67,7 @@ def test_nothing_waits_for_a_locked_allocator(run):
         with pytest.raises(nbdist.RankError, match="allocator locked"):
             cluster.eval(code, [0])
     with pytest.raises(nbdist.NbdistError, match="allocator locked"):
-        cluster.memory([0])
+        memory_report(cluster, [0])
     assert cluster.state.ranks[0].memory.reserved > 0
     cluster.interrupt()
     assert cluster.eval(SUM) == [3, 3]
@@ -90,7 +92,7 @@ def test_a_script_without_set_device_gets_no_context_on_gpu_0(run, then):
             {then}
             pass
     """)
-    assert cluster.compare("model.module.weight").same
+    assert compare_ranks(cluster, "model.module.weight").same
     assert not cluster.execute("print(model.module.bias)").errors
     assert gpus_of(cluster.state.ranks[1].pid) == [1]
 
@@ -100,7 +102,7 @@ def test_a_script_without_set_device_gets_no_context_on_gpu_0(run, then):
 def test_freeing_puts_the_weights_back_and_says_what_else_is_spoilt(run, options, switches):
     cluster = run(UNEVEN.format(options), switches=switches)
     cluster.interrupt()
-    weights = cluster.compare("model")
+    weights = compare_ranks(cluster, "model")
     assert weights.same
     (warning,) = weights.notes
     assert "On rank 1, all_reduce at train.py" in warning
@@ -109,7 +111,7 @@ def test_freeing_puts_the_weights_back_and_says_what_else_is_spoilt(run, options
     assert warning in cluster.why().evidence
     assert cluster.why().cause not in ("replicas-diverged", "non-finite")
     cluster.eval("train(2)")
-    assert cluster.compare("model").same
+    assert compare_ranks(cluster, "model").same
 
 
 def test_freeing_says_so_when_it_cannot_put_weights_back(run):
@@ -122,6 +124,6 @@ def test_freeing_says_so_when_it_cannot_put_weights_back(run):
         weights.item()
     """)
     cluster.interrupt()
-    (warning,) = cluster.compare("weights").notes
+    (warning,) = compare_ranks(cluster, "weights").notes
     assert "do not save them" in warning
     assert cluster.eval(SUM) == [3, 3]

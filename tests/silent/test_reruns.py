@@ -8,7 +8,9 @@ from IPython.core.interactiveshell import InteractiveShell
 from nbdist.diagnose.live.baseline import differing_facts
 from nbdist.errors import NbdistError
 from nbdist.magics import register
-from nbdist.operations.reruns import has_room, with_baseline, with_nan_trace
+from nbdist.operations.baseline import with_baseline
+from nbdist.operations.nan_trace import with_nan_trace
+from nbdist.operations.reruns import has_room
 from nbdist.protocol.events import Sampled, StageEnded
 from nbdist.protocol.records import Gpu, RankMemory
 from nbdist.state import RankState, RunState

@@ -2,6 +2,7 @@ import numpy
 import pytest
 
 import nbdist
+from nbdist.operations.pdb_prompt import converse_with_pdb
 from nbdist.views.cells import cell_bundles
 from nbdist.views.stacks import stacks_text
 from tests.stepping.conftest import TRAINING
@@ -86,7 +87,7 @@ def test_a_breakpoint_pauses_one_rank_and_pdb_walks_it_on(start, monkeypatch, ca
     assert cluster.state.ranks[1].pause.reason == "breakpoint"
     typed = iter(["p x * 111", "next", "next", "p x * 111", "up", "where", "q"])
     monkeypatch.setattr("builtins.input", lambda prompt: next(typed))
-    cluster.debug(1)
+    converse_with_pdb(cluster, 1)
     shown = capsys.readouterr().out
     assert all(text in shown for text in ("444", "555", "-> x *= 10", "-> result = work(4)"))
     assert "nbdist/rank" not in shown
@@ -100,7 +101,7 @@ def test_pdb_after_a_failure_inspects_but_does_not_move(start, monkeypatch, caps
     cluster.resume()
     typed = iter(["p n * 7", "next", "c"])
     monkeypatch.setattr("builtins.input", lambda prompt: next(typed))
-    cluster.debug(0)
+    converse_with_pdb(cluster, 0)
     shown = capsys.readouterr().out
     assert "42" in shown
     assert "cannot continue from here" in shown

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 from nbdist.common.log import log_bug
 from nbdist.errors import NbdistError
+from nbdist.operations.memory import memory_report
 from nbdist.views.markup import Html, joined
 
 if TYPE_CHECKING:
@@ -137,4 +138,7 @@ class Controls(NoControls):
     def _break_memory_down(self) -> None:
         from nbdist.views.memory.breakdown import memory_html
 
-        self._answers["breakdown"] = self._cluster.pause_id, memory_html(self._cluster.memory())
+        self._answers["breakdown"] = (
+            self._cluster.pause_id,
+            memory_html(memory_report(self._cluster)),
+        )
