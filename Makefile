@@ -18,7 +18,7 @@ OR_NONE_PICKED = $(if $(ARGS),|| [ $$? = 5 ])
 unexport PYTHONDONTWRITEBYTECODE
 
 .DEFAULT_GOAL := help
-.PHONY: help install demo simgpu test test-simgpu test-gpu lint format bench soak test-oldest test-cuda-build
+.PHONY: help install demo simgpu test test-unit test-simgpu test-gpu lint format bench soak test-oldest test-cuda-build
 
 help: ## List these targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "  %-16s %s\n", $$1, $$2}' $(MAKEFILE_LIST)
@@ -30,6 +30,9 @@ demo: $(VENV)/.tutorials ## Open the tutorials in JupyterLab
 
 test: install ## Run the tests (ARGS="-k hangs" picks some)
 	$(BIN)/$(PYTEST) $(ARGS)
+
+test-unit: install ## Run the tests that need no ranks and no torch, in seconds
+	$(BIN)/pytest tests/unit $(ARGS)
 
 simgpu: $(SIM_VENV)/.simgpu ## Set up .venv-simgpu with a CUDA build of torch, and build the simulator
 	$(call simulated,$(SIM_VENV)) true
@@ -58,7 +61,7 @@ bench: $(VENV)/.peers ## Measure nbdist beside torchrun and its peers
 		$(BIN)/python -m benchmarks.speed --peers $(VENV)/peers $(ARGS)
 
 soak: install ## Launch 200 times with random kills, stops and interrupts
-	NBDIST_SOAK_LAUNCHES=200 $(BIN)/pytest --timeout 0 tests/soak
+	NBDIST_SOAK_LAUNCHES=200 $(BIN)/pytest --timeout 0 tests/system/soak
 
 test-oldest: ## Run the tests against the oldest supported versions
 	$(PYTHON) -m venv .venv-oldest

@@ -1,0 +1,3 @@
+from tests.unit.launching.conftest import project
+
+__all__ = ["project"]

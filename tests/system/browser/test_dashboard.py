@@ -1,0 +1,129 @@
+import shutil
+from pathlib import Path
+
+import pytest
+
+expect = pytest.importorskip("playwright.sync_api", reason="needs Playwright").expect
+pytestmark = pytest.mark.browser
+
+TUTORIALS = Path(__file__).parents[3] / "notebooks"
+
+SCRIPT = """
+import os, sys, time
+from pathlib import Path
+import nbdist
+
+rank = int(os.environ["RANK"])
+with nbdist.stage("first"):
+    print(f"<b>hello</b> from rank {rank}")
+    os.write(2, b"written by C\\n")
+    print("10%", "50%", "100%", sep="\\r", file=sys.stderr)
+with nbdist.stage("gated"):
+    while not Path("gate").exists():
+        time.sleep(0.05)
+with nbdist.stage("flood"):
+    for number in range(200_000 * rank):
+        print("line", number)
+with nbdist.stage("fatal"):
+    if rank == 1:
+        raise ValueError("<i>bad</i> batch")
+"""
+
+
+def stage_cells(view, stage):
+    return view.locator(f'td[data-stage="{stage}"]')
+
+
+def plotted(lab):
+    return lab.dashboard.locator(".js-plotly-plot").evaluate("plot => plot.data.map(d => d.y)")
+
+
+def test_clicking_step_in_the_tutorial_moves_the_grid_and_the_plot(lab):
+    shutil.copytree(TUTORIALS, lab.folder, dirs_exist_ok=True)
+    lab.open("01_step_through.ipynb")
+    lab.run("%load_ext", "%dist_launch")
+    expect(lab.dashboard).to_contain_text("PAUSED before the first line")
+    expect(stage_cells(lab.dashboard, "init_process_group")).to_have_text(["·", "·"])
+
+    lab.click("Step")
+    expect(stage_cells(lab.dashboard, "init_process_group")).to_contain_text(["✓", "✓"])
+    expect(lab.dashboard.locator(".annotation")).to_have_text(["init"])
+    expect(stage_cells(lab.dashboard, "model_load")).to_have_text(["·", "·"])
+    before = plotted(lab)
+
+    lab.click("Step")
+    expect(stage_cells(lab.dashboard, "model_load")).to_contain_text(["✓", "✓"])
+    expect(lab.dashboard).to_contain_text("GPT2LMHeadModel")
+    expect(lab.dashboard.locator(".annotation")).to_have_text(["init", "load"])
+    lab.page.wait_for_function(
+        "before => JSON.stringify(document.querySelector('.js-plotly-plot').data.map(d => d.y))"
+        " != JSON.stringify(before)",
+        arg=before,
+    )
+    assert len(before) == 2
+
+    lab.click("Stop")
+    expect(lab.saved_copy).to_be_visible()
+    expect(lab.saved_copy).to_contain_text("STOPPED")
+    expect(lab.dashboard).to_have_count(0)
+
+
+def test_a_run_from_its_first_click_to_its_saved_notebook(lab):
+    (lab.folder / "script.py").write_text(SCRIPT)
+    launch = "%load_ext nbdist\n%dist_launch -n 2 --device cpu script.py"
+    lab.create("run.ipynb", launch, "%dist_step gated", "%dist_step fatal")
+    lab.run("%dist_launch")
+    board, step = lab.dashboard, lab.dashboard.get_by_role("button", name="Step")
+
+    step.dblclick(delay=100)
+    expect(board).to_contain_text("PAUSED after first")
+    expect(lab.saved_copy).to_be_hidden()
+    check_the_output(board)
+    assert "PAUSED after first" in board.inner_text(), "the double click stepped twice"
+
+    lab.start("%dist_step gated")
+    expect(board).to_contain_text("use the kernel's interrupt")
+    expect(board.locator("button:enabled")).to_have_count(0)
+    expect(board.locator("td.now")).to_contain_text(["script.py:13"] * 2)
+    (lab.folder / "gate").touch()
+    lab.finish()
+
+    board.get_by_text("Stacks", exact=True).click()
+    expect(board.locator('[data-slot="stacks"]')).to_contain_text("script.py")
+
+    lab.save()
+    lab.reload()
+    expect(board).to_contain_text("PAUSED after gated")
+    expect(board.locator(".annotation")).to_have_text(["first", "gated"])
+    lab.click("Step")
+    board.get_by_text("Output", exact=True).click()
+    expect(board).to_contain_text("PAUSED after flood")
+    expect(board.locator(".excerpt").last).to_contain_text("line 199999")
+    board.get_by_label("Filter the lines").fill("line 198500")  # only the kernel has that one
+    expect(board.locator(".excerpt pre")).to_have_text("line 198500")
+
+    lab.run("%dist_step fatal")
+    expect(board).to_contain_text("ValueError: <i>bad</i> batch")
+    lab.save()
+    lab.end_kernels()
+    lab.open("run.ipynb")
+    expect(lab.saved_copy).to_be_visible()
+    expect(stage_cells(lab.saved_copy, "fatal").last).to_have_text("✗")
+    expect(lab.saved_copy.get_by_role("img")).to_be_visible()
+    dead_widget = lab.page.get_by_text("model not found")
+    expect(dead_widget).to_have_count(1)
+    expect(dead_widget).to_be_hidden()
+
+
+def check_the_output(board):
+    board.get_by_text("Output", exact=True).click()
+    texts = board.locator(".excerpt pre")
+    expect(texts).to_contain_text(["<b>hello</b> from rank 0", "<b>hello</b> from rank 1"])
+    expect(texts.first).to_contain_text("written by C")
+    expect(texts.first).to_contain_text("100%")
+    expect(texts.first).not_to_contain_text("50%")
+    board.get_by_label("Show only this rank").fill("1")
+    board.get_by_label("Filter the lines").fill("HELLO")
+    expect(texts).to_have_text("<b>hello</b> from rank 1")
+    board.get_by_label("Show only this rank").clear()
+    board.get_by_label("Filter the lines").clear()
