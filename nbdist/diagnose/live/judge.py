@@ -99,8 +99,8 @@ def _despite_errors(state: RunState, verdict: Verdict | None, errors: RuleErrors
     if verdict is not None and (verdict.outcome != "suspect" or outcome == "suspect"):
         return msgspec.structs.replace(verdict, evidence=[*verdict.evidence, *evidence])
     summaries = {
-        "failed": f"The run failed on {name_ranks(state.failed_ranks)}, and nbdist could not tell why.",
-        "hung": "The ranks make no progress, and nbdist could not tell why.",
+        "failed": f"The run failed on {name_ranks(state.failed_ranks)}; nbdist could not tell why.",
+        "hung": "The ranks make no progress; nbdist could not tell why.",
         "suspect": "nbdist could not check this run.",
     }
     return Verdict(

@@ -131,7 +131,8 @@ def _never_came(state: RunState, join_status: JoinStatus) -> Verdict | None:
         "hung",
         "rendezvous-failed",
         _ranks_on(state, join_status.awaited),
-        f"{name_nodes(state, join_status.awaited)} did not join within {duration(join_status.timeout)}.",
+        f"{name_nodes(state, join_status.awaited)} did not join within "
+        f"{duration(join_status.timeout)}.",
         evidence=_roll(state, join_status),
         fixes=[
             *(f"Run there: `{line}`" for line in join_status.lines[:1]),

@@ -6,6 +6,7 @@ from dataclasses import replace
 import pytest
 
 from tests.integration.faults.catalogue import FAULTS, SCRIPTS
+from tests.replay import replayed
 from tests.support import (
     cases_on_devices,
     marked_line,
@@ -52,16 +53,15 @@ def check_device_assert(cluster, fault):
 @pytest.mark.parametrize(
     ("device", "name"), cases_on_devices(BY_NAME, CORE, ONLY_ON, SEPARATE_GPUS)
 )
-def test_a_fault_is_named_and_its_fix_mends_it(
-    cluster, blocking_cluster_on, device, name, tmp_path
-):
+def test_a_fault_is_named_and_its_fix_works(cluster, blocking_cluster_on, device, name, tmp_path):
     fault, env = BY_NAME[name], {}
     if device == "cuda":
         fault = replace(fault, **fault.on_cuda)
     if device == "cuda" and fault.device_assert:
         check_device_assert(cluster, fault)
         cluster, env = blocking_cluster_on(device), BLOCKING
-    verdict = rerun(cluster, fault.script, nproc=fault.nproc, env=env)
+    with replayed(cluster):
+        verdict = rerun(cluster, fault.script, nproc=fault.nproc, env=env)
 
     assert (verdict.cause, sorted(verdict.ranks)) == (fault.cause, fault.ranks), verdict
     assert (verdict.outcome, verdict.stage) == (fault.outcome, fault.stage), verdict
@@ -74,6 +74,6 @@ def test_a_fault_is_named_and_its_fix_mends_it(
         source = fault.script.read_text()
         assert fault.edit[0] in source
         shutil.copy(SCRIPTS / "placement.py", tmp_path)
-        mended = write_script(tmp_path, source.replace(*fault.edit))
-        after = rerun(cluster, mended, nproc=fault.nproc, env=env)
+        fixed = write_script(tmp_path, source.replace(*fault.edit))
+        after = rerun(cluster, fixed, nproc=fault.nproc, env=env)
         assert (after.outcome, cluster.state.status) == ("ok", "finished"), after

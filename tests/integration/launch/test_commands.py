@@ -14,7 +14,7 @@ from nbdist.launching import LaunchOptions, plan_ranks, resolve, shared_environm
 from nbdist.launching.command import read_command
 from nbdist.launching.launchers.accelerate import ACCELERATE
 from nbdist.launching.launchers.torchrun import TORCHRUN
-from nbdist.launching.parsed_command import Request
+from nbdist.launching.parsed_command import ParsedCommand
 from nbdist.protocol.program import Program
 
 needs_trl = pytest.mark.skipif(not find_spec("trl"), reason="needs trl")
@@ -154,7 +154,7 @@ def test_a_wrong_launch_gets_one_sentence(project, line, options, named):
 )
 def test_each_launcher_describes_its_machines_in_one_place(project, line):
     (project / "hosts").write_text("node0 slots=4\n# spare slots=4\nnode1 slots=4\n")
-    read_command(request := Request(), [*line.split(), "train.py"])
+    read_command(request := ParsedCommand(), [*line.split(), "train.py"])
     found = request.rendezvous
     assert (found.machines, found.machine_rank, found.address) == (2, 1, "node0")
 
@@ -236,4 +236,4 @@ WORDS = st.sampled_from([f"--{flag}" for flag in FLAGS]) | VALUES | st.text(max_
 def test_any_line_is_read_or_refused(launcher, words, joint):
     with contextlib.suppress(NbdistError):
         line = split_line(f"{launcher} {joint.join(words)} train.py".replace("\0", ""))
-        assert read_command(Request(), line).kind in ("script", "module", "idle")
+        assert read_command(ParsedCommand(), line).kind in ("script", "module", "idle")

@@ -12,7 +12,7 @@ import pytest
 from nbdist.launching import LaunchOptions, plan_ranks, resolve, shared_environment, split_line
 from nbdist.launching.command import read_command
 from nbdist.launching.launchers.torchrun import TORCHRUN
-from nbdist.launching.parsed_command import Request
+from nbdist.launching.parsed_command import ParsedCommand
 
 DUMP = """
 import json, os, sys
@@ -105,7 +105,7 @@ def test_accelerate_and_the_flags_of_torchrun(project):
     environments, torchrun_flags = json.loads(output.splitlines()[-1])
 
     for words, theirs in zip(commands, environments, strict=True):
-        request = Request()
+        request = ParsedCommand()
         read_command(request, ["accelerate", "launch", *words])
         assert (request.device == "cpu") == (theirs.pop("ACCELERATE_USE_CPU", "") == "True")
         ours = {name: value for name, value in request.env.items() if os.getenv(name) != value}

@@ -1,4 +1,4 @@
-"""What ranks that outnumber the GPUs are told. tests/integration/stepping/test_shared_gpu.py runs them."""
+"""What ranks that outnumber the GPUs are told. stepping/test_shared_gpu.py runs them."""
 
 import pytest
 

@@ -9,7 +9,7 @@ import pytest
 
 import nbdist
 from nbdist.api.cluster import core_of
-from tests.support import TORCHRUN, launch, relaunch
+from tests.support import TORCHRUN, launch, need_gpus, relaunch
 
 SCRIPTS = Path(__file__).parent / "scripts"
 TRAINING = ["first_forward", "first_backward", "optimizer_step"]
@@ -32,6 +32,8 @@ def step_to_the_end(cluster):
 
 @pytest.mark.exhaustive
 def test_losses_are_identical_under_torchrun_cold_and_warm(device, tiny, tmp_path):
+    need_gpus(device, 2, shared=False)
+
     def losses():
         files = sorted(tmp_path.glob("rank*"))
         found = [file.read_text() for file in files]
@@ -94,5 +96,6 @@ def test_trls_grpo_and_dpo_trainers(device, tiny, tmp_path):
 
 
 def test_lightning(device):
+    need_gpus(device, 2, shared=False)
     with launch(SCRIPTS / "lightning_ddp.py", device=device) as cluster:
         assert list(step_to_the_end(cluster)) == ["init_process_group", "distribute", *TRAINING]

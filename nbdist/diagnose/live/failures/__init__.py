@@ -132,7 +132,8 @@ def _victims(state: RunState) -> Verdict:
         "failed",
         "insufficient-evidence",
         [],
-        f"{name_ranks(state.failed_ranks)} lost the connection to a peer, but no rank failed first.",
+        f"{name_ranks(state.failed_ranks)} lost the connection to a peer, "
+        "but no rank failed first.",
         evidence=[*said, *whereabouts(state, range(len(state.ranks)))],
         fixes=["See where the peers are with `%dist_stacks`, and check the network between them."],
         confidence="unknown",

@@ -10,6 +10,7 @@ from nbdist.diagnose.live.failures.case import Case, Explanation, chain, recogni
 from nbdist.diagnose.live.watchdog import may_be_watchdogs_doing
 from nbdist.protocol.evidence import AboutToExit, WorkerDeath
 from nbdist.protocol.records import Frame, innermost_user_frame
+from nbdist.protocol.verdict import Confidence
 
 STACK_DEPTH = 8
 NEARLY_NO_MEMORY = 0.03  # of the host's
@@ -146,10 +147,10 @@ def worker_death(case: Case) -> Explanation | None:
         return Explanation(
             "external-signal", what_happened, evidence, [_FIND_THE_SENDER], where=where
         )
-    confidence = "proven" if where else "likely"
+    confidence: Confidence = "proven" if where else "likely"
     return Explanation(
         "user-error", what_happened, stack, fixes, confidence, where=where, kind=where
-    )  # type: ignore[arg-type]
+    )
 
 
 def _stack_lines(frames: Sequence[Frame]) -> list[str]:
