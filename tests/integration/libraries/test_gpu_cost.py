@@ -26,8 +26,8 @@ def results(folder):
 @pytest.mark.parametrize(
     ("loop", "binding"),
     [
-        ("ddp", "set_device"),
-        pytest.param("ddp", "unbound", marks=pytest.mark.nccl),
+        pytest.param("ddp", "set_device", marks=pytest.mark.exhaustive),
+        ("ddp", "unbound"),
         pytest.param("trainer", "set_device", marks=pytest.mark.exhaustive),
         ("trainer", "unbound"),
     ],

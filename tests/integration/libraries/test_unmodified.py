@@ -95,6 +95,7 @@ def test_trls_grpo_and_dpo_trainers(device, tiny, tmp_path):
         assert (cluster.why().outcome, cluster.why().stages) == ("ok", setup + TRAINING)
 
 
+@pytest.mark.exhaustive
 def test_lightning(device):
     need_gpus(device, 2, shared=False)
     with launch(SCRIPTS / "lightning_ddp.py", device=device) as cluster:

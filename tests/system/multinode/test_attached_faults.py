@@ -116,6 +116,7 @@ def test_a_healthy_job_is_not_accused(watched, device):
         assert cluster.state.device == device
 
 
+@pytest.mark.exhaustive
 def test_a_crash_is_told_from_its_victim(watched, script):
     with watched("raises") as (cluster, job):
         verdict = verdict_at_the_end(cluster, job)
@@ -130,6 +131,7 @@ def test_a_crash_shows_through_destroy_process_group(watched, script):
     assert (verdict.ranks, verdict.location.line) == ([1], marked_line(script, "# <- raises"))
 
 
+@pytest.mark.exhaustive
 def test_a_bad_index_is_named_if_the_watchdog_lets_it_reach_python(watched, monkeypatch):
     monkeypatch.setenv("TORCH_NCCL_RETHROW_CUDA_ERRORS", "0")
     with watched("indexes") as (cluster, job):
