@@ -74,15 +74,18 @@ def shared_clusters(script, *args, **options):
         yield cluster_on
 
 
-def cases_on_devices(names, core=(), only_on=None, separate_gpus=()):
+def cases_on_devices(names, core=(), only_on=None, separate_gpus=(), both_backends=()):
     """Parameters for `device, name`. On GPUs, CI runs only the names in `core`.
 
-    The ranks of those in `separate_gpus` cannot share a GPU.
+    The ranks of those in `separate_gpus` cannot share a GPU. Those in `both_backends` run on
+    torch's new NCCL backend too.
     """
     assert set(core) <= set(names)
     cases = [pytest.param("cpu", name) for name in names]
     for name in names:
         extra = [] if name in core else [pytest.mark.exhaustive]
+        if name in both_backends:
+            extra.append(pytest.mark.nccl)
         gpus = pytest.mark.gpu(count=2, shared=name not in separate_gpus)
         cases.append(pytest.param("cuda", name, marks=[gpus, *extra]))
     only_on = only_on or {}

@@ -61,6 +61,7 @@ CAUSES = (
             likely(
                 "Duplicate GPU detected",
                 "Multiple Ranks are using the same GPU",
+                "Failed to initialize NCCL communicator: invalid usage",  # all that nccl2 says
                 stage="init_process_group",
             ),
             # Before 2.12, NCCL gave the reason only under NCCL_DEBUG.
@@ -309,6 +310,8 @@ CAUSES = (
                 "ncclInternalError",
                 "NCCL error… unhandled system error",
                 "NCCL error… internal error",
+                "unhandled system error (run with NCCL_DEBUG=INFO for details)",
+                "internal error - please report this issue to the NCCL developers",
             ),
         ),
     ),

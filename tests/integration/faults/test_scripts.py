@@ -22,6 +22,7 @@ SEPARATE_GPUS = [
     *("no_set_device", "thread_without_device", "fixed_gpu", "model_on_two_gpus"),
     *("gpu_beyond_the_last", "device_ids_on_cpu"),
 ]
+BOTH_BACKENDS = ["no_set_device", "thread_without_device", "killed", "barrier_in_finally"]
 BLOCKING = {"CUDA_LAUNCH_BLOCKING": "1"}
 CORE = [
     *(fault.name for fault in FAULTS if fault.only_on == "cuda"),
@@ -51,7 +52,7 @@ def check_device_assert(cluster, fault):
 
 
 @pytest.mark.parametrize(
-    ("device", "name"), cases_on_devices(BY_NAME, CORE, ONLY_ON, SEPARATE_GPUS)
+    ("device", "name"), cases_on_devices(BY_NAME, CORE, ONLY_ON, SEPARATE_GPUS, BOTH_BACKENDS)
 )
 def test_a_fault_is_named_and_its_fix_works(cluster, blocking_cluster_on, device, name, tmp_path):
     fault, env = BY_NAME[name], {}
