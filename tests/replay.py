@@ -42,4 +42,8 @@ def contents(value):
         return {key: contents(item) for key, item in value.items()}
     if isinstance(value, list | tuple | deque):
         return [contents(item) for item in value]
-    return contents(vars(value)) if hasattr(value, "__dict__") else value
+    if hasattr(value, "__dict__"):
+        return contents(vars(value))
+    if isinstance(value, set):
+        return value
+    return repr(value)  # so that NaN equals NaN

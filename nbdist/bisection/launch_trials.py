@@ -122,7 +122,7 @@ def _judge(cluster: ClusterCore, value: int, seconds: float) -> Trial:
 
 
 def _usage(cluster: ClusterCore) -> list[Usage]:
-    """A rank that has died or hangs is known only by its last pulse."""
+    """A rank that has died or hangs is known only by its last report."""
     with cluster.lock:
         ranks = cluster.state.ranks
         usage = {rank.rank: Usage(rank.memory.peak, rank.memory.limit) for rank in ranks}

@@ -24,10 +24,12 @@ def with_nan_trace(cluster: ClusterCore, tell: Tell = print) -> Verdict:
         for step in range(first.step + 1, first.step + LEAD + 2):
             run_to(again, step)
             with again.lock:
-                born = non_finite_origins(again.state)
-            if born:
-                rank = min(born)
-                asked = again.ask("non_finite_birth", object, [rank], backward=born[rank].backward)
+                origins = non_finite_origins(again.state)
+            if origins:
+                rank = min(origins)
+                asked = again.ask(
+                    "non_finite_origin", object, [rank], backward=origins[rank].backward
+                )
                 return with_origin(
                     verdict, rank, msgspec.convert(asked[rank], NonFiniteOrigin | None)
                 )

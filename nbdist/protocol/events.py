@@ -36,7 +36,7 @@ class RankStatus(Event, frozen=True):
     where: Frame | None
     step: int  # optimizer steps so far
     memory: RankMemory
-    collectives: tuple[Collective, ...] = ()  # those issued since the last pulse
+    collectives: tuple[Collective, ...] = ()  # those issued since the last report
     blocked: bool = False  # standing still in a call that may be waiting for peers
     unfinished: Collective | None = None  # if blocked: the NCCL call that its GPU has got to
     nccl_error: bool = False  # NCCL has reported that this call's connection is broken
@@ -197,13 +197,13 @@ class Output(Event, frozen=True):
 class Silent(Event, frozen=True):
     """Native code has held the rank's GIL for a while, so it sends and answers nothing."""
 
-    collectives: tuple[Collective, ...]  # the last ones, which no pulse may have carried
+    collectives: tuple[Collective, ...]  # the last ones, which no report may have carried
 
 
 class Exited(Event, frozen=True):
     code: int  # negative for a signal
     stacks: tuple[Stack, ...] = ()  # as faulthandler dumped them, the faulting thread first
-    collectives: tuple[Collective, ...] = ()  # the last ones, which no pulse may have carried
+    collectives: tuple[Collective, ...] = ()  # the last ones, which no report may have carried
     oom_kill: str | None = None  # the evidence, if the kernel's OOM killer did it
 
 

@@ -4,7 +4,7 @@ from collections.abc import Hashable
 
 from nbdist.protocol.records import Collective, Group
 
-MAX_OPEN = 4096  # pairings stay open for good when a fast rank's pulse skipped some calls
+MAX_OPEN = 4096  # pairings stay open for good when a fast rank's report skipped some calls
 MAX_DISAGREEMENTS = 32
 
 Pairing = dict[int, Collective]  # by rank

@@ -68,7 +68,7 @@ class RankState:
 
     @property
     def suspended(self) -> bool:
-        """By the system, so its last pulse says nothing about the present."""
+        """By the system, so its last status says nothing about the present."""
         return self.alive and self.seen_suspended
 
     @property
@@ -96,7 +96,7 @@ class RankState:
         return [note for note in self.notes if isinstance(note, kind)]
 
     def is_new(self, call: Collective) -> bool:
-        """A dead rank's last calls repeat some that its pulses carried."""
+        """A dead rank's last calls repeat some that its status reports carried."""
         return call.seq > self.issued.get(lane(call), 0)
 
     def seconds_at_rest(self, since: float, now: float) -> float:
@@ -125,7 +125,7 @@ class RankState:
     def apply(self, event: ev.Event, now: float) -> None:
         match event:
             case ev.RankStatus():
-                self._pulse(event, now)
+                self._take_status(event, now)
             case ev.Silent():
                 self._fell_silent(event, now)
             case ev.GroupsDestroyed():
@@ -174,15 +174,15 @@ class RankState:
             case ev.Note():
                 self.notes.append(event)
 
-    def _pulse(self, pulse: ev.RankStatus, now: float) -> None:
-        self.step, self.memory = pulse.step, pulse.memory
+    def _take_status(self, status: ev.RankStatus, now: float) -> None:
+        self.step, self.memory = status.step, status.memory
         if self.phase == "running":
-            self.where = pulse.where
-        self._issue(pulse.collectives, now)
-        moved = bool(pulse.collectives) or pulse.unfinished != self.unfinished
-        self.unfinished, self.nccl_error, self.silent = pulse.unfinished, pulse.nccl_error, False
-        self.last_waited_in = pulse.unfinished or self.last_waited_in
-        if not pulse.blocked:
+            self.where = status.where
+        self._issue(status.collectives, now)
+        moved = bool(status.collectives) or status.unfinished != self.unfinished
+        self.unfinished, self.nccl_error, self.silent = status.unfinished, status.nccl_error, False
+        self.last_waited_in = status.unfinished or self.last_waited_in
+        if not status.blocked:
             self.blocked_since = None
         elif self.blocked_since is None or moved:
             self.blocked_since = now

@@ -101,20 +101,22 @@ class AttachedSession(NetworkedSession):
         if self.state.device != "cuda":
             self.record(run.GpuSeen())
 
-    def _admit(self, node: int, knock: AttachRequested) -> None:
+    def _admit(self, node: int, request: AttachRequested) -> None:
         self._make_way()
-        state, index = self.state, self._place(knock)
-        self.record(run.RankAdmitted(knock.pid, knock.title), node=node, rank=index)
-        if knock.on_gpu:
+        state, index = self.state, self._place(request)
+        self.record(run.RankAdmitted(request.pid, request.title), node=node, rank=index)
+        if request.on_gpu:
             self._note_gpu()
         if all(rank.phase != "absent" for rank in state.ranks):
             self.record(run.NodesAwaited([], []))
-        if knock.rank not in (None, index) and self._renumbered < MOST_RENUMBERINGS:
+        if request.rank not in (None, index) and self._renumbered < MOST_RENUMBERINGS:
             self._renumbered += 1
             host = self._hellos[node].host
-            self.tell(f"Rank {index} is pid {knock.pid} on {host}, whose own rank is {knock.rank}.")
+            self.tell(
+                f"Rank {index} is pid {request.pid} on {host}, whose own rank is {request.rank}."
+            )
         plan = RankPlan(index, len(state.ranks), state.device, self.spec.program, {})
-        self._send(node, Admit(knock.pid, plan))
+        self._send(node, Admit(request.pid, plan))
 
     def _make_way(self) -> None:
         """Once every process has gone, the next to attach begins a new job."""
@@ -127,14 +129,14 @@ class AttachedSession(NetworkedSession):
                 before = []
             self.start(self.spec, warm=False, notices=before)
 
-    def _place(self, knock: AttachRequested) -> int:
+    def _place(self, request: AttachRequested) -> int:
         """Its own number if that is free, so that ranks are called what their job calls them."""
         ranks = self.state.ranks
         own = None
-        if 0 <= (knock.rank or 0) < MOST_RANKS:
-            own = knock.rank
+        if 0 <= (request.rank or 0) < MOST_RANKS:
+            own = request.rank
         if own is not None and (own >= len(ranks) or ranks[own].phase == "absent"):
-            size = min(max(own + 1, knock.world_size or 0), MOST_RANKS)
+            size = min(max(own + 1, request.world_size or 0), MOST_RANKS)
             self._reserved = max(self._reserved, size)
             self._grow(size)
             return own

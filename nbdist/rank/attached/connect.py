@@ -48,7 +48,7 @@ class AttachedLink(Link):
                     self._stream.shutdown(socket.SHUT_RDWR)
 
 
-def knock(notebook: Endpoint, who: AttachRequested) -> tuple[Link, Assignment]:
+def ask_to_attach(notebook: Endpoint, who: AttachRequested) -> tuple[Link, Assignment]:
     if sys.platform != "linux":
         raise NbdistError("Attaching needs Linux.")
     try:

@@ -16,7 +16,7 @@ from nbdist.machine.address_file import waiting_notebook
 from nbdist.protocol import events as ev
 from nbdist.protocol.commands import Assignment
 from nbdist.protocol.nodes import AttachRequested
-from nbdist.rank.attached.connect import knock
+from nbdist.rank.attached.connect import ask_to_attach
 from nbdist.rank.attached.endings import Endings
 from nbdist.rank.attached.groups import AttachedGroups, arguments_of, place_asked_for
 from nbdist.rank.attached.probes import AttachedFailureProbe, Callers, GroupSettings
@@ -99,7 +99,7 @@ class AttachedRuntime(Runtime):
             try:
                 if notebook is None:
                     raise NbdistError("No notebook is waiting; run %dist_attach first.")
-                link, assignment = knock(notebook, _introduce(rank, world_size))
+                link, assignment = ask_to_attach(notebook, _introduce(rank, world_size))
             except NbdistError as error:
                 return _run_unwatched(error)
             os.environ[_PARENT_ATTACHED] = "1"

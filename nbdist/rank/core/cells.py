@@ -104,7 +104,7 @@ class Cells(Hooks):
         extras = {"_stage": self._stages.objects, "display": self._display}
         self._context.link.send(
             ev.CellBegan(ask.request)
-        )  # nothing is judged on it, so no pulse first
+        )  # nothing is judged on it, so no report first
         with contextlib.ExitStack() as stack:
             if not aside:
                 stack.callback(self._stdout.flush)

@@ -20,7 +20,7 @@ from nbdist.rank.introspect.frames import describe_error, main_frame
 from nbdist.rank.introspect.signatures import Signature
 from nbdist.rank.introspect.syntax import depends_on_rank
 
-UNSENT = 256  # between two pulses; of a faster stream on gloo, only the latest calls are compared
+UNSENT = 256  # between two reports; of a faster stream on gloo, only the latest calls are compared
 
 _REPORTED = "_nbdist_reported"
 

@@ -96,5 +96,5 @@ class Hooks:
     def finished(self) -> None: ...
 
     def amend_memory(self, memory: RankMemory) -> RankMemory:
-        """Add to what each pulse reports. Called on any thread, during cells too."""
+        """Add to what each report reports. Called on any thread, during cells too."""
         return memory

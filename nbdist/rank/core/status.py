@@ -16,7 +16,7 @@ from nbdist.rank.introspect.frames import describe, other_threads_frames, outwar
 
 IDLE_CPU = 0.002  # seconds of a thread's own CPU time between two beats
 CALLS_PER_BEAT = 4096  # of all ranks together; the kernel has to read each
-STEADY_INTERVAL = 1.0  # seconds between the pulses of a rank that trains on and on
+STEADY_INTERVAL = 1.0  # seconds between the reports of a rank that trains on and on
 
 _WAITS_FOR_PEERS = ("/torch/distributed/", "/torch/nn/parallel/", "/torch/autograd/", "/_ops.py")
 _WAITS_FOR_THREADS = ("/threading.py", "/selectors.py", "/queue.py", "/ray/_private/worker.py")
@@ -52,7 +52,7 @@ class StatusReporter:
                 self._send(blocked=self._blocked())
 
     def _can_wait(self) -> bool:
-        """Each pulse wakes the node and the kernel, which may have no core to spare."""
+        """Each report wakes the node and the kernel, which may have no core to spare."""
         calls = self._collectives
         flowing, self._last_call = calls.last is not self._last_call, calls.last
         steady = self._sent and self._sent.step > STEADY_AFTER and not self._sent.blocked
@@ -82,12 +82,12 @@ class StatusReporter:
             unfinished = context.device.queue.unfinished()
         failed = unfinished is not None and self._groups.any_has_failed()
         where = describe(user_frame(sys._current_frames().get(_main_ident())) or _worker_frame())
-        pulse = RankStatus(
+        report = RankStatus(
             where, self._stages.step, context.memory(), calls, blocked, unfinished, failed
         )
-        if pulse != self._sent:
-            self._sent, self._sent_at = pulse, time.monotonic()
-            context.link.send(pulse)
+        if report != self._sent:
+            self._sent, self._sent_at = report, time.monotonic()
+            context.link.send(report)
 
     def _blocked(self) -> bool:
         collectives, frames = self._collectives, other_threads_frames()

@@ -115,13 +115,13 @@ class MemoryWatch(Observer):
             cause = cause.cause
         from nbdist.rank.memory.footprint import footprint_of
 
-        census, position = self._snapshot(), self.runtime.stages.position(error)
+        snapshot, position = self._snapshot(), self.runtime.stages.position(error)
         refusal = self._counter and self._counter.refusal
         if refusal and cause.message.startswith(refusal.message):
-            held = census.of(position, refusal.blocks, None)
+            held = snapshot.of(position, refusal.blocks, None)
         else:
-            held = census.now(position, self._on_gpu().allocated)
-        about, build = error_key(described.type, described.message), footprint_of(census.training)
+            held = snapshot.now(position, self._on_gpu().allocated)
+        about, build = error_key(described.type, described.message), footprint_of(snapshot.training)
         held = replace(held, holdings=())
         growth, gpus = self._growth.growth, self._refusing_gpus(error)
         self.runtime.emit(OutOfMemory(held, build, growth, read_allocator(), gpus, about=about))
@@ -179,12 +179,12 @@ class MemoryWatch(Observer):
         if "torch.optim.optimizer" not in sys.modules:  # the script has yet to import torch
             watch = self.runtime.plan.watch
             return RankReport(Breakdown(position, {}), watch.track_memory or bool(limit), limit)
-        census, on_gpu = self._snapshot(), self._on_gpu()
+        snapshot, on_gpu = self._snapshot(), self._on_gpu()
         peak = None
         if self._counter:
-            peak = census.at_peak(on_gpu.peak)
+            peak = snapshot.at_peak(on_gpu.peak)
         return RankReport(
-            census.now(position, on_gpu.allocated),
+            snapshot.now(position, on_gpu.allocated),
             tracked=peak is not None,
             limit=limit,
             peak_bytes=peak.total if peak else on_gpu.peak,

@@ -62,7 +62,7 @@ class Tracer(TorchDispatchMode):
         return result
 
     def _note(self, name: str, before: int, after: int, known: NonFiniteOrigin | None) -> None:
-        """An inf that merely comes in may be a mask, so any later birth replaces it."""
+        """An inf that merely comes in may be a mask, so any later origin replaces it."""
         came_in = after <= before
         if came_in and after == INF and known is not None:
             return

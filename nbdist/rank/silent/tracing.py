@@ -18,12 +18,12 @@ class NonFiniteTracing(Observer):
         self._from_backward = after_backwards
 
     @question
-    def non_finite_birth(self, backward: int) -> NonFiniteOrigin | None:
+    def non_finite_origin(self, backward: int) -> NonFiniteOrigin | None:
         """The first one since the backward before this."""
-        birth: NonFiniteOrigin | None = self._tracer and self._tracer.non_finite_origins.get(
+        origin: NonFiniteOrigin | None = self._tracer and self._tracer.non_finite_origins.get(
             backward
         )
-        return birth
+        return origin
 
     def stage_began(self, stage: str) -> None:
         if stage in ("first_forward", "first_backward"):

@@ -104,7 +104,7 @@ class BisectionDisplay:
     def _copy(self) -> dict[str, str]:
         board = content.board(content.sections(self._search, live=False))
         page = tag(
-            "div.nbdist-understudy",
+            "div.nbdist-static-copy",
             html.styled(tag("style", asset("bisection.css")), board, board=True),
             data_nbdist_copy=self._key,
         )

@@ -222,7 +222,7 @@ class Dashboard:
         )
         beside_widget = self._widget is not None and not _is_over(state)
         if beside_widget:
-            element = "div.nbdist-understudy"
+            element = "div.nbdist-static-copy"
         else:
             element = "div"
         page = tag(

@@ -413,7 +413,7 @@ CORE = [
 @pytest.mark.parametrize(("device", "name"), cases_on_devices(FAULTS, CORE))
 def test_fault_is_named_and_its_fix_works(cluster, tmp_path, name):
     fault = FAULTS[name]
-    path, verdict = verdict_on(cluster, tmp_path, script(**fault.failed_ranks), fault.nproc)
+    path, verdict = verdict_on(cluster, tmp_path, script(**fault.broken), fault.nproc)
     found = (verdict.outcome, verdict.cause, verdict.ranks, verdict.stage)
     assert found == ("suspect", fault.cause, fault.ranks, fault.stage), verdict
     assert (verdict.location.file, verdict.location.line) == (str(path), marked_line(path))
@@ -421,6 +421,6 @@ def test_fault_is_named_and_its_fix_works(cluster, tmp_path, name):
     assert cluster.state.status == "finished"
     if fault.fixed is not None:
         _, verdict = verdict_on(
-            cluster, tmp_path, script(**fault.failed_ranks | fault.fixed), fault.nproc
+            cluster, tmp_path, script(**fault.broken | fault.fixed), fault.nproc
         )
         assert verdict.outcome == "ok", verdict

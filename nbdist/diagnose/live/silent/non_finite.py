@@ -78,36 +78,38 @@ def _fix(note: NonFinite, everywhere: bool) -> str:
     )
 
 
-def with_origin(verdict: Verdict, rank: int, birth: NonFiniteOrigin | None) -> Verdict:
+def with_origin(verdict: Verdict, rank: int, origin: NonFiniteOrigin | None) -> Verdict:
     """Add what a traced rerun found, to the verdict or to its finding about the number."""
     if verdict.cause != "non-finite" and any(f.cause == "non-finite" for f in verdict.also):
-        also = [with_origin(f, rank, birth) if f.cause == "non-finite" else f for f in verdict.also]
+        also = [
+            with_origin(f, rank, origin) if f.cause == "non-finite" else f for f in verdict.also
+        ]
         return replace(verdict, also=also)
-    if birth is None:
+    if origin is None:
         missed = f"In a rerun, no operation that could be traced made the number on rank {rank}"
         return replace(verdict, evidence=[*verdict.evidence, missed])
-    where = birth.where
+    where = origin.where
     return replace(
         verdict,
-        evidence=[*verdict.evidence, f"In a rerun on rank {rank}, {_story(birth)}"],
+        evidence=[*verdict.evidence, f"In a rerun on rank {rank}, {_story(origin)}"],
         fixes=[fix for fix in verdict.fixes if fix != TRACE],
         location=Location(where.file, where.line) if where else verdict.location,
     )
 
 
-def _story(birth: NonFiniteOrigin) -> str:
-    if birth.module:
-        place = f"in {birth.module}"
+def _story(origin: NonFiniteOrigin) -> str:
+    if origin.module:
+        place = f"in {origin.module}"
     else:
         place = "outside any module"
-    if birth.where:
-        place += f", at {birth.where}"
-    if birth.came_in:
+    if origin.where:
+        place += f", at {origin.where}"
+    if origin.came_in:
         return (
-            f"the first {birth.value} was already in the data or the weights given to "
-            f"{birth.operation} {place}"
+            f"the first {origin.value} was already in the data or the weights given to "
+            f"{origin.operation} {place}"
         )
-    operation = birth.operation
-    if birth.in_backward:
-        operation = f"the backward of an operation ({birth.operation})"
-    return f"the first {birth.value} was made by {operation} {place}"
+    operation = origin.operation
+    if origin.in_backward:
+        operation = f"the backward of an operation ({origin.operation})"
+    return f"the first {origin.value} was made by {operation} {place}"

@@ -18,7 +18,8 @@ from nbdist.errors import NbdistError
 MAX_BYTES = 2 * 1024**3
 _BLOCK = 1 << 20
 _SAMPLE = 1 << 16
-_HOLE = re.compile(rb"\A\0{4,}")  # as a log that was rotated while it was written starts
+# A log that was rotated while it was written starts with NULs; one that was cut, with stray bytes.
+_DAMAGED_START = re.compile(rb"\A(?:\0{4,}|[\x80-\xbf][\x80-\xff\0]*)")
 _ARCHIVES = (b"PK\x03\x04", b"\x28\xb5\x2f\xfd", b"BZh91AY", b"7z\xbc\xaf")
 _NOT_TEXT = (b"\x89PNG", b"\xff\xd8\xff", b"%PDF-", b"\x7fELF", b"GIF8")
 _CONTROL = bytes(set(range(32)) - set(b"\0\a\b\t\n\v\f\r\x1b"))
@@ -39,7 +40,7 @@ def read_file(path: Path) -> Iterator[bytes]:
 def read_stream(stream: IO[bytes], name: str) -> Iterator[bytes]:
     blocks = _unpacked(stream, name)
     first = next(blocks, b"")
-    encoding = json.detect_encoding(_HOLE.sub(b"", first))
+    encoding = json.detect_encoding(_DAMAGED_START.sub(b"", first))
     if not encoding.startswith("utf-8"):
         decoded = codecs.iterdecode(chain([first], blocks), encoding, "replace")
         blocks = (text.encode() for text in decoded)
