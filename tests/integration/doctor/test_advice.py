@@ -24,7 +24,7 @@ from nbdist.magics.base import PARSERS
 from nbdist.protocol.stages import STAGES
 
 PACKAGE = Path(nbdist.__file__).parent
-ADVISERS = ("diagnose", "memory", "launching/devices.py", "cluster/collectives_check.py")
+ADVISERS = ("diagnose", "bisection", "launching/devices.py", "operations/collectives_check.py")
 HOLE = "\0"
 PLACEHOLDER = re.compile(r"(?<![\w=])[A-Z]{3,}(?![\w=])|\.\.\.|…|<\w+>")
 OUR_OPTION = r"(?:-n|--env|--device|--memory-limit|--hang-timeout|--nnodes|--listen|--srun)"

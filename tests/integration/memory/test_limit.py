@@ -111,7 +111,7 @@ def test_only_the_gpu_that_the_script_takes_is_limited(monkeypatch, count, chose
     monkeypatch.setattr(cuda, "sys", SimpleNamespace(modules={"torch.cuda": gpus}))
     monkeypatch.setattr(cuda, "started_cuda", lambda: gpus)
     rank = SimpleNamespace(
-        attached=True,
+        connected=True,
         plan=SimpleNamespace(watch=Watch(memory_limit=24 * GIB)),
         patch=lambda _, name, around, __: patches.update({name: around}),
         imports=SimpleNamespace(when_imported=lambda _, use, __: use(SimpleNamespace(cuda=gpus))),

@@ -23,7 +23,7 @@ WITH_A_CHILD = """
 
 OWNER = """
     import sys, nbdist
-    from nbdist.handles import core_of
+    from nbdist.api.cluster import core_of
     cluster = core_of(nbdist.launch([sys.argv[1]], nproc=2, device="cpu"))
     cluster.resume(wait=False)
     cluster.wait_for(lambda state: all(rank.output.lines() for rank in state.ranks))
