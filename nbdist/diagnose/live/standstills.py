@@ -6,8 +6,10 @@ from nbdist.common.wording import name_ranks, ranks_that
 from nbdist.diagnose.live.findings import describe_call, finding
 from nbdist.diagnose.live.hangs import whereabouts
 from nbdist.diagnose.live.waits import CERTAIN_AFTER
+from nbdist.protocol.records import Collective
 from nbdist.protocol.verdict import Verdict
 from nbdist.state import RankState, RunState
+from nbdist.state.rank import lane
 
 
 def standstill_verdict(state: RunState, hang_timeout: float | None) -> Verdict | None:
@@ -64,7 +66,7 @@ def _stuck_on_gpus(state: RunState, hang_timeout: float | None) -> Verdict | Non
         if call is None or call.group not in state.groups:
             continue
         limit = _limit(state, call.group, hang_timeout)
-        if _stood(state, rank) < limit:
+        if _stood(state, rank) < limit or _some_rank_is_past(state, call):
             continue
         summary = (
             f"No rank is missing from {describe_call(state, call)}, yet after {duration(limit)} "
@@ -82,6 +84,14 @@ def _stuck_on_gpus(state: RunState, hang_timeout: float | None) -> Verdict | Non
             stage=call.position or None,
         )
     return None
+
+
+def _some_rank_is_past(state: RunState, call: Collective) -> bool:
+    """Then the call did complete, and a rank that seems to be in it is busy with later work."""
+    if call.op in ("send", "recv"):
+        return False
+    reached = (rank.unfinished for rank in state.ranks if rank.unfinished and not rank.silent)
+    return any(lane(other) == lane(call) and other.seq > call.seq for other in reached)
 
 
 def _stuck(state: RunState, hang_timeout: float | None) -> Verdict | None:

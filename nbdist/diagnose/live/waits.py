@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import replace
+from itertools import islice
 from math import prod
 
 from nbdist.diagnose.live.mismatches import cannot_complete
@@ -146,7 +147,7 @@ class _Progress:
         if not any(r.unfinished or (r.collectives and r.collectives[-1].enqueued) for r in ranks):
             return {}
         depth = max(8, 8192 // len(ranks))
-        queues = {rank.rank: list(rank.collectives)[: -depth - 1 : -1] for rank in ranks}
+        queues = {rank.rank: _latest_calls(rank, depth) for rank in ranks}
         self._started = {rank.rank: dict(rank.issued) for rank in ranks}
         for rank, queue in queues.items():
             self._started[rank] |= {lane(call): call.seq - 1 for call in queue}
@@ -166,6 +167,18 @@ class _Progress:
             queue.pop()
             moved = True
         return moved
+
+
+def _latest_calls(rank: RankState, depth: int) -> list[Collective]:
+    """The newest first, back to where a report left calls out. The order before that is unknown."""
+    calls: list[Collective] = []
+    expected: dict[Lane, int] = {}
+    for call in islice(reversed(rank.collectives), depth):
+        if expected.get(lane(call), call.seq) != call.seq:
+            break
+        expected[lane(call)] = call.seq - 1
+        calls.append(call)
+    return calls
 
 
 def _holds_stream(call: Collective) -> bool:

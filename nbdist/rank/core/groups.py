@@ -22,7 +22,13 @@ from nbdist.rank.core.collectives import Collectives
 from nbdist.rank.core.context import Context
 from nbdist.rank.core.hooks import Hooks
 from nbdist.rank.core.patching import wrap
-from nbdist.rank.introspect.backends import C10D, harmless_watchdog, has_failed, nccl_backends
+from nbdist.rank.introspect.backends import (
+    C10D,
+    harmless_watchdog,
+    has_failed,
+    nccl_backends,
+    with_variables,
+)
 
 # What torch is told, so that a pause cannot time a peer out. It fits in 32 bits of milliseconds.
 LONG_TIMEOUT = timedelta(days=24)
@@ -103,7 +109,11 @@ class Groups(Hooks):
         """The store outlives `destroy_process_group`, so a later init must not see old keys."""
         if self._context.connected and self.serves_own_store(port):
             os.environ.pop("TORCHELASTIC_USE_AGENT_STORE", None)
-        store = call(self._store_host(host, port), port, *args, **kwargs)
+        address, variables = self._store_host(host, port), {}
+        if os.environ.get("MASTER_ADDR") == host:
+            variables["MASTER_ADDR"] = address  # or, from torch 2.14, rank 0 serves a second store
+        with with_variables(variables):
+            store = call(address, port, *args, **kwargs)
         if not self._stores:
             return store
         return sys.modules[C10D].PrefixStore(f"nbdist/init{self._stores}", store)

@@ -114,10 +114,10 @@ def _allocator_is_locked(gpu: int) -> bool:
 @contextlib.contextmanager
 def _refusing(name: str, why: str) -> Iterator[None]:
     """On this thread only: the script may be about to call the same function."""
-    thread = threading.get_ident()
+    threads = {threading.get_ident()}
 
     def refuse(call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        if threading.get_ident() == thread:
+        if threading.get_ident() in threads:
             _refuse(why)
         return call(*args, **kwargs)
 
@@ -125,6 +125,7 @@ def _refusing(name: str, why: str) -> Iterator[None]:
     try:
         yield
     finally:
+        threads.clear()  # an overlapping question may put this wrapper back
         restore()
 
 

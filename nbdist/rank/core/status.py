@@ -120,8 +120,8 @@ def thinned(calls: tuple[Collective, ...], room: int) -> tuple[Collective, ...]:
         return calls
     last = {(call.group, call.op, call.peer, call.tag): call for call in calls[:-room]}
     later = {(call.group, call.op, call.peer, call.tag) for call in calls[-room:]}
-    kept = (call for kind, call in last.items() if kind not in later)
-    return (*sorted(kept, key=lambda call: call.seq), *calls[-room:])
+    kept = {id(call) for kind, call in last.items() if kind not in later}
+    return (*(call for call in calls[:-room] if id(call) in kept), *calls[-room:])
 
 
 def _main_ident() -> int:

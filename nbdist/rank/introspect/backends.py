@@ -16,13 +16,18 @@ _WATCHDOG_SPARES = {
 }
 
 
-@contextlib.contextmanager
-def harmless_watchdog() -> Iterator[None]:
+def harmless_watchdog() -> contextlib.AbstractContextManager[None]:
     """A group reads these as it is made, so the script and its children never see them."""
-    before = {name: os.environ.get(name) for name in _WATCHDOG_SPARES}
-    os.environ.update(_WATCHDOG_SPARES)
-    if before[_ERROR_HANDLING] == _ABORT_AND_LIVE:
-        os.environ[_ERROR_HANDLING] = _ABORT_AND_LIVE
+    variables = dict(_WATCHDOG_SPARES)
+    if os.environ.get(_ERROR_HANDLING) == _ABORT_AND_LIVE:
+        del variables[_ERROR_HANDLING]
+    return with_variables(variables)
+
+
+@contextlib.contextmanager
+def with_variables(variables: dict[str, str]) -> Iterator[None]:
+    before = {name: os.environ.get(name) for name in variables}
+    os.environ.update(variables)
     try:
         yield
     finally:

@@ -46,12 +46,15 @@ class SetupHooks(Observer):
         return result
 
     def _keep_model(self, stage: str, result: Any, args: tuple[Any, ...]) -> None:
-        if isinstance(result, tuple):
+        torch = sys.modules.get("torch")
+        if torch is None:
+            return
+        if isinstance(result, tuple) and result:
             first = result[0]
         else:
             first = result
         for candidate in (first, *args[:1]):
-            if isinstance(candidate, sys.modules["torch"].nn.Module):
+            if isinstance(candidate, torch.nn.Module):
                 self.runtime.stages.objects.model = candidate
                 if stage == "distribute":
                     self.runtime.wrappers.add(candidate)

@@ -64,7 +64,7 @@ def test_one_small_rank_hangs_nobody_and_training_goes_on_unchanged(ranks, wrap,
     fits, trials = search.fits, len(search.trials)
     # A GPU's memory grows in jumps, so just beyond the boundary a size may fit again.
     near = range(1, fits + 3) if ranks.spec.device == "cpu" else (1, fits, fits + 1)
-    for size in {*near, 3 * fits}:
+    for size in {*near, 3 * fits, 256}:  # the last cannot get through the forward
         search.try_value(size)
     exhaustive = search.wait().trials[trials:]
     assert all(trial.outcome == ("ok" if trial.value <= fits else "oom") for trial in exhaustive)

@@ -41,6 +41,11 @@ def test_a_rank_that_destroys_its_group_early_is_the_culprit(run, switches):
 
 
 HEALTHY = {
+    "the script gives the store another name": """
+os.environ["MASTER_ADDR"] = "localhost"
+connect()
+assert os.environ["MASTER_ADDR"] == "localhost"
+""",
     "only one rank destroys its group": """
 connect()
 if rank == 0:

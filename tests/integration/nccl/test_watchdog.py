@@ -9,6 +9,13 @@ pytestmark = ON_BOTH_BACKENDS
 OVER_A_NETWORK = ["SIMGPU_NETWORK=1"]
 
 
+def timeout_of_the_wait(cluster):
+    """A rank that has just answered a question counts as waiting again with its next report."""
+    with cluster.lock:
+        assert cluster.wait_for(lambda state: state.waits, 10)
+        return cluster.state.groups[cluster.state.waits[0].call.group].timeout
+
+
 def test_a_rank_outlives_a_device_side_assert_beside_a_collective(run):
     cluster = run("""
         total = connect()
@@ -72,7 +79,7 @@ def test_a_pause_outlasts_a_timeout_that_was_set_later(run):
         assert total.item() == 4
     """)
     assert outlives_the_watchdog(cluster, 0)
-    assert cluster.state.groups[cluster.state.waits[0].call.group].timeout == 1
+    assert timeout_of_the_wait(cluster) == 1
     cluster.resume()
     assert cluster.state.status == "finished"
 
@@ -87,6 +94,6 @@ def test_a_split_group_outlasts_a_pause_and_keeps_its_timeout(run):
         assert total.item() == 4
     """)
     assert outlives_the_watchdog(cluster, 0)
-    assert cluster.state.groups[cluster.state.waits[0].call.group].timeout == 1
+    assert timeout_of_the_wait(cluster) == 1
     cluster.resume()
     assert cluster.state.status == "finished"

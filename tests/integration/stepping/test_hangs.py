@@ -303,7 +303,7 @@ else:
 """,
     "a thread that waits while the main one works": """
 import threading
-side = dist.new_group()
+side = dist.new_group(backend="gloo")  # on NCCL, the order of the two calls would be a race
 waiter = threading.Thread(target=dist.barrier, args=[side])
 if rank == 0:
     waiter.start()

@@ -108,3 +108,14 @@ def test_ranks_that_all_joined_suggest_the_transport_while_their_gpus_are_in_the
         assert (verdict.cause, verdict.confidence) == ("nccl-transport", "likely")
         assert verdict.location.line == 10
     assert review(*joined, seconds=(700,), hang_timeout=20)[1] is None
+
+
+def test_a_rank_that_computes_after_a_completed_call_is_slow_and_not_disconnected():
+    first, second = call("a", 1, 10), call("a", 2, 11)
+    verdict = review([first], [first, second], gpus_at=-1, seconds=(601,))[1]
+    assert (verdict.cause, verdict.ranks) == ("collective-timeout", [0])
+
+
+def test_calls_that_a_report_left_out_make_no_deadlock():
+    calls = [call("a", 1, 10), call("a", 2, 10), call("b", 1, 11), call("a", 3, 10)]
+    assert review([calls[0], *calls[2:]], calls) == ([], None)
