@@ -83,8 +83,6 @@ ENCODINGS = {
     "UTF-16": lambda text: text.encode("utf-16"),
     "UTF-16 without BOM": lambda text: text.encode("utf-16-le"),
     "UTF-16 big-endian": lambda text: text.encode("utf-16-be"),
-    "UTF-32": lambda text: text.encode("utf-32"),
-    "a hole at the start": lambda text: bytes(4096) + text.encode(),
     "stray bytes": lambda text: b"\x81\x00" + text.encode().replace(b"\n", b"\xff\x00\n", 3),
     "gzip": lambda text: gzip.compress(text.encode()),
 }

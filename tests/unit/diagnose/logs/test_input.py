@@ -126,3 +126,13 @@ def test_the_sieve_keeps_a_bounded_amount():
         f"{NOISES['words'](n)[:30]}Error {NOISES['words'](-n)}".encode() for n in range(30_000)
     )
     assert sum(len(passage.text) for passage in sift(lines, 100_000)) < 330_000
+
+
+@pytest.mark.parametrize(
+    "save", [lambda text: text.encode("utf-32"), lambda text: bytes(4096) + text.encode()]
+)
+def test_reads_utf_32_and_a_log_that_starts_with_a_hole(save):
+    log = (
+        'Traceback (most recent call last):\n  File "a.py", line 7, in <module>\nKeyError: 1\n' * 9
+    )
+    assert explain(io.BytesIO(save(log))).location.line == 7
