@@ -62,6 +62,8 @@ class Line:
 
     @property
     def writer(self) -> tuple[str, int | None, int | None, str]:
+        if self.grouped:  # the rank is global, and a progress bar may have overwritten a prefix
+            return self.source, self.rank, None, ""
         return self.source, self.rank, self.task, self.process
 
 
