@@ -28,7 +28,7 @@ _CHECKS = (
     host.shared_memory,
     host.disks,
 )
-# Mending a later one is of no use while an earlier one remains. Other causes keep the order above.
+# Fixing a later one is of no use while an earlier one remains. Other causes keep the order above.
 _DEEPEST_FIRST = ("gpu-hardware-fault", "driver-unavailable", "no-gpu-visible")
 
 

@@ -34,6 +34,22 @@ def _gpu_positions(state: RunState, ranks: list[RankState]) -> list[str]:
     return [f"{name_ranks(members)}: the GPU is in {call}" for call, members in calls.items()]
 
 
+def _transport_verdict(
+    state: RunState, call: Collective, summary: str, evidence: list[str]
+) -> Verdict:
+    return finding(
+        state,
+        "hung",
+        "nccl-transport",
+        [],
+        summary,
+        evidence=[*evidence, *whereabouts(state, range(len(state.ranks)))],
+        confidence="likely",
+        where=call.where,
+        stage=call.position or None,
+    )
+
+
 def _nccl_error(state: RunState) -> Verdict | None:
     """Under torchrun, torch's watchdog ends the process for it."""
     failed = [r for r in state.ranks if r.nccl_error and _stood(state, r) >= CERTAIN_AFTER]
@@ -44,17 +60,7 @@ def _nccl_error(state: RunState) -> Verdict | None:
         f"NCCL reported an error on {name_ranks(rank.rank for rank in failed)} in "
         f"{describe_call(state, call)}, which ends the run under torchrun."
     )
-    return finding(
-        state,
-        "hung",
-        "nccl-transport",
-        [],
-        summary,
-        evidence=[*said[-1:], *whereabouts(state, range(len(state.ranks)))],
-        confidence="likely",
-        where=call.where,
-        stage=call.position or None,
-    )
+    return _transport_verdict(state, call, summary, said[-1:])
 
 
 def _stuck_on_gpus(state: RunState, hang_timeout: float | None) -> Verdict | None:
@@ -72,17 +78,7 @@ def _stuck_on_gpus(state: RunState, hang_timeout: float | None) -> Verdict | Non
             f"No rank is missing from {describe_call(state, call)}, yet after {duration(limit)} "
             f"{ranks_that([r.rank for r in stuck], 'is', 'are')} still in it."
         )
-        return finding(
-            state,
-            "hung",
-            "nccl-transport",
-            [],
-            summary,
-            evidence=[*_gpu_positions(state, stuck), *whereabouts(state, range(len(state.ranks)))],
-            confidence="likely",
-            where=call.where,
-            stage=call.position or None,
-        )
+        return _transport_verdict(state, call, summary, _gpu_positions(state, stuck))
     return None
 
 

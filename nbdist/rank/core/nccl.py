@@ -22,11 +22,9 @@ class NcclWaits(Observer):
     """For every rank, attached ones too. It adds no wait that the script would not have had."""
 
     def install(self) -> None:
-        runtime, queue, feature = (
-            self.runtime,
-            self.runtime.device.queue,
-            "Diagnosis of hangs on NCCL",
-        )
+        runtime = self.runtime
+        queue = runtime.device.queue
+        feature = "Diagnosis of hangs on NCCL"
         runtime.patch(C10D, "destroy_process_group", self._destroy, feature)
         runtime.patch("torch.storage", "_StorageBase.cpu", self._copy_to_host, feature)
         runtime.patch("torch.cuda.graphs", "CUDAGraph.capture_begin", queue.begin_capture, feature)
