@@ -8,7 +8,7 @@ from nbdist.protocol.nodes import Caller
 from nbdist.protocol.records import Collective
 from nbdist.rank.core.groups import C10D
 from nbdist.rank.core.observer import Observer
-from nbdist.rank.introspect.device import started_cuda
+from nbdist.rank.introspect.cuda import current_gpu, uuid_of
 from nbdist.rank.probes.failure import FailureProbe
 from nbdist.rank.probes.settings import SettingsProbe
 
@@ -55,9 +55,8 @@ class Callers(Observer):
             return
         self._seen.add(kind)
         gpu = None
-        if cuda := started_cuda():
-            index = cuda.current_device()
-            gpu = f"cuda:{index} (GPU-{cuda.get_device_properties(index).uuid})"
+        if (index := current_gpu()) is not None:
+            gpu = f"cuda:{index} ({uuid_of(index)})"
         if thread is threading.main_thread():
             worker = None
         else:

@@ -25,7 +25,7 @@ from nbdist.rank.core.nccl import NcclWaits
 from nbdist.rank.core.runtime import Runtime
 from nbdist.rank.core.status import StatusReporter
 from nbdist.rank.introspect.backends import C10D
-from nbdist.rank.introspect.device import started_cuda
+from nbdist.rank.introspect.cuda import cuda_is_started
 from nbdist.rank.memory import MemoryWatch
 from nbdist.rank.probes.cuda import CudaProbe
 from nbdist.rank.stepping.compare import Comparing
@@ -150,7 +150,7 @@ def _introduce(rank: int | None, world_size: int | None) -> AttachRequested:
         title = "Ray workers"
     else:
         title = title or "python"
-    return AttachRequested(os.getpid(), title, own, world_size or size, started_cuda() is not None)
+    return AttachRequested(os.getpid(), title, own, world_size or size, cuda_is_started())
 
 
 def _names_in(module: object) -> dict[str, Any]:

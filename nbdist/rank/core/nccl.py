@@ -11,7 +11,7 @@ from nbdist.protocol.events import GroupsDestroyed
 from nbdist.rank.core.observer import Observer
 from nbdist.rank.core.patching import wrap
 from nbdist.rank.introspect.backends import C10D, nccl_backends
-from nbdist.rank.introspect.device import started_cuda
+from nbdist.rank.introspect.cuda import cuda_is_started, current_stream
 from nbdist.rank.introspect.frames import describe, failure_in_hand, user_frame
 from nbdist.rank.introspect.gpu_queue import POLL
 
@@ -34,13 +34,14 @@ class NcclWaits(Observer):
         """`torch.save` copies with the GIL held, so the stream is awaited first, without it."""
         queue = self.runtime.device.queue
         if self.runtime.connected and storage.is_cuda and storage.device.index in queue.gpus:
-            self._wait(lambda: sys.modules["torch.cuda"].current_stream(storage.device).query())
+            self._wait(lambda: current_stream(storage.device).query())
         return call(storage)
 
     def _destroy(self, call: Callable[..., Any], /, group: Any = None) -> Any:
         """A rank that is in here will join nothing more, however long the call takes."""
         runtime, c10d = self.runtime, sys.modules[C10D]
-        if runtime.connected and started_cuda():  # its peers may be in the group's very first call
+        # Its peers may be in the group's very first call.
+        if runtime.connected and cuda_is_started():
             if failure_in_hand() is None:
                 self._wait(lambda: not runtime.device.queue.busy())
             everything = group is None or group is c10d.GroupMember.WORLD

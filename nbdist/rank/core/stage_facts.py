@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from nbdist.protocol.events import Wrapper
 from nbdist.rank.core.hooks import StageObjects
-from nbdist.rank.introspect.device import started_cuda
+from nbdist.rank.introspect.cuda import current_gpu
 from nbdist.rank.introspect.tensors import local, short_dtype
 
 
@@ -84,16 +84,18 @@ def _shapes(value: Any, depth: int = 0) -> str:
 
 
 def _group(_: StageObjects, __: bool) -> Facts:
-    dist, cuda = sys.modules["torch.distributed"], started_cuda()
+    dist, gpu = sys.modules["torch.distributed"], current_gpu()
     backend = str(dist.get_backend())
-    if "nccl" in backend:
+    if gpu is not None:
+        device = f"cuda:{gpu}"
+    elif "nccl" in backend:
         device = "not set yet"
     else:
         device = "cpu"
     return {
         "backend": backend,
         "world size": Fact(str(dist.get_world_size()), None),
-        "device": Fact(f"cuda:{cuda.current_device()}" if cuda else device, None),
+        "device": Fact(device, None),
     }
 
 

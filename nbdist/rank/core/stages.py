@@ -16,7 +16,8 @@ from nbdist.rank.core.dynamo import uncompiled
 from nbdist.rank.core.hooks import StageObjects
 from nbdist.rank.core.pausing import PauseController
 from nbdist.rank.core.stage_facts import facts_of, wrapper_of
-from nbdist.rank.introspect.device import resident_bytes, started_cuda
+from nbdist.rank.introspect.cuda import cuda_is_started
+from nbdist.rank.introspect.device import resident_bytes
 from nbdist.rank.introspect.frames import cause_of, describe, outwards, user_frame, user_frames
 from nbdist.rank.introspect.paused_frame import forget_snapshots
 from nbdist.rank.introspect.syntax import statement_lines
@@ -200,7 +201,7 @@ class Stages:
         allocated = self._context.memory().allocated
         if allocated is not None:
             return allocated
-        on_gpu = self._context.plan.device == "cuda" or started_cuda()
+        on_gpu = self._context.plan.device == "cuda" or cuda_is_started()
         return 0 if on_gpu else resident_bytes()
 
 

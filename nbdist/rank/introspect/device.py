@@ -3,7 +3,6 @@
 import contextlib
 import mmap
 import re
-import sys
 import threading
 import time
 from collections.abc import Iterator
@@ -11,6 +10,7 @@ from pathlib import Path
 from types import ModuleType
 
 from nbdist.protocol.records import RankMemory
+from nbdist.rank.introspect.cuda import started_cuda, uuid_of
 from nbdist.rank.introspect.gpu_queue import GpuQueue
 
 REFRESH_INTERVAL = 0.2
@@ -18,15 +18,6 @@ REFRESH_INTERVAL = 0.2
 _STICKY = re.compile(
     r"CUDA error: (device-side assert|an illegal|misaligned address|unspecified launch failure)"
 )
-
-
-def started_cuda() -> ModuleType | None:
-    """`torch.cuda`, if the script has already initialised it."""
-    cuda = sys.modules.get("torch.cuda")
-    is_initialized = getattr(cuda, "is_initialized", None)  # absent while torch is being imported
-    if is_initialized is not None and is_initialized():
-        return cuda
-    return None
 
 
 def is_sticky(error: Exception) -> bool:
@@ -113,7 +104,7 @@ class Device:
         if index is None:
             return RankMemory()
         if index not in self._uuids:
-            self._uuids[index] = f"GPU-{cuda.get_device_properties(index).uuid}"
+            self._uuids[index] = uuid_of(index)
         stats = cuda.memory_stats_as_nested_dict(index)
         allocated = stats["allocated_bytes"]["all"]
         return RankMemory(

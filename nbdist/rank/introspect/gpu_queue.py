@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 from nbdist.protocol.records import QUEUE_DEPTH, Collective
+from nbdist.rank.introspect.cuda import current_stream
 
 POOL_SIZE = 32  # torch hands out this many streams of each priority, in turn
 HIGHEST_PRIORITY = -100  # torch rounds it to the highest that the GPU has
@@ -57,7 +58,7 @@ class GpuQueue:
     def _mark(self, call: Collective, gpu: int) -> None:
         if gpu not in self._streams:
             self._streams[gpu] = _all_streams(gpu)
-        stream = sys.modules["torch.cuda"].current_stream(gpu)
+        stream = current_stream(gpu)
         self._calls.append(_Queued(call, stream, stream.record_event()))
 
     def begin_capture(self, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

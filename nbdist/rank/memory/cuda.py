@@ -1,6 +1,7 @@
 """The CUDA allocator: its limit, its figures and its history. Nothing here starts CUDA."""
 
 import os
+import pickle
 import re
 import sys
 from collections.abc import Callable
@@ -8,11 +9,12 @@ from types import ModuleType
 from typing import Any
 
 from nbdist.common.units import size
+from nbdist.errors import NbdistError
 from nbdist.protocol.events import Notice
 from nbdist.protocol.memory import Allocator
 from nbdist.protocol.trials import LEFT_TO_OTHERS
 from nbdist.rank.core.runtime import Runtime
-from nbdist.rank.introspect.device import started_cuda
+from nbdist.rank.introspect.cuda import started_cuda, uuid_of
 from nbdist.rank.introspect.frames import raised_in
 
 FEATURE = "Limiting and tracking GPU memory"
@@ -46,12 +48,24 @@ def read_allocator() -> Allocator | None:
     rounding = 0
     if requested:  # cudaMallocAsync does not count it
         rounding = max(0, allocated - requested)
-    return Allocator(_uuid(gpus[0]), allocated, reserved, split, expandable, rounding)
+    return Allocator(uuid_of(gpus[0]), allocated, reserved, split, expandable, rounding)
 
 
-def _uuid(index: int) -> str:
-    """This opens no context."""
-    return f"GPU-{sys.modules['torch.cuda'].get_device_properties(index).uuid}"
+def reset_peaks() -> None:
+    for index in gpus_in_use():
+        sys.modules["torch.cuda"].reset_peak_memory_stats(index)
+
+
+def empty_cache() -> None:
+    if cuda := started_cuda():
+        cuda.empty_cache()
+
+
+def dump_snapshot() -> bytes:
+    """What `torch.cuda.memory._dump_snapshot` writes."""
+    if (cuda := started_cuda()) is None:
+        raise NbdistError("this rank has not used CUDA yet, so there is no snapshot.")
+    return pickle.dumps(cuda.memory._snapshot())
 
 
 def refusing_gpus(error: BaseException, local_rank: int) -> tuple[str, ...]:
@@ -59,9 +73,9 @@ def refusing_gpus(error: BaseException, local_rank: int) -> tuple[str, ...]:
     cuda = sys.modules["torch.cuda"]
     for frame, _ in raised_in(error):
         if frame.f_globals is vars(cuda) and frame.f_code.co_name == "set_device":
-            return (_uuid(cuda._get_device_index(frame.f_locals["device"])),)
+            return (uuid_of(cuda._get_device_index(frame.f_locals["device"])),)
     in_order = sorted(range(cuda.device_count()), key=lambda index: index != local_rank)
-    return tuple(map(_uuid, gpus_in_use() or in_order))
+    return tuple(map(uuid_of, gpus_in_use() or in_order))
 
 
 def cublas_workspace() -> int:

@@ -12,7 +12,7 @@ from torch.optim.lr_scheduler import LRScheduler
 from torch.utils._python_dispatch import _disable_current_modes
 
 from nbdist.machine.host import host_memory
-from nbdist.rank.introspect.device import started_cuda
+from nbdist.rank.introspect.cuda import cuda_is_started, cuda_random_state, set_cuda_random_state
 from nbdist.rank.introspect.tensors import shard_of
 
 Undo = Callable[[], object]
@@ -116,8 +116,8 @@ def _keep_random_state() -> Undo:
         (random.setstate, random.getstate()),
         (torch.set_rng_state, _unwatched(torch.get_rng_state)),
     ]
-    if cuda := started_cuda():
-        pairs.append((cuda.set_rng_state, cuda.get_rng_state()))
+    if cuda_is_started():
+        pairs.append((set_cuda_random_state, cuda_random_state()))
     if numpy := sys.modules.get("numpy"):
         pairs.append((numpy.random.set_state, numpy.random.get_state()))
     variables = vars(sys.modules["__main__"]).values()  # the collector does not list generators

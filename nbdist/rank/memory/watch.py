@@ -1,6 +1,5 @@
 """Plugs the limit and the counter into a rank, and answers for its memory."""
 
-import pickle
 import sys
 from collections.abc import Callable
 from types import ModuleType
@@ -8,21 +7,21 @@ from typing import TYPE_CHECKING, Any
 
 from msgspec.structs import replace
 
-from nbdist.errors import NbdistError
 from nbdist.protocol.events import Notice
 from nbdist.protocol.evidence import error_key
 from nbdist.protocol.memory import Breakdown, OutOfMemory, RankReport
 from nbdist.protocol.records import Collective, RankMemory
 from nbdist.rank.core.hooks import StageObjects, question
 from nbdist.rank.core.observer import Observer
-from nbdist.rank.introspect.device import started_cuda
 from nbdist.rank.introspect.frames import describe_error
 from nbdist.rank.memory.cuda import (
     DeviceSetup,
     cublas_workspace,
+    dump_snapshot,
     gpus_in_use,
     read_allocator,
     refusing_gpus,
+    reset_peaks,
     statistics,
 )
 from nbdist.rank.memory.growth import GrowthWatch, Reading
@@ -164,8 +163,7 @@ class MemoryWatch(Observer):
 
     def reset_peak(self) -> None:
         """Measure the peak and the profile from here on."""
-        for index in gpus_in_use():
-            sys.modules["torch.cuda"].reset_peak_memory_stats(index)
+        reset_peaks()
         if self._counter is not None:
             self._counter.settle()
             with self._counter.ledger.lock:
@@ -196,10 +194,7 @@ class MemoryWatch(Observer):
 
     @question
     def memory_snapshot(self) -> bytes:
-        """What `torch.cuda.memory._dump_snapshot` writes."""
-        if (cuda := started_cuda()) is None:
-            raise NbdistError("this rank has not used CUDA yet, so there is no snapshot.")
-        return pickle.dumps(cuda.memory._snapshot())
+        return dump_snapshot()
 
     def _snapshot(self) -> "MemorySnapshot":
         from nbdist.rank.memory.snapshot import MemorySnapshot

@@ -10,7 +10,7 @@ from typing import Any
 
 from nbdist.protocol.evidence import CudaFacts, ThreadDevice
 from nbdist.protocol.records import Collective, Frame, innermost_user_frame
-from nbdist.rank.introspect.device import started_cuda
+from nbdist.rank.introspect.cuda import started_cuda
 from nbdist.rank.introspect.frames import describe, user_frame
 from nbdist.rank.probes.error_context import ErrorContext, Probe
 

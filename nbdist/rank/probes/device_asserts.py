@@ -11,6 +11,7 @@ from types import ModuleType
 from typing import Any
 
 from nbdist.rank.core.observer import Observer
+from nbdist.rank.introspect.cuda import capturing
 from nbdist.rank.introspect.tensors import unobserved
 
 # The position of the argument that each operator checks.
@@ -35,7 +36,6 @@ class DeviceAsserts(Observer):
             self._intercept(sys.modules["torch"])
 
     def _intercept(self, torch: ModuleType) -> None:
-        self._cuda = torch.cuda
         self._below = torch._C._dispatch_keyset_full_after(torch._C.DispatchKey.BackendSelect)
         self._library = torch.library.Library("aten", "IMPL")
         for name, position in _CHECKED.items():
@@ -44,7 +44,7 @@ class DeviceAsserts(Observer):
 
     def _run(self, operator: Any, position: int, keys: Any, *args: Any) -> Any:
         checked = args[position]
-        if not checked.is_cuda or self._cuda.is_current_stream_capturing():
+        if not checked.is_cuda or capturing():
             return operator.redispatch(keys & self._below, *args)
         with unobserved():
             copy = checked.detach().cpu()

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from nbdist.rank.introspect.device import started_cuda
+from nbdist.rank.introspect.cuda import current_stream
 
 DEADLINE = 2.0  # seconds; the GPU may stand behind a collective for good
 
@@ -75,7 +75,7 @@ def send_home(scalars: list[Any]) -> tuple[Any, Any]:
     if not stacked.is_cuda:
         return stacked.cpu(), None
     values = _pinned_buffer(stacked.dtype, len(stacked)).copy_(stacked, non_blocking=True)
-    return values, torch.cuda.current_stream(stacked.device).record_event()
+    return values, current_stream(stacked.device).record_event()
 
 
 def _pinned_buffer(dtype: Any, length: int) -> Any:
@@ -91,9 +91,3 @@ def _pinned_buffer(dtype: Any, length: int) -> Any:
 
 def _arrived(copy: _Copy) -> bool:
     return copy.arrival is None or bool(copy.arrival.query())
-
-
-def capturing() -> bool:
-    """Whether a CUDA graph is being recorded, which must not get our kernels or queries."""
-    cuda = started_cuda()
-    return cuda is not None and bool(cuda.is_current_stream_capturing())

@@ -9,9 +9,10 @@ from nbdist.protocol.records import Frame
 from nbdist.protocol.silent import BatchFingerprint
 from nbdist.rank.core.patching import wrap
 from nbdist.rank.core.runtime import Runtime
+from nbdist.rank.introspect.cuda import capturing
 from nbdist.rank.introspect.frames import describe, user_frame, user_frames
 from nbdist.rank.introspect.tensors import tensors_in, unobserved
-from nbdist.rank.silent.async_reader import AsyncReader, capturing
+from nbdist.rank.silent.async_reader import AsyncReader
 from nbdist.rank.silent.fingerprints import batch_fingerprint, checksum, random_state
 from nbdist.rank.silent.targets import targets_of
 from nbdist.rank.silent.traffic import Traffic

@@ -3,6 +3,7 @@
 import sys
 from typing import Any
 
+from nbdist.rank.introspect.cuda import cuda_is_started, cuda_random_state
 from nbdist.rank.introspect.tensors import plain
 
 SAMPLED = 1 << 16  # elements of an input
@@ -46,6 +47,6 @@ def random_state() -> bytes:
     """The generators' states, which are on the host for CUDA too."""
     torch = sys.modules["torch"]
     states = [torch.get_rng_state()]
-    if torch.cuda.is_initialized():
-        states.append(torch.cuda.get_rng_state())
+    if cuda_is_started():
+        states.append(cuda_random_state())
     return b"".join(bytes(state.tolist()) for state in states)

@@ -7,9 +7,10 @@ from nbdist.protocol.records import Collective, Group
 from nbdist.protocol.silent import FirstSteps, Lines
 from nbdist.rank.core.hooks import StageObjects
 from nbdist.rank.core.observer import Observer
+from nbdist.rank.introspect.cuda import capturing
 from nbdist.rank.introspect.tensors import tensors_in, unobserved
 from nbdist.rank.silent import sources
-from nbdist.rank.silent.async_reader import AsyncReader, capturing
+from nbdist.rank.silent.async_reader import AsyncReader
 from nbdist.rank.silent.batches import BatchWatch
 from nbdist.rank.silent.origins import Origins, users_line
 from nbdist.rank.silent.traffic import Traffic

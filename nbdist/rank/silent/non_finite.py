@@ -17,9 +17,10 @@ from nbdist.protocol.silent import NonFinite
 from nbdist.protocol.user_code import frame_at
 from nbdist.rank.core.hooks import StageObjects
 from nbdist.rank.core.observer import Observer
+from nbdist.rank.introspect.cuda import capturing
 from nbdist.rank.introspect.frames import user_frame
 from nbdist.rank.introspect.tensors import plain, tensors_in, unobserved
-from nbdist.rank.silent.async_reader import AsyncReader, capturing
+from nbdist.rank.silent.async_reader import AsyncReader
 from nbdist.rank.silent.trained_parameters import leaves_of, parameters_of
 
 # Gradients are read whole while there is credit, in elements, and sampled when there is none.

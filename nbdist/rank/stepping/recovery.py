@@ -24,6 +24,7 @@ from nbdist.rank.introspect.backends import (
     is_nccl,
     nccl_backends,
 )
+from nbdist.rank.introspect.cuda import current_stream
 from nbdist.rank.stepping.weights_backup import WeightsBackup
 
 ABORT_DEADLINE = 10.0
@@ -141,7 +142,7 @@ def _connect(member: Membership, store: Any) -> None:
         store.set(f"knows-gpu/{twin.rank()}", str(device is not None))
         if all(store.get(f"knows-gpu/{rank}") == b"True" for rank in range(twin.size())):
             backend.allreduce([torch.zeros(1, device=device)]).wait()
-            torch.cuda.current_stream(device).synchronize()
+            current_stream(device).synchronize()
 
 
 def _backend_like(original: Any, store: Any, rank: int, size: int) -> Any:

@@ -13,6 +13,7 @@ from typing import Any
 from nbdist.common.units import size
 from nbdist.errors import NbdistError
 from nbdist.rank.core.side_stream import on_side_stream
+from nbdist.rank.introspect.cuda import synchronize
 from nbdist.rank.introspect.device import Device
 from nbdist.rank.introspect.tensors import plain
 
@@ -49,7 +50,7 @@ class WeightsBackup:
 
     def restore(self) -> None:
         for original, copy in zip(self._originals, self._copies, strict=True):
-            sys.modules["torch.cuda"].synchronize(original.device)
+            synchronize(original.device)
             if original.untyped_storage().nbytes() == copy.numel():  # FSDP may have freed it since
                 original.copy_(copy)
 

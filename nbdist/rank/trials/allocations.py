@@ -1,8 +1,8 @@
 """A profile of live bytes from the CUDA allocator's own history, which leaves torch.compile be."""
 
+import sys
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
-from types import ModuleType
 from typing import Any
 
 LONGEST_HISTORY = 400_000
@@ -11,7 +11,8 @@ LONGEST_HISTORY = 400_000
 class Allocations:
     """Records on the current GPU from now until `profile` is called."""
 
-    def __init__(self, cuda: ModuleType) -> None:
+    def __init__(self) -> None:
+        cuda = sys.modules["torch.cuda"]
         self._cuda, self._index = cuda, cuda.current_device()
         self._before = cuda.memory_allocated()
         with suppress(RuntimeError):  # cudaMallocAsync keeps no history

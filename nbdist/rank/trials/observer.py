@@ -14,10 +14,10 @@ from nbdist.protocol.trials import CellTrial, ModelFootprint, Usage
 from nbdist.rank.core.groups import LONG_TIMEOUT
 from nbdist.rank.core.hooks import question
 from nbdist.rank.core.observer import Observer
-from nbdist.rank.introspect.device import started_cuda
+from nbdist.rank.introspect.cuda import current_gpu
 from nbdist.rank.introspect.frames import describe_error
 from nbdist.rank.memory import MemoryWatch
-from nbdist.rank.memory.cuda import gpus_in_use, hold_to, room_on, share_of
+from nbdist.rank.memory.cuda import empty_cache, gpus_in_use, hold_to, room_on, share_of
 from nbdist.rank.trials.allocations import Allocations
 from nbdist.rank.trials.votes import AbortVote
 
@@ -41,9 +41,8 @@ class TrialObserver(Observer):
             self._record_allocations()
 
     def _record_allocations(self) -> None:
-        cuda = started_cuda()
-        if cuda and cuda.memory_reserved() and not self.runtime.plan.watch.track_memory:
-            self._allocations = Allocations(cuda)
+        if current_gpu() in gpus_in_use() and not self.runtime.plan.watch.track_memory:
+            self._allocations = Allocations()
 
     @question
     def trial_usage(self) -> Usage:
@@ -57,10 +56,10 @@ class TrialObserver(Observer):
         return Usage(memory.peak, limit, profile, room is not None and limit == room)
 
     def _room_on_gpu(self) -> int | None:
-        cuda = started_cuda()
-        if cuda is None or not cuda.memory_reserved():
+        gpu = current_gpu()
+        if gpu is None or gpu not in gpus_in_use():
             return None
-        return room_on(cuda.current_device())
+        return room_on(gpu)
 
     @question
     def try_cell(
@@ -114,8 +113,7 @@ class TrialObserver(Observer):
         return Training()
 
     def _start_measuring(self) -> None:
-        if cuda := started_cuda():
-            cuda.empty_cache()  # or the last trial's blocks would decide this one
+        empty_cache()  # or the last trial's blocks would decide this one
         self.runtime.feature(MemoryWatch).reset_peak()
         self._record_allocations()
 
