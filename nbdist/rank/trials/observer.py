@@ -86,7 +86,11 @@ class TrialObserver(Observer):
             try:
                 self._start_measuring()
                 share = shares[self.runtime.plan.rank]
-                with self._leaving_room(leave_room, share) as limit, self._voting(key) as votes:
+                with (
+                    wrappers.same_buckets(training),
+                    self._leaving_room(leave_room, share) as limit,
+                    self._voting(key) as votes,
+                ):
                     error = self._run(code, name, value, repeats)
                 usage = self.trial_usage()
                 if limit:

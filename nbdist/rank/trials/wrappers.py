@@ -1,5 +1,7 @@
 """Resets the state of DDP and FSDP2 after an error in the middle of a step."""
 
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel
@@ -39,6 +41,31 @@ def reset(training: Training) -> None:
             weight.unsharded_accumulated_grad = weight._unsharded_param.grad = None
     for shard, gradient in zip(shards, gradients, strict=True):
         shard.grad = gradient
+
+
+@contextmanager
+def same_buckets(training: Training) -> Iterator[None]:
+    """Keep DDP from making new buckets, as it would after `reset`.
+
+    NCCL holds the old ones until its watchdog has seen their last call end, so by chance a trial
+    would have room for a copy of the gradients less.
+    """
+    with ExitStack() as undo:
+        for wrapper in training.of(DistributedDataParallel):
+            undo.callback(setattr, wrapper, "reducer", wrapper.reducer)
+            wrapper.reducer = _ReducerWithoutRebuild(wrapper.reducer)  # type: ignore[assignment]
+        yield
+
+
+class _ReducerWithoutRebuild:
+    def __init__(self, reducer: Any) -> None:
+        self._reducer = reducer
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._reducer, name)
+
+    def _rebuild_buckets(self) -> bool:
+        return False
 
 
 def _fsdp_weights(module: Any) -> list[Any]:

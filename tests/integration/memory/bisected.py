@@ -2,6 +2,7 @@
 
 import argparse
 import os
+from contextlib import suppress
 from pathlib import Path
 
 import torch
@@ -58,4 +59,8 @@ if args.batch_size > args.bug_above:
 while args.batch_size > args.stall_above:
     os.read(os.pipe()[0], 1)
 
-losses = [train_step(args.batch_size) for _ in range(4)]
+losses = [train_step(args.batch_size)]
+if on_gpu:  # or it is by chance that NCCL still holds DDP's first buckets when it makes new ones
+    with suppress(RuntimeError):  # the new backend has no such call
+        dist.group.WORLD._wait_for_pending_works()
+losses += [train_step(args.batch_size) for _ in range(3)]

@@ -64,12 +64,15 @@ def test_one_small_rank_hangs_nobody_and_training_goes_on_unchanged(ranks, wrap,
     fits, trials = search.fits, len(search.trials)
     # A GPU's memory grows in jumps, so just beyond the boundary a size may fit again.
     near = range(1, fits + 3) if ranks.spec.device == "cpu" else (1, fits, fits + 1)
-    for size in {*near, 3 * fits, 256}:  # the last cannot get through the forward
+    # Twice the boundary cannot get through the forward, and at 256 the batch alone is too large.
+    for size in sorted({*near, 2 * fits, 256}):
         search.try_value(size)
     exhaustive = search.wait().trials[trials:]
     assert all(trial.outcome == ("ok" if trial.value <= fits else "oom") for trial in exhaustive)
     assert {tuple(trial.ranks) for trial in exhaustive} == {(), (1,)}
     assert {trial.stage for trial in exhaustive} >= {"forward"}
+    first, again = (trial for trial in search.trials if trial.value == fits)
+    assert first.usage[1].profile == again.usage[1].profile  # no trial leaves memory to the next
 
     assert ranks.eval("fingerprint()") == before
     assert ranks.eval("{'size', 'scratch'} & set(globals())") == [set(), set()]

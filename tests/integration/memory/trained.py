@@ -10,6 +10,7 @@ LAYER_BYTES = 4 * (WIDTH * WIDTH + WIDTH)
 SCRIPT = f"""
     import os
     import sys
+    from contextlib import suppress
 
     import torch
     import torch.distributed as dist
@@ -61,6 +62,9 @@ SCRIPT = f"""
             optimizer.step()
             optimizer.zero_grad()
             losses.append(loss.item())
+            if on_gpu and step == 0:  # or NCCL lets go of DDP's first buckets at a random step
+                with suppress(RuntimeError):  # the new backend has no such call
+                    dist.group.WORLD._wait_for_pending_works()
             dist.all_reduce(torch.ones(100_000, device=device))
             if twist == "history":
                 meter.note(output)
