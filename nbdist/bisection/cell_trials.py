@@ -3,6 +3,7 @@
 import threading
 import time
 import uuid
+from collections.abc import Callable, Sequence
 from typing import Literal
 
 import msgspec
@@ -48,6 +49,7 @@ class Reruns:
         if self._shares:
             notes = (*notes, EQUAL_SHARES)
         self.subject = SearchTarget(span, "cell", steps, notes=notes, opens=False)
+        self.tell: Callable[[Sequence[str]], None] = lambda notices: None
 
     def make_room(self) -> None:
         """The trials run on the ranks that hold the memory."""

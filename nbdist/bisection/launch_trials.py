@@ -6,7 +6,7 @@ import shutil
 import tempfile
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -19,7 +19,7 @@ from nbdist.bisection.strategy import Trial
 from nbdist.cluster import ClusterCore
 from nbdist.errors import NbdistError
 from nbdist.launching import LaunchSpec
-from nbdist.launching.sandbox import UNPROTECTED, in_sandbox
+from nbdist.launching.sandbox import in_sandbox
 from nbdist.protocol.trials import Usage
 
 GLANCE = 0.2  # seconds between looks at whether the search was stopped
@@ -44,9 +44,8 @@ class Relaunches:
         appended = None
         if parameter.appended:
             appended = shlex.join(parameter.as_arguments("N"))
-        self.subject = SearchTarget(
-            span, spec.title, steps, parameter.current, appended, (UNPROTECTED,)
-        )
+        self.subject = SearchTarget(span, spec.title, steps, parameter.current, appended)
+        self.tell: Callable[[Sequence[str]], None] = lambda notices: None
         self._debug, self._make_room = debug, make_room
         self._cluster: ClusterCore | None = None
         self._lent_for: LaunchSpec | None = None
@@ -70,6 +69,10 @@ class Relaunches:
             self._cluster.restart(spec=spec, wait=False)
         cluster = self._cluster
         try:
+            while (notices := cluster.first_notices(GLANCE)) is None:
+                if cancelled.is_set():
+                    return None
+            self.tell(notices)  # how the files are protected, before the script's first line
             if not _run_steps(cluster, self.subject.steps, cancelled):
                 return None
             trial = _judge(cluster, value, time.monotonic() - began)

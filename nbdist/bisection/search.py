@@ -2,7 +2,7 @@
 
 import threading
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, Literal, Protocol
 
 from nbdist.bisection.findings import SearchTarget, findings
@@ -19,6 +19,7 @@ class Trials(Protocol):
     """A way to try values: by relaunching a command, or by rerunning a cell."""
 
     subject: SearchTarget
+    tell: Callable[[Sequence[str]], None]  # the search sets it, for notices that cannot wait
 
     def make_room(self) -> None:
         """Before trials start, or start again. Raises if they cannot."""
@@ -41,6 +42,8 @@ class BisectionCore:
         self.trying: int | None = None
         self.error: Exception | None = None  # what kept a trial from being made
         self._runner = trials
+        self._told: dict[str, None] = dict.fromkeys(self.subject.notes)
+        trials.tell = self._tell
         self._lock = threading.RLock()
         self._requested: deque[int] = deque()
         self._mode: Literal["searching", "paused", "stopped"] = "paused"
@@ -84,7 +87,7 @@ class BisectionCore:
     def notices(self) -> list[str]:
         """What stays unprotected, and what the trials' launches had to say, each once."""
         later = [notice for trial in self.trials for notice in trial.notices]
-        return list(dict.fromkeys([*self.subject.notes, *later]))
+        return list(dict.fromkeys([*self._told, *later]))
 
     @property
     def pausing(self) -> bool:
@@ -161,6 +164,10 @@ class BisectionCore:
     def watch(self, on_change: Callable[[], None]) -> None:
         """Have this called after every change, usually from the search's thread."""
         self._watchers.append(on_change)
+
+    def _tell(self, notices: Sequence[str]) -> None:
+        self._told = self._told | dict.fromkeys(notices)
+        self._announce()
 
     def _make_room(self) -> None:
         if self._idle.is_set():

@@ -272,6 +272,17 @@ class ClusterCore:
                 return None
             return f"{sentence(name_ranks(silent))} did not answer."
 
+    def first_notices(self, timeout: float | None = None) -> list[str] | None:
+        """What the nodes said before they started the ranks. None if that takes longer."""
+
+        def spawned(state: RunState) -> bool:
+            return state.status != "starting" or all(rank.pid for rank in state.ranks)
+
+        with self.lock:
+            if self.wait_for(spawned, timeout) or self.state.stopped:
+                return list(self.state.notices)
+        return None
+
     def wait_for(
         self, condition: Callable[[RunState], object], timeout: float | None = None
     ) -> bool:

@@ -9,6 +9,8 @@ import logging
 import os
 import tempfile
 
+folder: str | None = None  # in a sandbox, whose own temporary folder does not last
+
 
 def log_bug(what: str, error: BaseException) -> str:
     """Write the traceback down, and return a sentence that tells the user where."""
@@ -22,7 +24,7 @@ def log_bug(what: str, error: BaseException) -> str:
 
 @functools.cache
 def _log_of(pid: int) -> tuple[logging.Logger, str]:
-    descriptor, file = tempfile.mkstemp(prefix=f"nbdist-{pid}-", suffix=".log")
+    descriptor, file = tempfile.mkstemp(prefix=f"nbdist-{pid}-", suffix=".log", dir=folder)
     os.close(descriptor)
     handler = logging.FileHandler(file, encoding="utf-8", errors="backslashreplace")
     handler.setFormatter(logging.Formatter("%(asctime)s %(threadName)s: %(message)s"))

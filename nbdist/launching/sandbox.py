@@ -1,6 +1,7 @@
 """Make a launch safe for nbdist to start by itself, as a trial or a baseline.
 
-This part changes the command and its environment. `nbdist.rank.rehearsal` does the rest.
+This part changes the command and its environment. `nbdist.node.sandbox` protects the files, and
+`nbdist.rank.trials.sandbox` deals with what the script does in code.
 """
 
 import shutil
@@ -9,19 +10,18 @@ from pathlib import Path
 
 from nbdist.launching.settings import Setting, change, settings_of
 from nbdist.launching.spec import LaunchSpec
-from nbdist.protocol.trials import SCRATCH_VARIABLE
-
-UNPROTECTED = (
-    "These reruns have trackers and hub pushes off, and keep known output folders and the saves "
-    "of torch and transformers away from your files; whatever else the script writes, deletes or "
-    "sends before it is stopped is not protected."
-)
+from nbdist.protocol.sandbox import SandboxRequest
 
 # Not `checkpoint_dir` or `model_dir`: as often as not, those are where the weights come from.
 OUTPUT_FOLDERS = tuple(
     f"{what}_{folder}"
     for what in ("output", "out", "save", "log", "logging", "run", "results", "project", "work")
     for folder in ("dir", "folder")
+)
+DOWNLOAD_FOLDERS = tuple(
+    f"{what}_{folder}"
+    for what in ("cache", "download", "data", "dataset")
+    for folder in ("dir", "folder", "root", "path")
 )
 
 TRACKERS_OFF = {
@@ -34,27 +34,37 @@ TRACKERS_OFF = {
 
 
 def in_sandbox(spec: LaunchSpec, scratch_folder: Path) -> LaunchSpec:
-    """The same launch, with what it writes sent to `scratch_folder`. Show `UNPROTECTED` once.
+    """The same launch, for its nodes to keep from the user's files.
 
-    What an earlier rehearsal left in that folder is deleted, so no run resumes from another.
+    What an earlier rerun left in `scratch_folder` is deleted, so that none resumes from another.
     """
-    scratch = Path(scratch_folder).resolve() / "rehearsal"
+    scratch = Path(scratch_folder).resolve() / "sandbox"
     shutil.rmtree(scratch, ignore_errors=True)
     scratch.mkdir(parents=True)
-    outputs = [setting for setting in settings_of(spec) if _is_output(setting)]
-    moved = change(spec, {out: _stand_in(out, spec.cwd, scratch) for out in outputs}, scratch)
+    settings = [s for s in settings_of(spec) if s.value.lower() not in ("", "null", "none", "~")]
+    outputs = {s: _stand_in(s, spec.cwd, scratch) for s in settings if _is_output(s)}
+    remote = {s: folder for s, folder in outputs.items() if "://" in s.value}  # no overlay has it
+    without_overlay = change(spec, outputs, scratch / "without-overlay").program.args
+    caches = tuple(setting.value for setting in settings if _is_cache(setting))
     local_trackers = {
         "MLFLOW_TRACKING_URI": f"sqlite:///{scratch / 'mlflow.db'}",
         "COMET_OFFLINE_DIRECTORY": str(scratch / "comet"),
         "TRACKIO_DIR": str(scratch / "trackio"),
     }
-    env = {**spec.env, **TRACKERS_OFF, **local_trackers, SCRATCH_VARIABLE: str(scratch)}
-    return replace(moved, env=env, sandboxed=True)
+    return replace(
+        change(spec, remote, scratch),
+        env={**spec.env, **TRACKERS_OFF, **local_trackers},
+        sandboxed=True,
+        sandbox=SandboxRequest(str(scratch), without_overlay, caches),
+    )
 
 
 def _is_output(setting: Setting) -> bool:
-    named = any(setting.is_called(name) for name in (*OUTPUT_FOLDERS, "outdir", "logdir"))
-    return named and setting.value.lower() not in ("", "null", "none", "~")
+    return any(setting.is_called(name) for name in (*OUTPUT_FOLDERS, "outdir", "logdir"))
+
+
+def _is_cache(setting: Setting) -> bool:
+    return setting.key.endswith((*DOWNLOAD_FOLDERS, "cache"))
 
 
 def _stand_in(output: Setting, cwd: str, scratch: Path) -> str:

@@ -9,6 +9,7 @@ from nbdist.machine.addresses import Endpoint
 from nbdist.protocol.devices import DeviceChoice, DeviceKind
 from nbdist.protocol.program import Program
 from nbdist.protocol.run_events import Abilities
+from nbdist.protocol.sandbox import SandboxRequest
 from nbdist.protocol.verdict import Verdict
 
 Launcher = Literal["torchrun", "torch.distributed.launch", "accelerate", "deepspeed"]
@@ -88,7 +89,8 @@ class LaunchSpec:
     gpus_wanted: int | None = 0
     shared_gpus: int = 0  # how many GPUs a machine's ranks share; 0 if each has its own
     notices: tuple[str, ...] = ()  # such as the flags that are not honoured
-    sandboxed: bool = False
+    sandboxed: bool = False  # see Watch
+    sandbox: SandboxRequest | None = None  # for such a run, if its script is the user's
     leave_room: bool = False  # see Watch
     remote: Remote | None = None
 

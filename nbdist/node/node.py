@@ -13,6 +13,7 @@ from nbdist.node.fork_server import ForkServerClient
 from nbdist.node.loop import NodeLoop
 from nbdist.node.process import RankProcess
 from nbdist.node.ranks import PortInUse, RankSupervisor, Store, end_descendants
+from nbdist.node.sandbox import Sandbox
 from nbdist.protocol import commands as cmd
 from nbdist.protocol import events as ev
 
@@ -23,11 +24,18 @@ class Node(NodeLoop[RankProcess]):
         self._can_adopt = adopt_orphans()
         self._source = ForkServerClient()
         self._supervisor: RankSupervisor | None = None
+        self._sandbox: Sandbox | None = None
         signal.signal(signal.SIGCHLD, lambda *_: None)
         signal.set_wakeup_fd(self._waker.fileno(), warn_on_full_buffer=False)
 
     def wind_up(self) -> None:
         end_descendants()
+        self._close_sandbox()
+
+    def _close_sandbox(self) -> None:
+        if self._sandbox is not None:
+            self._sandbox.close()
+        self._sandbox = None
 
     def _processes(self) -> list[RankProcess]:
         if not self._supervisor:
@@ -66,8 +74,13 @@ class Node(NodeLoop[RankProcess]):
         supervisor = self._supervisor = RankSupervisor(
             order, self._folder / f"run{order.run}", self._emit
         )
+        source = self._source if order.warm and self._can_adopt else None
         try:
-            supervisor.start(self._source if order.warm and self._can_adopt else None, store)
+            if order.sandbox is None:
+                self._close_sandbox()
+            elif self._sandbox is None:
+                self._sandbox = Sandbox(self._folder)
+            supervisor.start(source, store, self._sandbox)
         except PortInUse as error:
             self._emit(None, ev.LaunchFailed("port-in-use", str(error)))
         except OSError as error:

@@ -17,11 +17,13 @@ from nbdist.machine.network import port_holder
 from nbdist.node import postmortem
 from nbdist.node.fork_server import CannotFork, ForkServerClient
 from nbdist.node.process import RankProcess
+from nbdist.node.sandbox import Sandbox
 from nbdist.node.spawning import spawn
 from nbdist.protocol import events as ev
 from nbdist.protocol.commands import Assignment, Start
 from nbdist.protocol.program import Program, RankPlan
 from nbdist.protocol.records import Stack
+from nbdist.protocol.sandbox import Confinement
 
 KILL_DEADLINE = 10.0
 
@@ -33,14 +35,20 @@ class RankSupervisor:
     def __init__(self, order: Start, folder: Path, emit: Emit) -> None:
         self.order, self.folder, self._emit = order, folder, emit
         self.ranks: dict[int, RankProcess] = {}
+        self._confinement: Confinement | None = None
         self._dump_offsets: dict[int, int] = {}
         self._oom_kills = deque([postmortem.oom_kills()], maxlen=20)
 
-    def start(self, source: ForkServerClient | None, store: Store | None = None) -> None:
+    def start(
+        self, source: ForkServerClient | None, store: Store | None, sandbox: Sandbox | None
+    ) -> None:
         """Start the ranks, warm if there is a `source` and it can."""
         order = self.order
         self.folder.mkdir(exist_ok=True)
         os.chdir(order.interpreter.cwd)
+        if sandbox is not None and order.sandbox is not None:
+            self._confinement = sandbox.prepare(order, order.sandbox, self.folder)
+            self._emit(None, ev.Notice(sandbox.notice(self._confinement.level)))
         with store or store_listener(order.plans[0].env["MASTER_ADDR"], order.port) as listener:
             if listener:
                 master_port = listener.getsockname()[1]
@@ -48,7 +56,7 @@ class RankSupervisor:
                 master_port = order.port
             port = {"MASTER_PORT": str(master_port)}
             for plan in order.plans:
-                program = self._as_file(plan.program)
+                program = self._confined(self._as_file(plan.program))
                 plan = msgspec.structs.replace(plan, env=plan.env | port, program=program)
                 if listener and plan.rank == 0:
                     served = [listener.fileno()]
@@ -78,7 +86,7 @@ class RankSupervisor:
             process = RankProcess(plan.rank, log, cold)
         process.warm = source is not None
         self.ranks[plan.rank] = process
-        process.send(Assignment(plan, str(self.folder)))
+        process.send(Assignment(plan, str(self.folder), confinement=self._confinement))
         self._emit(plan.rank, ev.Spawned(process.pid, str(log)))
 
     def _as_file(self, program: Program) -> Program:
@@ -89,6 +97,14 @@ class RankSupervisor:
         if not file.exists():
             file.write_text(program.target, encoding="utf-8")
         return msgspec.structs.replace(program, target=str(file))
+
+    def _confined(self, program: Program) -> Program:
+        request, confinement = self.order.sandbox, self._confinement
+        if request is None or confinement is None or confinement.level == "overlay":
+            return program
+        launchers_own = len(program.args) - len(request.args_without_overlay)  # as --local-rank
+        args = (*program.args[:launchers_own], *request.args_without_overlay)
+        return msgspec.structs.replace(program, args=args)
 
     def last_words(self, process: RankProcess, status: int) -> Iterator[ev.Event]:
         process.exited = True

@@ -22,6 +22,7 @@ from nbdist.protocol import commands as cmd
 from nbdist.protocol import events as ev
 from nbdist.protocol.nodes import RemoteStart, Survey, Unreachable
 from nbdist.protocol.program import Program
+from nbdist.protocol.sandbox import SandboxRequest
 
 LARGE_RUN = 64  # ranks
 MOST_HELD = 64  # events
@@ -56,7 +57,8 @@ class RemoteNode(Node):
                 order, store, self._store = command.order, self._store, None
                 interpreter = self._own(order.interpreter, command.defaults)
                 plans = tuple(replace(p, program=self._program(p.program)) for p in order.plans)
-                order = replace(order, interpreter=interpreter, plans=plans)
+                sandbox = order.sandbox and self._request(order.sandbox)
+                order = replace(order, interpreter=interpreter, plans=plans, sandbox=sandbox)
                 self._large = plans[0].world_size > LARGE_RUN
                 self._start(order, store or contextlib.nullcontext())
             case _:
@@ -147,6 +149,10 @@ class RemoteNode(Node):
     def _program(self, program: Program) -> Program:
         args = tuple(map(self._here, program.args))
         return replace(program, target=self._here(program.target), args=args)
+
+    def _request(self, request: SandboxRequest) -> SandboxRequest:
+        args = tuple(map(self._here, request.args_without_overlay))
+        return replace(request, scratch=self._here(request.scratch), args_without_overlay=args)
 
     def _emit(self, rank: int | None, event: ev.Event) -> None:
         if isinstance(event, ev.RankStatus):

@@ -10,7 +10,7 @@ from nbdist.cluster.core import ClusterCore
 from nbdist.diagnose.live.silent.non_finite import non_finite_origins
 from nbdist.errors import NbdistError
 from nbdist.launching import LaunchSpec
-from nbdist.launching.sandbox import UNPROTECTED, in_sandbox
+from nbdist.launching.sandbox import in_sandbox
 from nbdist.protocol.devices import NEW_PROCESS_BYTES
 from nbdist.state import RunState
 
@@ -18,7 +18,7 @@ Tell = Callable[[str], object]
 
 HEADROOM = 1.25
 
-_warned = False
+_told: set[str] = set()
 
 
 def run_to(cluster: ClusterCore, step: int) -> None:
@@ -37,18 +37,18 @@ def can_move(cluster: ClusterCore) -> bool:
 @contextlib.contextmanager
 def rerun(cluster: ClusterCore, spec: LaunchSpec, tell: Tell) -> Iterator[ClusterCore]:
     """A cluster of its own, so that the ranks of `cluster` can still be questioned."""
-    global _warned
     if not spec.on_this_machine or spec.program.kind == "idle":
         raise NbdistError("Only a script that was launched on this machine can be rerun.")
     _make_room(cluster, spec.nproc, tell)
-    if not _warned:
-        _warned = True
-        tell(UNPROTECTED)
     spec = replace(spec, master_port=None, notices=(), options=replace(spec.options, warm=False))
     with (
         tempfile.TemporaryDirectory(prefix="nbdist-rerun-") as folder,
         ClusterCore(in_sandbox(spec, Path(folder)), prewarm=False) as again,
     ):
+        for notice in again.first_notices() or ():
+            if notice not in _told and notice not in cluster.state.notices:
+                _told.add(notice)
+                tell(notice)
         yield again
 
 

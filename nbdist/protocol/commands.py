@@ -5,6 +5,7 @@ from typing import Any
 import msgspec
 
 from nbdist.protocol.program import RankPlan
+from nbdist.protocol.sandbox import Confinement, SandboxRequest
 
 
 class RankCommand(msgspec.Struct, frozen=True, tag=True, tag_field="_"):
@@ -76,6 +77,7 @@ class Start(NodeCommand, frozen=True):
     port: int | None
     warm: bool
     prewarm: bool  # prepare warm restarts while the ranks are idle
+    sandbox: SandboxRequest | None = None
 
 
 class Deliver(NodeCommand, frozen=True):
@@ -105,6 +107,7 @@ class Assignment(msgspec.Struct, frozen=True):
     plan: RankPlan
     folder: str  # for the files that must outlive the rank
     store_fd: int | None = None  # a listening socket on which this rank is to serve torch's store
+    confinement: Confinement | None = None
 
 
 class TemplateCommand(msgspec.Struct, frozen=True, tag=True, tag_field="_"):

@@ -2,7 +2,6 @@
 
 from nbdist.protocol.records import Error, Record
 
-SCRATCH_VARIABLE = "NBDIST_SCRATCH"  # the folder that takes a rehearsal's writes
 LEFT_TO_OTHERS = 0.1  # of what others hold of a GPU, so that they can grow
 WITHIN_WHAT_IS_FREE = "so the search stays within what is free, less a margin for it to grow."
 

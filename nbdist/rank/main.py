@@ -12,6 +12,7 @@ from nbdist.protocol import framing
 from nbdist.protocol.commands import Assignment
 from nbdist.rank.core.link import Link
 from nbdist.rank.core.runtime import Runtime
+from nbdist.rank.start import confinement
 from nbdist.rank.start.features import FEATURES
 from nbdist.rank.start.preload import Preloader
 
@@ -36,12 +37,14 @@ def template() -> None:
 
 
 def _become_rank(runtime: Runtime, link_fd: int, store_fd: int | None = None) -> None:
-    die_with_parent()
     for fd in (link_fd, store_fd):
         if fd is not None:
             os.set_inheritable(fd, False)
     stream = socket.socket(fileno=link_fd)
     assignment = msgspec.msgpack.decode(framing.receive(stream), type=Assignment)
+    if assignment.confinement is not None:
+        confinement.enter(assignment.confinement)
+    die_with_parent()
     os.environ.update(assignment.plan.env)
     runtime.attach(Link(stream), msgspec.structs.replace(assignment, store_fd=store_fd), _die)
     runtime.run_script()

@@ -98,7 +98,8 @@ class Session:
         environment = shared_environment(spec)
         interpreter = cmd.Interpreter(spec.python, spec.python_flags, spec.cwd, environment)
         plans, port = tuple(plan_ranks(spec)), spec.master_port
-        self._send(0, cmd.Start(self._run, interpreter, plans, port, warm, self._prewarm))
+        start = cmd.Start(self._run, interpreter, plans, port, warm, self._prewarm, spec.sandbox)
+        self._send(0, start)
         check_beside(spec, self.state, self.lock, functools.partial(self._checked, self._run))
 
     def _checked(self, number: int, warnings: list[Verdict]) -> None:

@@ -23,7 +23,7 @@ from nbdist.protocol import commands as cmd
 from nbdist.protocol import events as ev
 from nbdist.protocol import run_events as run
 from nbdist.protocol.nodes import RemoteStart, Survey, Surveyed
-from nbdist.protocol.trials import SCRATCH_VARIABLE, WITHIN_WHAT_IS_FREE
+from nbdist.protocol.trials import WITHIN_WHAT_IS_FREE
 
 ENGINE_INTERVAL = 0.25
 MOST_SCRATCH_BYTES = 2**20  # for each file: edited configs, not what a trial has saved
@@ -102,8 +102,8 @@ class RemoteSession(NetworkedSession):
     def _survey(self) -> Survey:
         spec, remote = self.spec, self._remote
         scratch = None
-        if SCRATCH_VARIABLE in spec.env:
-            scratch = Path(spec.env[SCRATCH_VARIABLE]).parent
+        if spec.sandbox is not None:
+            scratch = Path(spec.sandbox.scratch).parent
         static = spec.rendezvous.backend == "static"  # another backend's endpoint is not the store
         master_address = None
         if static:
@@ -198,7 +198,9 @@ class RemoteSession(NetworkedSession):
         interpreter = self._interpreter(own_variables(spec))
         for node, members in self._by_node(range(spec.nproc)).items():
             own = tuple(plans[rank] for rank in members)
-            start = cmd.Start(self._run, interpreter, own, port, self._warm, self._prewarm)
+            start = cmd.Start(
+                self._run, interpreter, own, port, self._warm, self._prewarm, spec.sandbox
+            )
             self._send(node, RemoteStart(start, default_variables(spec)))
         self._started = True
         if self._goal is not None:

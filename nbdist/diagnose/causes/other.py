@@ -107,6 +107,15 @@ CAUSES = (
         ),
     ),
     Cause(
+        id="sandbox-refused",
+        group=GROUP,
+        symptom="`Permission denied` or `Read-only file system`, only in a trial or another rerun",
+        explanation="nbdist keeps a rerun from changing your files. Where it cannot set a write "
+        "aside, it refuses the write.",
+        fixes=("For reruns, let the script write to the temporary folder.",),
+        next_step="`%dist_launch` runs the script with no sandbox.",
+    ),
+    Cause(
         id="insufficient-evidence",
         group=GROUP,
         symptom="Only `ChildFailedError`, `Connection closed by peer` or an exit code",

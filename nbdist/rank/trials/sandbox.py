@@ -1,38 +1,45 @@
-"""Keeps a run that nbdist started by itself from touching checkpoints, trackers and the hub.
+"""The hooks of a rerun. They keep it from trackers and the hub, which no overlay covers.
 
-`nbdist.launching.rehearsal` has dealt with the command. This covers what scripts do in code.
+The node's sandbox protects the files. Only where it has no overlay are saves hooked too.
 """
 
+import errno
 import functools
 import inspect
 import os
+import pathlib
+import shutil
 import sys
 from collections.abc import Callable
 from pathlib import Path
 from types import ModuleType, SimpleNamespace
 from typing import Any
 
-from nbdist.protocol.trials import SCRATCH_VARIABLE
+from nbdist.protocol.evidence import error_key
+from nbdist.protocol.sandbox import Confinement, SandboxedFailure
 from nbdist.rank.core.observer import Observer
 from nbdist.rank.core.patching import wrap
+from nbdist.rank.introspect.frames import describe_error
+from nbdist.rank.trials.redirects import Redirects
 
 FEATURE = "Protecting checkpoints and trackers from a rerun"
 
 Call = Callable[..., Any]
 
-SKIPPED = (
-    ("transformers.modeling_utils", "PreTrainedModel.save_pretrained"),
+UPLOADS = (
     ("transformers.utils.hub", "PushToHubMixin.push_to_hub"),
     ("transformers.modeling_utils", "PreTrainedModel.push_to_hub"),
     ("transformers.trainer", "Trainer.push_to_hub"),
-    ("transformers.trainer", "Trainer.save_model"),
-    ("peft.peft_model", "PeftModel.save_pretrained"),
-    ("accelerate.accelerator", "Accelerator.save_state"),
-    ("torch.distributed.checkpoint", "save"),
     ("mlflow", "set_tracking_uri"),
 )
 HUB_WRITES = ("create_repo", "create_branch", "create_commit", "upload_file", "upload_folder")
 
+FOLDER_WRITERS = (
+    ("transformers.modeling_utils", "PreTrainedModel.save_pretrained"),
+    ("transformers.trainer", "Trainer.save_model"),
+    ("peft.peft_model", "PeftModel.save_pretrained"),
+    ("accelerate.accelerator", "Accelerator.save_state"),
+)
 # A function, and which of its arguments is the file.
 WRITERS = (("torch", "save", "f"), ("safetensors.torch", "save_file", "filename"))
 READERS = (("torch", "load", "f"), ("safetensors.torch", "load_file", "filename"))
@@ -49,58 +56,85 @@ HARMLESS_TRAINER = {
 class Sandbox(Observer):
     def start(self) -> None:
         """Not in `install`: a run of the user's own must meet none of these hooks."""
-        if not self.runtime.plan.watch.sandboxed or SCRATCH_VARIABLE not in os.environ:
+        self._redirects: Redirects | None = None
+        self._confinement = confinement = self.runtime.assignment.confinement
+        if confinement is None:
             return
-        self._scratch = Path(os.environ[SCRATCH_VARIABLE])
-        patch = functools.partial(self.runtime.patch, feature=FEATURE)
-        for module, name in SKIPPED:
-            patch(module, name, lambda *_, **__: None)
-        for module, name, argument in WRITERS:
-            patch(module, name, _changing(argument, self._write_instead))
-        for module, name, argument in READERS:
-            patch(module, name, _changing(argument, self._read_instead))
-        patch("os", "replace", self._move)
-        patch("os", "rename", self._move)
+        self._scratch = Path(confinement.scratch)
+        self._patch = patch = functools.partial(self.runtime.patch, feature=FEATURE)
+        for module, name in UPLOADS:
+            patch(module, name, _skip)
         patch("wandb", "init", _changing("mode", lambda _: "disabled"))
         logs = _changing("log_dir", lambda _: str(self._scratch / "tensorboard"))
         patch("torch.utils.tensorboard.writer", "SummaryWriter.__init__", logs)
+        patch("torch.distributed.checkpoint", "save", self._save_shards)
         patch("transformers.training_args", "TrainingArguments.__post_init__", self._arguments)
-        # True means the latest checkpoint in the output folder, which is now empty.
-        afresh = _changing("resume_from_checkpoint", lambda given: None if given is True else given)
-        patch("transformers.trainer", "Trainer.train", afresh)
+        patch("transformers.trainer", "Trainer.train", _train_afresh)
         self.runtime.imports.when_imported("huggingface_hub.hf_api", _silence_hub, FEATURE)
+        if confinement.level == "overlay":
+            patch("os", "rename", _move_across_overlays)
+            patch("os", "replace", _move_across_overlays)
+        else:
+            self._redirect(confinement)
+        if accessor := getattr(pathlib, "_normal_accessor", None):  # Python 3.10 binds them early
+            for name in ("rename", "replace", "unlink", "rmdir", "mkdir"):
+                setattr(accessor, name, getattr(os, name))
+
+    def _redirect(self, confinement: Confinement) -> None:
+        redirects = self._redirects = Redirects(confinement)
+        for module, name in FOLDER_WRITERS:
+            self._patch(module, name, _skip)
+        for module, name, argument in WRITERS:
+            self._patch(module, name, _changing(argument, redirects.for_writing))
+        for module, name, argument in READERS:
+            self._patch(module, name, _changing(argument, redirects.for_reading))
+        for name in ("remove", "unlink", "rmdir"):
+            self._patch("os", name, redirects.remove)
+        for name in ("rename", "replace"):
+            self._patch("os", name, redirects.move)
+        self._patch("os", "mkdir", redirects.make_folder)
 
     def _arguments(self, call: Call, /, arguments: Any) -> Any:
-        vars(arguments).update(HARMLESS_TRAINER, output_dir=str(self._scratch / "output_dir"))
+        vars(arguments).update(HARMLESS_TRAINER)
+        if self._redirects is not None:
+            arguments.output_dir = str(self._scratch / "output_dir")
         return call(arguments)
 
-    def _twin(self, file: Any) -> Path | None:
-        """Where a file outside the scratch folder is kept inside it."""
-        if not isinstance(file, str | os.PathLike):
+    def _save_shards(self, call: Call, /, *args: Any, **options: Any) -> Any:
+        """A URL, or a writer other than the plain one, may lead to a bucket."""
+        writer = type(options.get("storage_writer")).__name__
+        remote = "://" in str(options.get("checkpoint_id"))
+        if self._redirects is not None or remote or writer not in ("NoneType", "FileSystemWriter"):
             return None
-        path = Path(file).resolve()
-        inside = path.is_relative_to(self._scratch)
-        if inside:
-            return None
-        return self._scratch / "files" / path.relative_to(path.anchor)
+        return call(*args, **options)
 
-    def _write_instead(self, file: Any) -> Any:
-        twin = self._twin(file)
-        if twin is None:
-            return file
-        twin.parent.mkdir(parents=True, exist_ok=True)
-        return str(twin)
+    def failed(self, error: BaseException) -> None:
+        if self._confinement is None:
+            return
+        path = _file_of(error)
+        if isinstance(error, PermissionError) and path and not _user_may_write(path):
+            return
+        redirected = bool(path and self._redirects and self._redirects.touched(path))
+        described = describe_error(error)
+        about = error_key(described.type, described.message)
+        self.runtime.emit(SandboxedFailure(self._confinement.level, path, redirected, about=about))
 
-    def _read_instead(self, file: Any) -> Any:
-        twin = self._twin(file)
-        if twin is not None and twin.is_file():
-            return str(twin)
-        return file
 
-    def _move(self, call: Call, /, src: Any, dst: Any, **options: Any) -> Any:
-        """Careful scripts save under another name first, and then rename."""
-        saved = self._read_instead(src)
-        return call(saved, dst if saved is src else self._write_instead(dst), **options)
+def _file_of(error: BaseException) -> str | None:
+    if isinstance(error, OSError) and isinstance(error.filename, str | bytes | os.PathLike):
+        return os.fsdecode(error.filename)
+    return None
+
+
+def _user_may_write(file: str) -> bool:
+    """Landlock has no say in `os.access`."""
+    path = Path(file).absolute()
+    nearest = next(known for known in (path, *path.parents) if os.access(known, os.F_OK))
+    return os.access(nearest, os.W_OK)
+
+
+def _skip(*_: Any, **__: Any) -> None:
+    return None
 
 
 def _changing(argument: str, change: Callable[[Any], Any]) -> Call:
@@ -110,6 +144,38 @@ def _changing(argument: str, change: Callable[[Any], Any]) -> Call:
         return call(*bound.args, **bound.kwargs)
 
     return around
+
+
+def _train_afresh(call: Call, /, trainer: Any, *args: Any, **kwargs: Any) -> Any:
+    """The run's own checkpoint may leave no step to take, and brings its batch size back."""
+
+    def unless_own(checkpoint: Any) -> Any:
+        if isinstance(checkpoint, str | os.PathLike):
+            own = Path(checkpoint).resolve().is_relative_to(Path(trainer.args.output_dir).resolve())
+            if not own:
+                return checkpoint
+        return None
+
+    return _changing("resume_from_checkpoint", unless_own)(call, trainer, *args, **kwargs)
+
+
+def _move_across_overlays(call: Call, /, src: Any, dst: Any, **options: Any) -> None:
+    """Linux renames nothing from one overlay to another, nor a folder of the lower layer."""
+    try:
+        call(src, dst, **options)
+    except OSError as error:
+        if error.errno != errno.EXDEV or any(options.values()):
+            raise
+        source, target = Path(os.fsdecode(src)), Path(os.fsdecode(dst))
+        copy = target.with_name(f".nbdist-{os.getpid()}")
+        if source.is_dir() and not source.is_symlink():
+            shutil.copytree(source, copy, symlinks=True)
+            call(copy, target)
+            shutil.rmtree(source)
+        else:
+            shutil.copy2(source, copy, follow_symlinks=False)
+            call(copy, target)
+            source.unlink()
 
 
 def _silence_hub(hf_api: ModuleType) -> None:

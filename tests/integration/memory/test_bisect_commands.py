@@ -1,4 +1,4 @@
-"""How a search and a rehearsal edit a command. Nothing is launched."""
+"""How a search and a sandbox edit a command. Nothing is launched."""
 
 import json
 import shlex
@@ -97,13 +97,14 @@ def test_a_bad_range_says_how_to_write_one(text):
         Range.parse(text)
 
 
-def test_a_rehearsal_moves_output_folders_but_not_inputs(launch, tmp_path):
+def test_without_an_overlay_output_folders_move_but_not_inputs(launch, tmp_path):
     (tmp_path / "out").mkdir()
     (tmp_path / "run.yaml").write_text("trainer: {save_dir: runs, log_dir: null}\n")
     line = "run.yaml --output-dir out --checkpoint_dir weights"
     scratch = tmp_path / "scratch"
     spec = in_sandbox(launch(line), scratch)
-    config, _, output, _, weights = spec.program.args
+    config, _, output, _, weights = spec.sandbox.args_without_overlay
+    assert spec.program == launch(line).program
     trainer = yaml.safe_load(Path(config).read_text())["trainer"]
     assert Path(output).is_relative_to(scratch) and Path(output).is_dir()
     assert Path(trainer["save_dir"]).is_relative_to(scratch)

@@ -132,7 +132,7 @@ def test_another_failure_stops_the_search_with_its_verdict():
     assert len(result["trials"][0]["peak_bytes"]) == 2
     assert result["verdict"]["cause"] == "user-error"
     assert "a bug of the script's own" in done.stderr
-    assert "not protected" in done.stderr
+    assert "Trackers and hub pushes are off" in done.stderr
 
 
 def test_a_value_that_makes_no_difference_is_pointed_out():

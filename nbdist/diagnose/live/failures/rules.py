@@ -1,6 +1,6 @@
 """The rules that explain one rank's failure, in the order in which they are tried."""
 
-from nbdist.diagnose.live.failures import deaths, gpus, host, model, oom, replicas, script
+from nbdist.diagnose.live.failures import deaths, gpus, host, model, oom, replicas, sandbox, script
 from nbdist.diagnose.live.failures.case import Case, Explanation, Rule
 from nbdist.diagnose.live.guard import attempt
 
@@ -8,6 +8,7 @@ RULES: tuple[Rule, ...] = (
     deaths.hard_death,
     deaths.worker_death,
     oom.out_of_memory,
+    sandbox.refused_write,
     script.bad_usage,
     script.deliberate_stop,
     replicas.unused_parameters,

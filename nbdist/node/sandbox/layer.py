@@ -1,0 +1,118 @@
+"""The upper layer of a rerun's overlays: a tree like the real one, which takes every write."""
+
+import contextlib
+import os
+import shutil
+import stat
+from collections import deque
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+# These keep the cost of a trial's sandbox under a tenth of a second.
+MOST_ENTRIES = 1000  # that are looked at for their owner
+MOST_FOLDERS = 100
+MOST_COPIES = 100
+MOST_COPIED_BYTES = 16 * 2**20
+
+
+class Layer:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self._files = folder / "files"
+        self._files.mkdir(parents=True)
+        self._copies = self._copied_bytes = 0
+
+    def twin(self, path: Path) -> Path:
+        return self._files.joinpath(*path.parts[1:])
+
+    def add_folder(self, path: Path) -> Path:
+        twin = self.twin(path)
+        if not twin.is_dir():
+            self.add_folder(path.parent)
+            twin.mkdir()
+            with contextlib.suppress(OSError):  # only an earlier rerun may have had it
+                twin.chmod(path.stat().st_mode | stat.S_IRWXU)
+        return twin
+
+    def add_copy(self, file: Path) -> bool:
+        """False if the file is too large for that, or one too many."""
+        if self.twin(file).exists():
+            return True
+        size = file.stat().st_size
+        if self._copies >= MOST_COPIES or self._copied_bytes + size > MOST_COPIED_BYTES:
+            return False
+        self._copies += 1
+        self._copied_bytes += size
+        shutil.copy2(file, self.add_folder(file.parent))
+        return True
+
+    def take_over(self, earlier: "Layer", caches: Iterable[Path]) -> None:
+        """Keep what an earlier rerun has downloaded, and nothing else that it wrote."""
+        for cache in sorted(caches):
+            filled = earlier.twin(cache)
+            with contextlib.suppress(OSError):
+                if filled.is_dir() and filled.resolve() == filled:  # a link would lead outside
+                    self.add_folder(cache.parent)
+                    filled.rename(self.twin(cache))
+
+    def adopt(self, named: Iterable[Path]) -> None:
+        """Make writable what belongs to another user or group, at and below these paths.
+
+        In a user namespace, Linux cannot copy such a file or folder to the upper layer, and so
+        refuses every write below it with EOVERFLOW. What is there already needs no copying.
+        """
+        writable = [path for path in named if os.access(path, os.W_OK)]
+        files, folders = {}, 0
+        for path, status in _walk(writable):
+            foreign = (status.st_uid, status.st_gid) != (os.geteuid(), os.getegid())
+            with contextlib.suppress(OSError):
+                if stat.S_ISDIR(status.st_mode):
+                    if path in writable or (foreign and folders < MOST_FOLDERS):
+                        folders += 1
+                        self.add_folder(path)
+                elif stat.S_ISREG(status.st_mode):
+                    if foreign:
+                        files[path] = status.st_mtime
+                    elif path in writable:
+                        self.add_folder(path.parent)
+        for file in sorted(files, key=files.__getitem__, reverse=True):  # outputs are the newest
+            with contextlib.suppress(OSError):
+                self.add_copy(file)
+
+
+def _walk(starts: list[Path]) -> Iterator[tuple[Path, os.stat_result]]:
+    """What the user can write, breadth first. Links are followed, and added to `starts`."""
+    pending, seen = deque(starts), set(starts)
+    while pending:
+        path = pending.popleft()
+        with contextlib.suppress(OSError):
+            status = path.lstat()
+            if stat.S_ISLNK(status.st_mode):
+                target = Path(os.path.realpath(path))
+                if target not in starts and os.access(target, os.W_OK):
+                    starts.append(target)
+                    pending.append(target)
+            elif os.access(path, os.W_OK):
+                yield path, status
+                if stat.S_ISDIR(status.st_mode):
+                    found = _some_entries(path, MOST_ENTRIES - len(seen))
+                    pending.extend(entry for entry in found if entry not in seen)
+                    seen.update(found)
+
+
+def _some_entries(folder: Path, allowed: int) -> list[Path]:
+    """One large folder, such as a dataset's or /tmp, leaves most of the allowance to the rest."""
+    with os.scandir(folder) as entries:
+        some = zip(range(allowed // 4), entries, strict=False)
+        return [folder / entry.name for _, entry in some if not entry.name.startswith(".")]
+
+
+def remove_tree(folder: Path) -> None:
+    """Also the folders that an overlay, or the script, has left without permissions."""
+    shutil.rmtree(folder, ignore_errors=True)
+    for parent, names, _ in os.walk(folder):
+        for inner in (Path(parent, name) for name in names):
+            with contextlib.suppress(OSError):
+                if not inner.is_symlink():
+                    inner.chmod(stat.S_IRWXU)
+    shutil.rmtree(folder, ignore_errors=True)
