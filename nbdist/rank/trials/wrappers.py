@@ -53,7 +53,7 @@ def same_buckets(training: Training) -> Iterator[None]:
     with ExitStack() as undo:
         for wrapper in training.of(DistributedDataParallel):
             undo.callback(setattr, wrapper, "reducer", wrapper.reducer)
-            wrapper.reducer = _ReducerWithoutRebuild(wrapper.reducer)  # type: ignore[assignment]
+            wrapper.reducer = _ReducerWithoutRebuild(wrapper.reducer)
         yield
 
 
