@@ -9,5 +9,12 @@ class NbdistError(Exception):
         return [f"{type(self).__name__}: {self}"]
 
 
+class Interrupted(KeyboardInterrupt):
+    """The kernel's interrupt, once it has been dealt with. It keeps Run All from going on."""
+
+    def _render_traceback_(self) -> list[str]:
+        return [f"KeyboardInterrupt: {self}"]
+
+
 class RankError(NbdistError):
     """Code failed or hung on the ranks. The message holds their tracebacks, or the verdict."""

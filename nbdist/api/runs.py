@@ -112,9 +112,9 @@ def memory_limits(given: Size | Mapping[int, Size] | None) -> dict[int | None, i
 
 
 def _bytes(size: Size) -> int:
-    if isinstance(size, str):
+    if isinstance(size, str) or (type(size) is int and size > 0):
         return parse_size(size)
-    return size
+    return size  # which the launch refuses by the option's name
 
 
 def start(spec: LaunchSpec) -> ClusterCore:

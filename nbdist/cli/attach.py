@@ -12,6 +12,7 @@ from pathlib import Path
 import msgspec
 
 import nbdist.rank.start
+from nbdist.cli.advice import for_terminal
 from nbdist.cli.options import Parser, add_attach_options, attach_options, parse
 from nbdist.cli.output import add_output_options, print_verdict
 from nbdist.cluster import ClusterCore
@@ -83,13 +84,14 @@ def _watch_here(command: list[str], options: argparse.Namespace) -> Verdict:
             verdict = cluster.why()
             if verdict.outcome == "hung" and verdict.summary != told:
                 told = verdict.summary
-                progress.say(f"{verdict_text(verdict)}\nThe job is left running; Ctrl-C ends it.")
+                text = verdict_text(for_terminal(verdict))
+                progress.say(f"{text}\nThe job is left running; Ctrl-C ends it.")
         cluster.wait_for(lambda state: not any(r.alive for r in state.ranks), LAST_EVENTS_DEADLINE)
         with cluster.lock:
             attached = any(rank.pid for rank in cluster.state.ranks)
-            verdict = _with_status(cluster.why(), job.returncode, attached)
+            verdict = _with_status(for_terminal(cluster.why()), job.returncode, attached)
             if options.report:
-                write_report(options.report, verdict, cluster.state)
+                write_report(options.report, verdict, cluster.state, secrets=cluster.secrets)
     return verdict
 
 

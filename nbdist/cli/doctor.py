@@ -1,5 +1,6 @@
 """`nbdist doctor`: check the machine and a launch."""
 
+from nbdist.cli.advice import for_terminal
 from nbdist.cli.options import Parser, add_doctor_options, launch_options, parse
 from nbdist.cli.output import add_output_options, print_verdict
 from nbdist.operations.doctor import examine
@@ -20,6 +21,7 @@ def main(words: list[str]) -> int:
     if options.report:
         check_report_path(options.report)
     verdict = examine(command, launch_options(options), collectives=options.collectives)
+    verdict = for_terminal(verdict)
     if options.report:
         write_report(options.report, verdict)
     return print_verdict(verdict, as_json=options.json)

@@ -3,6 +3,7 @@
 import sys
 from typing import IO
 
+from nbdist.cli.advice import for_terminal
 from nbdist.cli.options import Parser, parse
 from nbdist.cli.output import add_output_options, print_verdict
 from nbdist.diagnose.logs import explain
@@ -24,7 +25,7 @@ def main(words: list[str]) -> int:
     names = [*options.files, *rest]
     if not names and sys.stdin.isatty():
         raise NbdistError("nbdist explain needs a log: name a file, or pass - and paste it.")
-    verdict = explain(*map(_source, names or ["-"]))
+    verdict = for_terminal(explain(*map(_source, names or ["-"])))
     if options.report:
         from nbdist.views.report import write_log_report  # slow to import
 

@@ -6,8 +6,9 @@ import sys
 
 import msgspec
 
+from nbdist.cli.advice import for_terminal
 from nbdist.cli.options import Parser, add_launch_options, launch_options, parse
-from nbdist.cli.output import add_output_options, print_verdict
+from nbdist.cli.output import add_output_options, print_verdict, without_output_options
 from nbdist.cluster import ClusterCore
 from nbdist.errors import NbdistError
 from nbdist.launching import LaunchRefused, LaunchSpec, resolve
@@ -37,16 +38,17 @@ def main(words: list[str]) -> int:
         )
     if options.report:
         check_report_path(options.report)
+    launch = without_output_options(words, command)
     try:
-        verdict = _run(resolve(command, launch_options(options)), options)
+        verdict = _run(resolve(command, launch_options(options)), options, launch)
     except LaunchRefused as refusal:
-        verdict = refusal.verdict
+        verdict = for_terminal(refusal.verdict, launch)
         if options.report:
             write_report(options.report, verdict)
     return print_verdict(verdict, as_json=options.json)
 
 
-def _run(spec: LaunchSpec, options: argparse.Namespace) -> Verdict:
+def _run(spec: LaunchSpec, options: argparse.Namespace, launch: list[str]) -> Verdict:
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     with ClusterCore(spec, prewarm=False, grace=GRACE) as cluster:
         if options.json:
@@ -59,6 +61,7 @@ def _run(spec: LaunchSpec, options: argparse.Namespace) -> Verdict:
             verdict = cluster.why()
         except KeyboardInterrupt:
             verdict = _interrupted(cluster.why())
+        verdict = cluster.secrets.mask_all(for_terminal(verdict, launch))
         with cluster.lock:
             progress.finish()
             if verdict.outcome in ("failed", "hung"):

@@ -12,9 +12,10 @@ import msgspec
 
 from nbdist.cluster import interrupts, planning
 from nbdist.cluster.requests import Request
-from nbdist.cluster.sessions.local import Listener, Session
+from nbdist.cluster.sessions.local import Listener, OutputListener, Session
 from nbdist.cluster.stage_names import check_stage
 from nbdist.common.grouping import group_by_value
+from nbdist.common.secrets import Secrets
 from nbdist.common.wording import name_ranks, ranks_that, sentence
 from nbdist.diagnose.live import DISAGREEMENTS, verdict_so_far
 from nbdist.errors import NbdistError, RankError
@@ -71,6 +72,14 @@ class ClusterCore:
     def listen(self, listener: Listener) -> None:
         """Call `listener` with every change of the run, on another thread and under the lock."""
         self._session.listeners.append(listener)
+
+    def listen_to_output(self, listener: OutputListener) -> None:
+        """Like `listen`, for what the ranks print, with nothing masked."""
+        self._session.output_listeners.append(listener)
+
+    @property
+    def secrets(self) -> Secrets:
+        return self._session.masker.secrets
 
     def unlisten(self, listener: Listener) -> None:
         with self.lock:

@@ -30,6 +30,7 @@ class Request:
     pending: set[int]
     replies: dict[int, Reply] = field(init=False)
     moves: bool = False  # it is an order to run on
+    exact: bool = False  # the values go to the user's own code, so they are not masked
 
     def __post_init__(self) -> None:
         self.replies = {rank: Reply() for rank in sorted(self.pending)}

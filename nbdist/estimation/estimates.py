@@ -74,7 +74,7 @@ def estimate(
 
 
 def _bytes(size: int | str) -> int:
-    if isinstance(size, str):
+    if isinstance(size, str) or (type(size) is int and size > 0):
         count = parse_size(size)
     else:
         count = size

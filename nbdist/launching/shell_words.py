@@ -22,6 +22,8 @@ _PIECE = re.compile(
 _IN_DOUBLE_QUOTES = re.compile(rf"\\\r?\n|\\(?P<escaped>[$`\"\\])|{_VARIABLE}|{_SUBSTITUTION}")
 _SIZE = re.compile(r"([0-9]{1,18}(?:\.[0-9]*)?|\.[0-9]+) *(?:([kmgt])(ib|i|b)?|b)?")
 
+SMALLEST_WITHOUT_UNIT = 2**20
+
 
 def split_line(text: str) -> list[str]:
     """Honour quotes, continuations, comments, `~` and `$VAR`. Refuse what needs a real shell."""
@@ -34,12 +36,18 @@ def split_line(text: str) -> list[str]:
     return words
 
 
-def parse_size(text: str) -> int:
-    """Read `600MiB` or `1.5G` as binary units, `2GB` as decimal ones, and `512` as bytes."""
-    match = _SIZE.fullmatch(text.strip().lower())
+def parse_size(size: str | int) -> int:
+    """Read `600MiB` or `1.5G` as binary units, `2GB` as decimal ones, and a number as bytes."""
+    text = str(size).strip().lower()
+    match = _SIZE.fullmatch(text)
     if not match:
-        raise NbdistError(f"{text!r} is not a size: write it as in 600MiB or 1.5GiB.")
+        raise NbdistError(f"{size!r} is not a size: write it as in 600MiB or 1.5GiB.")
     number, prefix, suffix = match.groups()
+    if text == number and 0 < float(number) < SMALLEST_WITHOUT_UNIT:
+        raise NbdistError(
+            f"A size of {number} would mean {number} bytes: add the unit, as in {number}GiB or "
+            f"{number}MiB."
+        )
     base = 1000 if suffix == "b" else 1024
     return int(float(number) * base ** " kmgt".index(prefix or " "))
 

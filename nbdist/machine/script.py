@@ -100,7 +100,7 @@ class _Uses:
             for name in names:
                 if name.startswith("torch.") and self._provided.isdisjoint(name.split(".")):
                     yield TorchUse(name, self._file, getattr(node, "lineno", 0), certain)
-            if not names and not _is_guard(node):
+            if not names and not is_guard(node):
                 certain &= isinstance(node, _ALWAYS_RUN)
                 pending += [(child, certain) for child in reversed(_children(node))]
 
@@ -148,7 +148,8 @@ def _tested_or_set(node: ast.AST) -> object:
     return None
 
 
-def _is_guard(node: ast.AST) -> bool:
+def is_guard(node: ast.AST) -> bool:
+    """Whether the code in it was written for the case that something is missing."""
     if isinstance(node, ast.Try):
         caught = [ast.unparse(each.type) if each.type else "Exception" for each in node.handlers]
         return any(map(_CATCHES_ABSENCE.search, caught))

@@ -8,7 +8,7 @@ from IPython.core.magic import line_cell_magic, line_magic, magics_class
 
 from nbdist.api import runs, searches
 from nbdist.cli.options import add_launch_options, launch_options, variables
-from nbdist.errors import NbdistError
+from nbdist.errors import Interrupted, NbdistError
 from nbdist.launching import LaunchSpec, resolve
 from nbdist.magics.base import DistMagics, documented_by, magic_parser
 from nbdist.views.notebook import show_dashboard, show_step, show_verdict
@@ -139,8 +139,11 @@ class SteppingMagics(DistMagics):
         """Show where the ranks ended up, also when the kernel's interrupt paused them."""
         cluster = self.cluster
         state, told = cluster.state, len(cluster.state.notices)
-        with contextlib.suppress(KeyboardInterrupt):
+        interrupted = False
+        try:
             yield
+        except KeyboardInterrupt:
+            interrupted = True
         with cluster.lock:
             first_new = 0
             if cluster.state is state:
@@ -151,6 +154,8 @@ class SteppingMagics(DistMagics):
             if cluster.state.verdict is not None:
                 show_verdict(cluster.state.verdict)
         self._refresh_saved()
+        if interrupted:
+            raise Interrupted(f"The run is {cluster.state.status}.")
 
     def _refresh_saved(self) -> None:
         if self._dashboard is not None:

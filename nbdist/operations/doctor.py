@@ -3,8 +3,9 @@
 from collections.abc import Sequence
 
 from nbdist.cluster.core import ClusterCore
+from nbdist.common.secrets import Secrets, secrets_in_launch
 from nbdist.diagnose.doctor import conclude, findings, full_readings
-from nbdist.launching import LaunchOptions
+from nbdist.launching import LaunchOptions, shared_environment
 from nbdist.launching.devices import refusals
 from nbdist.launching.resolution import draft, merged_options
 from nbdist.operations.collectives_check import check_collectives
@@ -45,4 +46,5 @@ def examine(
         else:
             backend = "gloo"
         remarks.append(f"An all_reduce over {backend} gave the right sum on this machine's ranks")
-    return conclude(readings, found, remarks)
+    secrets = Secrets(secrets_in_launch(shared_environment(spec), spec.program.args))
+    return secrets.mask_all(conclude(readings, found, remarks))

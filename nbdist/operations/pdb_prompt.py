@@ -2,7 +2,7 @@
 
 from nbdist.cluster.core import ClusterCore
 from nbdist.cluster.planning import check_ours
-from nbdist.errors import RankError
+from nbdist.errors import Interrupted, RankError
 
 
 def converse_with_pdb(cluster: ClusterCore, rank: int) -> None:
@@ -23,5 +23,7 @@ def converse_with_pdb(cluster: ClusterCore, rank: int) -> None:
             continue
         try:
             line = input(f"(Pdb rank {rank}) ")
-        except (EOFError, KeyboardInterrupt):
+        except EOFError:
             return
+        except KeyboardInterrupt:
+            raise Interrupted(f"pdb was closed, and rank {rank} stays where it is.") from None

@@ -168,6 +168,12 @@ class Imported(Event, frozen=True):
     idle: bool  # the rank has stopped, so preloading now takes no time from it
 
 
+class SecretsSeen(Event, frozen=True):
+    """Values to mask from now on. The session keeps this event to itself."""
+
+    values: tuple[str, ...]
+
+
 class WarmRefused(Event, frozen=True):
     """A warm start could differ from a cold one, so the run must start again, cold."""
 

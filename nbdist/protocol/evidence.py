@@ -172,6 +172,12 @@ class RankSettings(Note, frozen=True):
     where: Frame | None
 
 
+class RankVersions(Note, frozen=True):
+    python: str
+    platform: str
+    libraries: dict[str, str]  # those imported so far
+
+
 AddressSource = Literal["init_method", "MASTER_ADDR and MASTER_PORT", "a store of the script's own"]
 
 

@@ -86,6 +86,12 @@ class Stopped(RunEvent, frozen=True):
     pass
 
 
+class OutputMasked(RunEvent, frozen=True):
+    """What is kept of a rank's output, without a value that has turned out to be secret."""
+
+    text: str
+
+
 class OrphanKilled(RunEvent, frozen=True):
     """The kernel has ended a rank whose node could not."""
 

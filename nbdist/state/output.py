@@ -20,11 +20,20 @@ class OutputTail:
 
     def write(self, text: str) -> None:
         *complete, rest = (self._open + text).split("\n")
-        self._lines.extend(_plain(_last_drawn(line)) for line in complete[-MAX_LINES:])
+        self._lines.extend(without_escapes(_last_drawn(line)) for line in complete[-MAX_LINES:])
         self._open = _last_drawn(rest)
         if rest.endswith("\r"):
             self._open += "\r"
         self.count += len(complete)
+        self.version += 1
+
+    def text(self) -> str:
+        return "\n".join([*self._lines, self._open])
+
+    def rewrite(self, text: str) -> None:
+        """Replace what `text()` gave."""
+        *complete, self._open = text.split("\n")
+        self._lines = deque(complete, maxlen=MAX_LINES)
         self.version += 1
 
     @property
@@ -32,7 +41,7 @@ class OutputTail:
         return self.count - len(self._lines)
 
     def lines(self) -> list[str]:
-        unfinished = _plain(self._open.rstrip("\r"))
+        unfinished = without_escapes(self._open.rstrip("\r"))
         if unfinished:
             return [*self._lines, unfinished]
         return list(self._lines)
@@ -45,5 +54,6 @@ def _last_drawn(line: str) -> str:
     return drawn[:MAX_LINE_LENGTH] + "…"
 
 
-def _plain(line: str) -> str:
-    return _ESCAPE.sub("", line)
+def without_escapes(text: str) -> str:
+    """Colours and cursor movements."""
+    return _ESCAPE.sub("", text)

@@ -140,6 +140,8 @@ class RunState:
                 self.releasing = event.under_way
             case run.Stopped():
                 self._stop()
+            case run.OutputMasked() if rank is not None:
+                self.ranks[rank].output.rewrite(event.text)
             case run.OrphanKilled() if rank is not None:
                 self.ranks[rank].exit = ev.Exited(-signal.SIGKILL)
             case run.Listening():

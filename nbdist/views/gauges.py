@@ -4,7 +4,6 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
-from nbdist.common.masking import mask_text
 from nbdist.common.units import size
 from nbdist.common.wording import clip, counted
 from nbdist.protocol.records import KERNEL, Gpu, GpuProcess
@@ -221,7 +220,7 @@ def _other_shares(processes: Sequence[GpuProcess]) -> Iterator[Share]:
             continue
         command = ""
         if process.command:
-            command = f" ({clip(mask_text(process.command), 40)})"
+            command = f" ({clip(process.command, 40)})"
         yield Share("other", f"pid {process.pid}{command}", process.used or 0)
     if rest := largest[3:]:
         yield Share("other", f"{len(rest)} more", sum(process.used or 0 for process in rest))

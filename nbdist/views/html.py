@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 
-from nbdist.common.masking import mask_text
 from nbdist.common.units import size
 from nbdist.protocol.verdict import Verdict
 from nbdist.state import RunState
@@ -132,13 +131,13 @@ def _heading(state: RunState) -> Html:
 
 
 def _notices(state: RunState) -> Html:
-    command = mask_text(state.command)
+    command = state.command
     command_line = None
     if command and command != state.title:
         command_line = tag("p.command", command)
     return joined(
         command_line,
-        (tag("p.notice", tag("b", "Note "), prose(mask_text(notice))) for notice in state.notices),
+        (tag("p.notice", tag("b", "Note "), prose(notice)) for notice in state.notices),
     )
 
 

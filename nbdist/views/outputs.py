@@ -1,10 +1,8 @@
 """The end of what the ranks printed, cut to a size that a page can hold."""
 
 from dataclasses import dataclass
-from functools import lru_cache
 
 from nbdist.common.grouping import group_by_value
-from nbdist.common.masking import mask_text
 from nbdist.common.wording import clip, counted
 from nbdist.state import RankState, RunState
 from nbdist.views.phrases import UNFOLDED_RANKS, brief_ranks, culprits
@@ -28,7 +26,7 @@ def excerpts(
     chosen = sorted(wrote, key=lambda rank: rank.rank not in first)[:UNFOLDED_RANKS]
     tails = {rank.rank: _tail(rank, lines, containing.lower()) for rank in chosen}
     found = [
-        Excerpt(ranks, _title(state, ranks, cut), _masked(tail))
+        Excerpt(ranks, _title(state, ranks, cut), list(tail))
         for (tail, cut), ranks in group_by_value(tails).items()
         if tail
     ]
@@ -43,11 +41,6 @@ def _tail(rank: RankState, count: int, containing: str) -> tuple[tuple[str, ...]
         lines = [line for line in lines if containing in line.lower()]
     cut = len(lines) > count or rank.output.dropped > 0
     return tuple(clip(line, LINE_WIDTH) for line in lines[-count:]), cut
-
-
-@lru_cache(maxsize=2 * UNFOLDED_RANKS)  # as a rule one rank prints, and the others' tails stand
-def _masked(lines: tuple[str, ...]) -> list[str]:
-    return mask_text("\n".join(lines)).split("\n")
 
 
 def _title(state: RunState, ranks: list[int], cut: bool) -> str:

@@ -2,19 +2,22 @@
 
 import getpass
 import os
-import platform
 import re
 import time
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from html import escape, unescape
-from importlib import metadata
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from nbdist.common.masking import MASK, mask_environment, mask_text, mask_user
+from nbdist.common.grouping import group_by_value
+from nbdist.common.masking import mask_environment, mask_user
+from nbdist.common.secrets import Secrets, secrets_in_launch
+from nbdist.common.wording import name_ranks, sentence
 from nbdist.errors import NbdistError
+from nbdist.protocol.evidence import RankVersions
 from nbdist.protocol.verdict import Verdict
+from nbdist.protocol.version import __version__
 from nbdist.state import RunState
 from nbdist.views import html, text
 from nbdist.views.gauges import gauges, memory_table
@@ -29,7 +32,6 @@ if TYPE_CHECKING:
 
 OUTPUT_LINES = {".html": 500, ".md": 40}  # a bug tracker takes only so much
 
-_PACKAGES = ("nbdist", "torch", "transformers", "peft", "accelerate", "trl", "deepspeed")
 _RELEVANT = re.compile(
     r"(CUDA|NCCL|GLOO|TORCH|PYTORCH|NVIDIA|OMP|MKL|HF|HUGGING|TRANSFORMERS|TOKENIZERS|ACCELERATE"
     r"|FSDP|DEEPSPEED|DS|WANDB|SLURM|RAY|MASTER|WORLD|LOCAL|FI|UCX|LD|PYTHON)(_|PATH$)"
@@ -53,21 +55,22 @@ def write_report(
     state: RunState | None = None,
     stacks: str | None = None,
     environment: Mapping[str, str] | None = None,
+    secrets: Secrets | None = None,
 ) -> Path:
     """Write a self-contained page, or Markdown for a bug report, by the ending of `path`.
 
     Leave `environment` out where the verdict is not about this machine, as for a log.
     """
     file = check_report_path(path)
-    mask = _masker(environment or {})
-    setting = ""
-    if environment is not None:
-        setting = _setting(environment)
+    mask = _masker(secrets or Secrets(secrets_in_launch({**os.environ, **(environment or {})})))
+    texts = {"Stacks": stacks or "", "Versions": "", "Environment": _variables(environment or {})}
+    if state is not None:
+        texts["Versions"] = _versions(state)
     if file.suffix.lower() == ".html":
         write = _page
     else:
         write = _markdown
-    content = write(verdict, state, {"Stacks": stacks or "", "Environment": setting}, mask)
+    content = write(verdict, state, texts, mask)
     try:
         file.write_text(content, encoding="utf-8", errors="replace")
     except OSError as error:
@@ -88,39 +91,43 @@ def write_cluster_report(
     from nbdist.launching import shared_environment
 
     file = check_report_path(path)
-    stacks, environment = stacks_text(cluster.stacks()), shared_environment(cluster.spec)
+    stacks = stacks_text(cluster.stacks())
+    environment = cluster.spec.env
+    if cluster.spec.on_this_machine:  # elsewhere, the ranks do not inherit the kernel's variables
+        environment = shared_environment(cluster.spec)
     with cluster.lock:
-        return write_report(file, verdict, cluster.state, stacks, environment)
+        return write_report(file, verdict, cluster.state, stacks, environment, cluster.secrets)
 
 
-def _masker(environment: Mapping[str, str]) -> Callable[[str], str]:
-    """A secret that the environment holds is also masked where it is printed with no name."""
-    known = {**os.environ, **environment}
-    secrets = [known[name] for name, value in mask_environment(known).items() if value == MASK]
+def _masker(secrets: Secrets) -> Callable[[str], str]:
     user = None
     with suppress(KeyError, OSError):  # a container's user may have no name
         user = getpass.getuser()
-
-    def mask(words: str) -> str:
-        for secret in sorted(secrets, key=len, reverse=True):
-            if len(secret) >= 8:
-                words = words.replace(secret, MASK)
-        return mask_user(mask_text(words), user)
-
-    return mask
+    return lambda words: mask_user(secrets.mask(words), user)
 
 
-def _setting(environment: Mapping[str, str]) -> str:
-    lines = [f"Python {platform.python_version()} on {platform.platform()}"]
-    for package in _PACKAGES:
-        with suppress(metadata.PackageNotFoundError):
-            lines.append(f"{package} {metadata.version(package)}")
-    variables = [
+def _versions(state: RunState) -> str:
+    """The ranks' own, since the kernel may have another environment."""
+    by_rank = {}
+    for rank in state.ranks:
+        for noted in rank.noted(RankVersions)[-1:]:
+            libraries = [f"{name} {version}" for name, version in noted.libraries.items()]
+            by_rank[rank.rank] = ", ".join(
+                [f"Python {noted.python} on {noted.platform}", *libraries]
+            )
+    lines = [
+        f"{sentence(name_ranks(ranks))}: {versions}"
+        for versions, ranks in group_by_value(by_rank).items()
+    ]
+    return "\n".join([f"nbdist {__version__}", *lines])
+
+
+def _variables(environment: Mapping[str, str]) -> str:
+    return "\n".join(
         f"{name}={value}"
         for name, value in sorted(mask_environment(environment).items())
         if _RELEVANT.match(name) or environment[name] != os.environ.get(name)
-    ]
-    return "\n".join([*lines, "", *variables]).strip()
+    )
 
 
 def _page(

@@ -29,6 +29,7 @@ class Progress:
         self._gathering = ""
         with cluster.lock:
             cluster.listen(self._hear)
+            cluster.listen_to_output(self._pass_on)
             self._tell_of_nodes()  # the lines to run cannot wait for a first event
             self._tell_news()
 
@@ -41,9 +42,7 @@ class Progress:
 
     def _hear(self, entry: Entry) -> None:
         state, rank, event = self._cluster.state, entry.rank, entry.event
-        if rank is not None and isinstance(event, ev.Output):
-            self._pass_on(rank, event)
-        elif rank is not None and isinstance(event, ev.StageEnded):
+        if rank is not None and isinstance(event, ev.StageEnded):
             occurrence = (event.stage, state.ranks[rank].completed.count(event.stage))
             self._ended[occurrence] += 1
             if self._ended[occurrence] == len(state.ranks):

@@ -3,7 +3,6 @@
 from collections.abc import Iterable, Iterator, Sequence
 from textwrap import indent
 
-from nbdist.common.masking import mask_text
 from nbdist.common.units import size
 from nbdist.protocol.verdict import Verdict
 from nbdist.state import RunState
@@ -55,7 +54,7 @@ def heading_text(state: RunState) -> str:
     if state.command not in ("", state.title):
         lines.append(state.command)
     lines += [f"Note: {notice}" for notice in state.notices]
-    return "\n".join([f"{state.title} · {subtitle(state)} · {status}", *map(mask_text, lines)])
+    return "\n".join([f"{state.title} · {subtitle(state)} · {status}", *lines])
 
 
 def grid_text(state: RunState) -> str:

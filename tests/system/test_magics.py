@@ -69,7 +69,9 @@ def test_an_interrupt_pauses_training_and_a_launch_does_not_end_it_unasked(kerne
     write_script(folder, LOOP, "loop.py")
     kernel.check("%dist_launch --replace -n 2 --device cpu loop.py")
     assert "paused after init_process_group" in kernel.check("%dist_step")
-    assert "paused" in kernel.check("%dist_continue", interrupt_on=(folder / "training").exists)
+    interrupted = kernel.run("%dist_continue", interrupt_on=(folder / "training").exists)
+    assert "paused" in interrupted.text
+    assert interrupted.error == "KeyboardInterrupt: The run is paused."  # so Run All stops
     assert kernel.check("%%dist\nstep").startswith("[ranks 0-1]")
     assert "20 = 20" in kernel.check("%dist_debug 1", typed=["print('20 =', min(step, 20))", "q"])
 

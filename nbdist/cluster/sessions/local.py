@@ -14,6 +14,7 @@ import msgspec
 
 from nbdist.cluster.preflight import check_beside
 from nbdist.cluster.requests import Request
+from nbdist.cluster.sessions.masking import EventMasker
 from nbdist.cluster.transport.hub import Arrival, Hub
 from nbdist.common.log import log_bug
 from nbdist.diagnose.live import Judge
@@ -48,6 +49,7 @@ _DECISIVE = (
 )
 
 Listener = Callable[[Entry], None]
+OutputListener = Callable[[int, ev.Output], None]
 
 
 class Session:
@@ -59,6 +61,8 @@ class Session:
     def __init__(self, spec: LaunchSpec, *, prewarm: bool) -> None:
         self.lock = threading.Condition()
         self.listeners: list[Listener] = []
+        self.output_listeners: list[OutputListener] = []  # they get it as it was printed
+        self.masker = EventMasker()
         self._blocked_since: list[float] = []  # of the main thread's calls, outermost first
         self.lost = False  # the nodes are gone for good
         self.cleared = False
@@ -86,6 +90,7 @@ class Session:
         with self.lock:
             self._run += 1
             self.spec, self._began, self._goal, self.cleared = spec, time.monotonic(), None, False
+            self.masker.begin(spec)
             self.record(_run_started(spec))
             for notice in (*spec.notices, *sharing_notices(spec), *notices):
                 self.tell(notice)
@@ -93,6 +98,7 @@ class Session:
             self._judge, self._judge_again_at = Judge(spec.options.hang_timeout), 0.0
             self._drop_requests()
             self._launch(spec, warm)
+            self.masker.read_files(spec)
 
     def _launch(self, spec: LaunchSpec, warm: bool) -> None:
         environment = shared_environment(spec)
@@ -109,17 +115,31 @@ class Session:
     def record(
         self, event: ev.Event | run.RunEvent, *, node: int = 0, rank: int | None = None
     ) -> None:
-        """The only way in which the state changes."""
+        """The only way in which the state changes, and so the one place that masks secrets."""
         with self.lock:
-            now = self.now()
-            if isinstance(event, run.RunStarted):
-                self.state = new_state(event)
-            else:
-                if self.state.stopped:  # and so has its clock
-                    now = self.state.now
-                self.state.apply(event, now, rank=rank, node=node)
-            for listener in self.listeners:
-                listener(Entry(now, node, rank, event))
+            masked = self.masker.mask(event, rank)
+            if rank is not None and isinstance(masked, ev.Event):
+                self._route(rank, masked)
+            self._commit(masked, node, rank)
+            self._mask_earlier_output()
+
+    def _commit(self, event: ev.Event | run.RunEvent, node: int, rank: int | None) -> None:
+        now = self.now()
+        if isinstance(event, run.RunStarted):
+            self.state = new_state(event)
+        else:
+            if self.state.stopped:  # and so has its clock
+                now = self.state.now
+            self.state.apply(event, now, rank=rank, node=node)
+        for listener in self.listeners:
+            listener(Entry(now, node, rank, event))
+
+    def _mask_earlier_output(self) -> None:
+        for rank, correction in self.masker.corrections(self.state):
+            self._commit(correction, self.state.ranks[rank].node, rank)
+            for request in self._requests.values():
+                if reply := request.replies.get(rank):
+                    reply.output.rewrite(self.masker.secrets.mask_known(reply.output.text()))
 
     def tell(self, notice: str) -> None:
         with self.lock:
@@ -183,7 +203,9 @@ class Session:
     def request(self, ranks: Iterable[int], make: Callable[[int], cmd.RankCommand]) -> Request:
         with self.lock:
             request = self._open(ranks)
-            self._deliver(request.pending, make(request.id))
+            command = make(request.id)
+            request.exact = isinstance(command, cmd.Ask) and command.question == "evaluate"
+            self._deliver(request.pending, command)
             return request
 
     def dump_stacks(self, ranks: Iterable[int]) -> Request:
@@ -285,14 +307,24 @@ class Session:
             self.cleared = True
         elif self.state.stopped:
             return
+        elif isinstance(event, ev.SecretsSeen):
+            self.masker.secrets.add(event.values)
+            self._mask_earlier_output()
         elif isinstance(event, ev.WarmRefused):
             self._start_again_cold(event.reason)
         else:
             self._apply(node, rank, event)
 
     def _apply(self, node: int, rank: int | None, event: ev.Event) -> None:
-        if rank is not None:
-            self._route(rank, event)
+        if rank is not None and isinstance(event, ev.Output):
+            for listener in self.output_listeners:
+                listener(rank, event)
+        if rank is not None and isinstance(event, ev.Answered):
+            request = self._requests.get(event.request)
+            if request is not None and request.exact:
+                self.record(msgspec.structs.replace(event, value=None), node=node, rank=rank)
+                request.replies[rank].value = event.value
+                return
         self.record(event, node=node, rank=rank)
 
     def _route(self, rank: int, event: ev.Event) -> None:
@@ -345,7 +377,7 @@ class Session:
             stood = (state.ranks[rank].blocked_since or 0 for rank in wait.ranks)
             if (ripe := max(stood) + CERTAIN_AFTER) > state.now:
                 self._judge_again_at = min(self._judge_again_at, ripe)
-        verdict = self._standing(verdict)
+        verdict = self.masker.secrets.mask_all(self._standing(verdict))
         if (waits, verdict) != (state.waits, state.verdict):
             self.record(run.Judged(waits, verdict))
         self._report_rule_errors()

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 
-from nbdist.common.masking import mask_text
 from nbdist.common.units import size
 from nbdist.diagnose.causes import CAUSES
 from nbdist.diagnose.doctor.readings import Readings
@@ -23,7 +22,7 @@ def port(readings: Readings) -> Iterator[Verdict]:
         return
     who = None
     if holder.pid:
-        who = f"pid {holder.pid} ({mask_text(holder.command or 'ended')})"
+        who = f"pid {holder.pid} ({holder.command or 'ended'})"
     yield Verdict(
         outcome="failed",
         cause="port-in-use",

@@ -20,6 +20,7 @@ _CHECKS = (
     occupancy.compute_mode,
     occupancy.busy_gpus,
     software.torch_import,
+    software.import_problems,
     software.missing_names,
     software.requirements,
     host.port,
@@ -74,6 +75,7 @@ def _what_was_seen(readings: Readings) -> Iterator[str]:
     yield (
         software.describe_versions(readings.packages) or f"torch {readings.hardware.torch.version}"
     )
+    yield from software.describe_imports(readings)
     if names := {use.name for use in readings.source.uses}:
         yield f"Every torch name that the script uses exists ({len(names)} checked)"
     if spec.master_port and spec.rendezvous.machine_rank == 0:

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 
-from nbdist.common.masking import mask_text
 from nbdist.common.units import size
 from nbdist.common.wording import counted, sentence
 from nbdist.diagnose.doctor.driver import gpus_in_use
@@ -76,7 +75,7 @@ def _describe_process(process: GpuProcess, readings: Readings) -> str:
         amount = "an unknown amount"
     else:
         amount = size(process.used)
-    return f"pid {process.pid} ({mask_text(who or 'not visible from here')}) holds {amount}"
+    return f"pid {process.pid} ({who or 'not visible from here'}) holds {amount}"
 
 
 def _ways_out(taken: list[Gpu], readings: Readings) -> list[str]:

@@ -10,6 +10,7 @@ from nbdist.launching.devices import Hardware
 from nbdist.launching.inherited import terminal_environment
 from nbdist.machine.cuda import CudaStart, try_cuda
 from nbdist.machine.host import Host, read_host
+from nbdist.machine.imports import CELL, ImportProblem, check_imports
 from nbdist.machine.network import Address, PortHolder, is_bound, look_up, port_holder
 from nbdist.machine.packages import Package, read_packages
 from nbdist.machine.processes import OwnProcesses, own_processes
@@ -29,6 +30,7 @@ class Readings:
     # Only the full check reads these.
     address: Address | None = None
     source: Source = field(default_factory=Source)
+    import_problems: list[ImportProblem] | None = None
     torch: TorchImport = field(default_factory=TorchImport)
 
     @property
@@ -74,15 +76,15 @@ def quick_readings(
 
 
 def full_readings(spec: LaunchSpec, hardware: Hardware, ours: Set[int] = frozenset()) -> Readings:
-    readings, source = quick_readings(spec, hardware, ours), _source(spec)
+    readings = _with_source(quick_readings(spec, hardware, ours))
+    names = {use.name for use in readings.source.uses}
     port, rendezvous = spec.master_port, spec.rendezvous
     if port and not readings.port and rendezvous.machine_rank == 0 and is_bound(port):
         readings = replace(readings, port=PortHolder(port))
     return replace(
         readings,
         address=look_up(rendezvous.address) if rendezvous.address else None,
-        source=source,
-        torch=try_torch(spec.python, launch_environment(spec), {use.name for use in source.uses}),
+        torch=try_torch(spec.python, launch_environment(spec), names),
     )
 
 
@@ -92,14 +94,29 @@ def _as_the_ranks_load_it(env: dict[str, str]) -> dict[str, str]:
     return os.environ | {name: value for name, value in env.items() if name.startswith(prefixes)}
 
 
-def _source(spec: LaunchSpec) -> Source:
-    kind, target, cwd = spec.program.kind, spec.program.target, Path(spec.cwd)
-    if kind == "cell":
-        return read_source("<cell>", target, cwd)
-    if kind == "script":
-        return read_source(target, read_if_possible(cwd / target), (cwd / target).parent)
-    if kind == "module":
-        stem = cwd.joinpath(*target.split("."))
+def _with_source(readings: Readings) -> Readings:
+    spec = readings.spec
+    env, cwd = launch_environment(spec), Path(spec.cwd)
+    if spec.program.kind == "cell":
+        source = read_source(CELL, spec.program.target, cwd)
+        problems = check_imports(spec.python, env, CELL, cwd, spec.program.target)
+    elif script := _script_of(spec):
+        root = cwd
+        if spec.program.kind == "script":
+            root = (cwd / script).parent
+        source = read_source(script, read_if_possible(cwd / script), root)
+        problems = check_imports(spec.python, env, str(cwd / script), root)
+    else:
+        return readings
+    return replace(readings, source=source, import_problems=problems)
+
+
+def _script_of(spec: LaunchSpec) -> str | None:
+    """None for idle ranks, and for a module that is installed."""
+    if spec.program.kind == "script":
+        return spec.program.target
+    if spec.program.kind == "module":
+        stem = Path(spec.cwd).joinpath(*spec.program.target.split("."))
         for path in filter(Path.is_file, (Path(f"{stem}.py"), stem / "__main__.py")):
-            return read_source(str(path), read_if_possible(path), cwd)
-    return Source()
+            return str(path)
+    return None

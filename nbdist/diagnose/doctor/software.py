@@ -10,9 +10,12 @@ from packaging.version import InvalidVersion, Version
 from nbdist.diagnose.causes import CAUSES, recognise
 from nbdist.diagnose.causes.removals import SUCCESSORS
 from nbdist.diagnose.doctor.readings import Readings
+from nbdist.machine.imports import ImportProblem
 from nbdist.machine.packages import MAIN, Need, Package
 from nbdist.machine.script import TorchUse
 from nbdist.protocol.verdict import Location, Verdict
+
+MOST_IMPORT_PROBLEMS = 8
 
 
 def requirements(readings: Readings) -> Iterator[Verdict]:
@@ -52,6 +55,43 @@ def torch_import(readings: Readings) -> Iterator[Verdict]:
                 verdict, cause=known.cause, confidence=known.confidence, fixes=list(known.fixes)
             )
         yield verdict
+
+
+def import_problems(readings: Readings) -> Iterator[Verdict]:
+    for problem in _first_of_each(readings, certain=True):
+        where = f"{Path(problem.file).name}:{problem.line}"
+        summary = f"{where} does not compile: {problem.error}."
+        fix = f"Fix {where}."
+        if problem.module:
+            summary = f"{where} imports {problem.module}, which {readings.spec.python} cannot find."
+            fix = (
+                f"Install {problem.module}'s package with `{readings.spec.python} -m pip install`. "
+                "If the module is your own, correct its name or add its folder to PYTHONPATH."
+            )
+        yield Verdict(
+            outcome="failed",
+            cause="user-error",
+            location=Location(problem.file, problem.line),
+            summary=summary,
+            evidence=[f"{problem.file}:{problem.line} would raise {problem.error}"],
+            fixes=[fix],
+        )
+
+
+def describe_imports(readings: Readings) -> Iterator[str]:
+    """For a launch that is ready. An import that is missing may be an optional one."""
+    if readings.import_problems == []:
+        yield "The script and its own modules compile, and the modules that they import exist"
+    for problem in _first_of_each(readings, certain=False):
+        yield f"If it is reached, {Path(problem.file).name}:{problem.line} raises {problem.error}"
+
+
+def _first_of_each(readings: Readings, *, certain: bool) -> list[ImportProblem]:
+    distinct: dict[str, ImportProblem] = {}
+    for problem in readings.import_problems or ():
+        if problem.certain == certain:
+            distinct.setdefault(problem.module or problem.file, problem)
+    return list(distinct.values())[:MOST_IMPORT_PROBLEMS]
 
 
 def missing_names(readings: Readings) -> Iterator[Verdict]:

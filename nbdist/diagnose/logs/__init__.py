@@ -1,8 +1,7 @@
 """The verdict for a log.
 
-Bytes are read (`reading`), cut down if huge (`sieve`) and laid out as clean lines (`layout`). Each
-run in them (`runs`) gives `evidence`, from which `gathering` draws findings. `judging` picks the
-first real failure among them, and `telling` writes the verdict.
+`text/` turns bytes into clean lines, `parse/` finds the tracebacks and exits of each run in them,
+and `rules/` picks the first real failure and writes the verdict.
 """
 
 import io
@@ -14,6 +13,7 @@ from typing import IO
 
 import msgspec
 
+from nbdist.common.secrets import Secrets, secrets_in_launch, secrets_in_text
 from nbdist.diagnose.logs.parse.parsed_run import ParsedRun
 from nbdist.diagnose.logs.rules.choose import judge
 from nbdist.diagnose.logs.rules.finding import UNKNOWN
@@ -49,6 +49,7 @@ def explain(*files: Source, text: str | None = None) -> Verdict:
         raise NbdistError(
             "The log is empty: capture standard error too, as in `COMMAND > train.log 2>&1`."
         )
+    _mask_secrets([line for log in logs for line in log])
     if len(logs) == 1:
         runs = split_runs(logs[0])
     else:
@@ -66,6 +67,13 @@ def _read(file: Source, budget: int) -> list[Line]:
     lines = clean_lines(name, sift(blocks, budget))
     _fill_in_ranks(lines, name)
     return lines
+
+
+def _mask_secrets(lines: list[Line]) -> None:
+    secrets = Secrets(secrets_in_launch(os.environ))
+    secrets.add(secrets_in_text("\n".join(line.text for line in lines)))
+    for line in lines:
+        line.text = secrets.mask(line.text)
 
 
 def _fill_in_ranks(lines: list[Line], path: str) -> None:

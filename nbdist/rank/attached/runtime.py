@@ -28,6 +28,7 @@ from nbdist.rank.introspect.backends import C10D
 from nbdist.rank.introspect.cuda import cuda_is_started
 from nbdist.rank.memory import MemoryWatch
 from nbdist.rank.probes.cuda import CudaProbe
+from nbdist.rank.probes.software import SecretsProbe, VersionsProbe
 from nbdist.rank.stepping.compare import Comparing
 from nbdist.rank.stepping.setup_hooks import SetupHooks
 from nbdist.rank.stepping.training_hooks import TrainingHooks
@@ -44,6 +45,8 @@ FEATURES = (
     SetupHooks,
     TrainingHooks,
     Comparing,
+    SecretsProbe,
+    VersionsProbe,
     AttachedFailureProbe,
     CudaProbe,
     Callers,

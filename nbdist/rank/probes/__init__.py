@@ -6,9 +6,12 @@ from nbdist.rank.probes.device_asserts import DeviceAsserts
 from nbdist.rank.probes.failure import FailureProbe
 from nbdist.rank.probes.rendezvous import RendezvousProbe
 from nbdist.rank.probes.settings import SettingsProbe
+from nbdist.rank.probes.software import SecretsProbe, VersionsProbe
 from nbdist.rank.probes.workers import WorkerProbe
 
 PROBES = (
+    SecretsProbe,
+    VersionsProbe,
     FailureProbe,
     CudaProbe,
     DdpProbe,

@@ -8,7 +8,6 @@ from collections.abc import Callable
 from typing import Any
 from urllib.parse import parse_qsl, urlparse
 
-from nbdist.common.masking import mask_text
 from nbdist.protocol.evidence import AddressSource, RendezvousArgs
 from nbdist.rank.core.groups import is_this_machine
 from nbdist.rank.core.observer import Observer
@@ -68,4 +67,4 @@ def listener_on(port: int) -> str | None:
         return None
     if not holder.pid:
         return "another user's process"
-    return f"pid {holder.pid} ({mask_text(holder.command or 'ended')})"
+    return f"pid {holder.pid} ({holder.command or 'ended'})"

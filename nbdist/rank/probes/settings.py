@@ -1,6 +1,5 @@
 """Notes the variables and library versions on which ranks should agree, whenever they change."""
 
-import contextlib
 import os
 import sys
 from typing import Any
@@ -10,10 +9,10 @@ from nbdist.protocol.evidence import RankSettings
 from nbdist.protocol.records import Collective
 from nbdist.rank.core.observer import Observer
 from nbdist.rank.introspect.frames import describe, user_frame
+from nbdist.rank.probes.software import library_versions
 
 _PREFIXES = ("NCCL_", "TORCH_NCCL_", "TORCH_DISTRIBUTED_", "GLOO_", "UCX_", "FI_", "RCCL_")
 _PER_RANK = ("NCCL_DEBUG_FILE", "NCCL_HOSTID", "TORCH_NCCL_DEBUG_INFO_TEMP_FILE")
-_LIBRARIES = ("torch", "transformers", "peft", "accelerate", "trl", "deepspeed")
 
 
 class SettingsProbe(Observer):
@@ -41,15 +40,9 @@ class SettingsProbe(Observer):
         }
         # torch reads this one as it is imported, so the variable may say something else by now.
         chosen["TORCH_DISTRIBUTED_DEBUG"] = sys.modules["torch.distributed"].get_debug_level().name
-        values = mask_environment(dict(sorted(chosen.items()))) | _versions()
+        values = mask_environment(dict(sorted(chosen.items())))
+        values |= {f"{name} version": number for name, number in library_versions().items()}
         if values != self._noted:
             where = describe(user_frame(sys._getframe()))
             self.runtime.emit(RankSettings(values, self._noted is None, where))
             self._noted = values
-
-
-def _versions() -> dict[str, str]:
-    found = {name: getattr(sys.modules.get(name), "__version__", None) for name in _LIBRARIES}
-    with contextlib.suppress(AttributeError, KeyError, RuntimeError):  # a build without NCCL
-        found["nccl"] = ".".join(map(str, sys.modules["torch"].cuda.nccl.version()))
-    return {f"{name} version": str(version) for name, version in found.items() if version}

@@ -1,9 +1,12 @@
+import os
+import sys
 from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
 
 from nbdist import doctor
+from nbdist.machine.imports import check_imports
 
 SCRIPT = """\
 import torch
@@ -90,3 +93,49 @@ def test_a_large_healthy_script_is_not_accused():
     verdict = doctor([str(script)], device="cpu")
     assert verdict.outcome == "ok", verdict
     assert any(line.startswith("Every torch name") for line in verdict.evidence)
+
+
+def problems_of(project, script, **modules):
+    for name, source in {"train": script, **modules}.items():
+        file = project / f"{name.replace('__', '/', 1)}.py"
+        file.parent.mkdir(exist_ok=True)
+        file.write_text(source)
+    found = check_imports(sys.executable, os.environ, str(project / "train.py"), project)
+    return [(Path(p.file).name, p.line, p.module, p.certain) for p in found]
+
+
+@pytest.mark.parametrize(
+    ("script", "modules", "expected"),
+    [
+        ("x = 1\nprint(x\n", {}, ("train.py", 2, None, True)),
+        ("x = 1\nreturn x\n", {}, ("train.py", 2, None, True)),
+        ("import own\n", {"own": "if 1:\npass\n"}, ("own.py", 2, None, True)),
+        ("import os, absent.part\n", {}, ("train.py", 1, "absent", True)),
+        ("from pkg import a\n", {"pkg__a": "from .b import c"}, ("a.py", 1, "pkg.b", True)),
+        (
+            "def main():\n  import absent\nif __name__ == '__main__':\n  main()\n",
+            {},
+            ("train.py", 2, "absent", True),
+        ),
+        ("import sys\nif sys.argv[1:]:\n  import absent\n", {}, ("train.py", 3, "absent", False)),
+        ("import sys\nsys.path.append('..')\nimport far\n", {}, ("train.py", 3, "far", False)),
+        (
+            "import own\n",
+            {"own": "if __name__ == '__main__':\n  import absent\n"},
+            ("own.py", 2, "absent", False),
+        ),
+        ("try:\n  import absent\nexcept ImportError:\n  pass\n", {}, None),
+        ("import os.path\nfrom own import name\n", {"own": "import train\nname = 1\n"}, None),
+    ],
+)
+def test_syntax_errors_and_missing_imports(project, script, modules, expected):
+    assert problems_of(project, script, **modules) == ([expected] if expected else [])
+
+
+def test_a_script_that_cannot_start_is_not_called_ready(project):
+    (project / "train.py").write_text("import own\nimport absent\n")
+    (project / "own.py").write_text("def broken(:\n")
+    verdict = doctor("train.py", device="cpu")
+    assert (verdict.outcome, verdict.location.line) == ("failed", 1)
+    assert verdict.summary.startswith("own.py:1 does not compile: SyntaxError")
+    assert verdict.also[0].summary.startswith("train.py:2 imports absent, which ")

@@ -54,8 +54,21 @@ def test_quoted_words_come_back_unchanged(words):
 
 
 def test_sizes():
-    sizes = {"600MiB": 600 * 2**20, "1.5 g": 3 * 2**29, "2GB": 2 * 10**9, "512": 512, "1Ki": 1024}
+    sizes = {
+        "600MiB": 600 * 2**20,
+        "1.5 g": 3 * 2**29,
+        "2GB": 2 * 10**9,
+        "512B": 512,
+        "2097152": 2**21,
+        "1Ki": 1024,
+    }
     assert {text: parse_size(text) for text in sizes} == sizes
     for text in ("", "-1GiB", "1,5GiB", "nan", "2 cows"):
         with pytest.raises(NbdistError, match="not a size"):
             parse_size(text)
+
+
+@pytest.mark.parametrize("size", ["24", " 24576 ", "1.5", 80])
+def test_a_bare_number_too_small_to_be_bytes_needs_its_unit(size):
+    with pytest.raises(NbdistError, match=f"add the unit, as in {str(size).strip()}GiB"):
+        parse_size(size)

@@ -69,7 +69,7 @@ def gpu(index, tensors, *others):
 def occupied_gpu():
     """Four ranks on CUDA; rank 2 shares its GPU with a server and runs out."""
     state = started(4, "cuda", command="HF_TOKEN=hunter2hunter2 torchrun train.py --batch-size 8")
-    server = GpuProcess(8812, 33 * GIB, "python serve.py --api-key hunter2hunter2")
+    server = GpuProcess(8812, 33 * GIB, "python serve.py --port 80")
     for stage, amounts in zip(SET_UP, ([0], [2, 5, 9, 12], [12.2], [12.6, 12.6]), strict=True):
         for amount in amounts:
             tensors = int(amount * GIB)

@@ -49,7 +49,7 @@ def test_a_gpu_is_split_among_its_holders():
     assert list(shares(shown).items())[1:] == [
         ("cache", GIB),
         ("context", 400 * MIB),
-        ("pid 8812 (python serve.py --api-key ***)", 33 * GIB),
+        ("pid 8812 (python serve.py --port 80)", 33 * GIB),
     ]
     assert sum(shares(shown).values()) == shown.used
 

@@ -1,6 +1,5 @@
 """Writing findings as verdicts, with the lines that prove them."""
 
-from nbdist.common.masking import mask_text
 from nbdist.common.wording import clip, name_ranks, ranks_that, sentence
 from nbdist.diagnose.causes import CAUSES
 from nbdist.diagnose.causes.phrase import unsquashed_index
@@ -36,7 +35,7 @@ def tell(finding: Finding, evidence: ParsedRun, *, name_sources: bool) -> Verdic
         ranks=ranks,
         stage=find_stage(finding, evidence),
         location=frames.location(finding.frames) if on_culprit else None,
-        summary=mask_text(_summary(finding)),
+        summary=_summary(finding),
         evidence=[*quotes, *finding.notes, *_victims(ranks, evidence)],
         fixes=[*finding.fixes, *cause.fixes, f"Next: {cause.next_step}"],
     )
@@ -56,7 +55,7 @@ def _summary(finding: Finding) -> str:
     else:
         who = "The run"
     if finding.cause == "user-error":
-        words = mask_text(finding.words.partition("\n")[0][:2000])
+        words = finding.words.partition("\n")[0]
         return f"{who} raised {clip(words, _SUMMARY_WIDTH)}"
     explanation = CAUSES[finding.cause].explanation
     if finding.cause == UNKNOWN:
@@ -82,12 +81,9 @@ def _quote(index: int, finding: Finding, evidence: ParsedRun, name_source: bool)
     start = 0
     if finding.offset is not None and evidence.log.index_at(finding.offset) == index:
         start = unsquashed_index(line.text, finding.offset - evidence.log.offset_of(index))
-    # Mask before cutting: a cut could part a secret from the name that marks it.
-    window = max(0, start - 2000)
-    text = mask_text(line.text[window : start + 2000])
     skip = 0
     if start > _QUOTE_WIDTH - _LEAD_IN:
-        skip = max(0, start - window - _LEAD_IN)
+        skip = max(0, start - _LEAD_IN)
     if name_source:
         where = f"{line.source}:{line.number}"
     else:
@@ -95,7 +91,7 @@ def _quote(index: int, finding: Finding, evidence: ParsedRun, name_source: bool)
     who = ""
     if line.rank is not None:
         who = f" (rank {line.rank})"
-    quoted = clip(text[skip:], _QUOTE_WIDTH)
+    quoted = clip(line.text[skip:], _QUOTE_WIDTH)
     if skip:
         quoted = f"…{quoted}"
     return f"{where}{who}: {quoted}"

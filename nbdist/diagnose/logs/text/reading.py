@@ -3,7 +3,9 @@
 import codecs
 import gzip
 import io
+import json
 import lzma
+import re
 import zlib
 from collections.abc import Callable, Iterator
 from itertools import chain
@@ -16,12 +18,9 @@ from nbdist.errors import NbdistError
 MAX_BYTES = 2 * 1024**3
 _BLOCK = 1 << 20
 _SAMPLE = 1 << 16
-_BOMS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-}
+# These hide the encoding: the NULs of a log that was rotated, the rest of a character that was cut,
+# and Greek or Cyrillic letters in UTF-16, which contain no NUL.
+_BEFORE_THE_TEXT = re.compile(rb"\A(?:\0{4,}|[\x80-\xbf][\x80-\xff\0]*|(?:.[\3\4]|[\3\4].)+)", re.S)
 _ARCHIVES = (b"PK\x03\x04", b"\x28\xb5\x2f\xfd", b"BZh91AY", b"7z\xbc\xaf")
 _NOT_TEXT = (b"\x89PNG", b"\xff\xd8\xff", b"%PDF-", b"\x7fELF", b"GIF8")
 _CONTROL = bytes(set(range(32)) - set(b"\0\a\b\t\n\v\f\r\x1b"))
@@ -42,8 +41,8 @@ def read_file(path: Path) -> Iterator[bytes]:
 def read_stream(stream: IO[bytes], name: str) -> Iterator[bytes]:
     blocks = _unpacked(stream, name)
     first = next(blocks, b"")
-    encoding = _encoding(first[:_SAMPLE])
-    if encoding != "utf-8":
+    encoding = json.detect_encoding(_BEFORE_THE_TEXT.sub(b"", first))
+    if not encoding.startswith("utf-8"):
         decoded = codecs.iterdecode(chain([first], blocks), encoding, "replace")
         blocks = (text.encode() for text in decoded)
         first = next(blocks, b"")
@@ -115,16 +114,6 @@ def _too_large(name: str) -> NbdistError:
         f"{name} holds more than 2 GB: pass the part around the failure, as in "
         "`tail -c 500M LOG | nbdist explain -`."
     )
-
-
-def _encoding(sample: bytes) -> str:
-    for mark, encoding in _BOMS.items():
-        if sample.startswith(mark):
-            return encoding
-    even, odd = sample[::2].count(0), sample[1::2].count(0)
-    if max(even, odd) > max(len(sample) / 4, 10 * min(even, odd)):
-        return "utf-16-le" if odd > even else "utf-16-be"
-    return "utf-8"
 
 
 def _refuse_binary(sample: bytes, name: str) -> None:

@@ -1,12 +1,11 @@
-import subprocess
-import sys
-
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from nbdist.common.masking import mask_environment, mask_text, mask_user
-from nbdist.rank.probes.rendezvous import listener_on
+from nbdist.common.secrets import Secrets, secrets_in_launch
+from nbdist.protocol.events import Sampled
+from nbdist.protocol.records import Error, Frame, Gpu, GpuProcess
 
 SECRET = "s3cr3tValue99x"
 
@@ -34,6 +33,25 @@ SECRET = "s3cr3tValue99x"
         "curl -H 'X-Api-Key: {}'",
         "https://ada:{}@example.com/repo.git",
         "redis://:{}@db:6379",
+        "Authorization: token {}",
+        "authorization: bearer {}",
+        "Proxy-Authorization: Basic {}",
+        "train.py --pwd {}",
+        "train.py -password {}",
+        "train.py --db-pw={}",
+        "Server=db;Pwd={};",
+        "wandb_api_key           {}",
+        "hub_token\t{}",
+        "  wandb_key ...................... {}",
+        "password    : {}",
+        "api_key     = {}",
+        "│ hf_token │ {} │",
+        "| secret | {} |",
+        "'password' => '{}'",
+        "machine api.example.com login user password {}",
+        "Your API key is {}",
+        "curl -s -u ada:{} https://example.com",
+        "https://hooks.slack.com/services/{}",
     ],
 )
 def test_named_secrets_are_masked(template):
@@ -78,6 +96,15 @@ def test_a_secret_in_a_query_is_masked():
         "key = self.k_proj(hidden_states)",
         "hf_hub_download failed for task-specific-fine-tuning-of-models",
         "tcp://127.0.0.1:29500 git@example.com:a/b.git",
+        "Missing key: transformer.h.0.crossattention.weight",
+        "timeout for key: store_based_barrier_key:2",
+        "the password is wrong, and the token expired",
+        "token      hello      0.93",
+        "eval_pass: 0.53",
+        "pwd: /home/ada/project",
+        "login(hub_token=args.hub_token)",
+        'HF_TOKEN = os.environ["HF_TOKEN"]',
+        "password = getpass()",
         "commit 3f786850e387550fdab836ed7e6dc881de23001b",
     ],
 )
@@ -105,15 +132,40 @@ def test_a_secret_on_its_own_line_is_masked_whatever_surrounds_it(before, after)
     assert SECRET not in mask_text(f"{before}\nHF_TOKEN={SECRET}\n{after}")
 
 
-def test_the_command_of_a_ports_holder_is_masked():
-    server = (
-        "import socket; held = socket.create_server(('127.0.0.1', 0));"
-        "print(held.getsockname()[1], flush=True); input()"
-    )
-    command = [sys.executable, "-c", server, "--token", SECRET]
-    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as holder:
-        told = listener_on(int(holder.stdout.readline()))
-        holder.communicate(b"\n")
-    assert told.startswith(f"pid {holder.pid} ")
-    assert "--token" in told
-    assert SECRET not in told
+@pytest.mark.parametrize(
+    ("environment", "words", "printed"),
+    [
+        ({"MY_SERVICE_TOKEN": "made-up-9921"}, (), "made-up-9921"),
+        ({"DB_PASSWORD": "correct horse"}, (), "correct%20horse"),
+        ({"AUTHORIZATION": f"Bearer {SECRET}"}, (), SECRET),
+        ({"PROXY": f"http://ada:{SECRET}@proxy"}, (), SECRET),
+        ({}, ("--pwd", "two words!"), "two words!"),
+        ({}, (f"logger.api_key={SECRET}",), SECRET),
+    ],
+)
+def test_a_secret_of_the_launch_is_masked_without_its_name(environment, words, printed):
+    secrets = Secrets(secrets_in_launch(environment, words))
+    assert secrets.mask(f"refused {printed}.") == "refused ***."
+
+
+@pytest.mark.parametrize(
+    ("named", "later"),
+    [
+        ("train.py --key input_ids", "KeyError: 'input_ids'"),
+        ("password: required", "an argument is required"),
+        ("param_key: model.layers.0.weight", "model.layers.0.weight has no gradient"),
+        ("GOOGLE_CREDENTIALS=/etc/keys/sa1.json", "No such file: /etc/keys/sa1.json"),
+    ],
+)
+def test_ordinary_words_and_paths_are_masked_only_where_they_are_named(named, later):
+    secrets = Secrets()
+    assert secrets.mask(named).endswith("***")
+    assert secrets.mask(later) == later
+
+
+def test_every_field_of_an_event_is_masked_by_what_any_field_names():
+    frame = Frame("train.py", 3, "<module>", f'login(password="{SECRET}")')
+    error = Error("OSError", f"refused {SECRET}", (frame,), cause=Error("KeyError", SECRET))
+    server = GpuProcess(7, 1, f"serve.py --api-key {SECRET}")
+    for event in (error, Sampled(1, 1, {}, (Gpu(0, processes=(server,)),))):
+        assert repr(Secrets().mask_all(event)) == repr(event).replace(SECRET, "***")
