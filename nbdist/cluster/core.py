@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 import msgspec
 
 from nbdist.cluster import interrupts, planning
+from nbdist.cluster.lock import StateLock
 from nbdist.cluster.requests import Request
 from nbdist.cluster.sessions.local import Listener, OutputListener, Session
 from nbdist.cluster.stage_names import check_stage
@@ -60,7 +61,7 @@ class ClusterCore:
         return self._session.state
 
     @property
-    def lock(self) -> threading.Condition:
+    def lock(self) -> StateLock:
         """Hold it while reading `state` of ranks that may be running."""
         return self._session.lock
 

@@ -4,6 +4,7 @@ import contextlib
 import threading
 from collections.abc import Callable
 
+from nbdist.cluster.lock import StateLock
 from nbdist.diagnose.doctor import quick_findings
 from nbdist.errors import NbdistError
 from nbdist.launching import LaunchSpec
@@ -13,16 +14,14 @@ from nbdist.state import RunState
 Report = Callable[[list[Verdict]], None]
 
 
-def check_beside(
-    spec: LaunchSpec, state: RunState, lock: threading.Condition, report: Report
-) -> None:
+def check_beside(spec: LaunchSpec, state: RunState, lock: StateLock, report: Report) -> None:
     """`report` gets the findings, under `lock`, which guards the state."""
     if not spec.sandboxed:
         arguments = (spec, state, lock, report)
         threading.Thread(target=_check, args=arguments, name="nbdist-doctor", daemon=True).start()
 
 
-def _check(spec: LaunchSpec, state: RunState, lock: threading.Condition, report: Report) -> None:
+def _check(spec: LaunchSpec, state: RunState, lock: StateLock, report: Report) -> None:
     def started() -> bool:
         """The last run's ranks are gone now, so their memory is not taken for another job's."""
         return state.status != "starting" or any(rank.pid for rank in state.ranks)

@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterable, Iterator
 
 import msgspec
 
+from nbdist.cluster.lock import StateLock
 from nbdist.cluster.preflight import check_beside
 from nbdist.cluster.requests import Request
 from nbdist.cluster.sessions.masking import EventMasker
@@ -59,7 +60,7 @@ class Session:
     state: RunState
 
     def __init__(self, spec: LaunchSpec, *, prewarm: bool) -> None:
-        self.lock = threading.Condition()
+        self.lock = StateLock()
         self.listeners: list[Listener] = []
         self.output_listeners: list[OutputListener] = []  # they get it as it was printed
         self.masker = EventMasker()
