@@ -69,6 +69,7 @@ class Collective(Record, frozen=True, array_like=True, gc=False):
     where: Frame | None = None
     guarded: bool = False  # the user's code reached it through an `if` on the rank
     position: str = ""  # see stages.position; empty for a cell's call
+    gives_up_after: float | None = None  # seconds; it then raises an error that the script catches
 
     @property
     def arguments(self) -> tuple[object, ...]:

@@ -13,6 +13,8 @@ from nbdist.diagnose.live.mismatches import (
     odd_ones,
     sequence_fixes,
 )
+from nbdist.diagnose.live.skips import skipped_call
+from nbdist.diagnose.live.waits import will_give_up
 from nbdist.protocol.records import MEETINGS
 from nbdist.protocol.verdict import Outcome, Verdict
 from nbdist.state import RankState, RunState, Wait
@@ -110,42 +112,36 @@ def _cycle_verdict(state: RunState, waits: list[Wait]) -> Verdict:
     cycle = _without_bystanders(waits)
     messages = all(wait.call.op in ("send", "recv") for wait in cycle)
     everyone = sorted(rank for wait in cycle for rank in wait.ranks)
+    summary = f"{name_ranks(everyone)} wait for each other, and none of them can go on."
     if messages:  # they are branched on the rank by right, so no side is the odd one
         culprits = everyone
-    else:
-        culprits = _skipping(state, cycle) or odd_ones(state, [(w.ranks, w.call) for w in cycle])
-    first = next(wait.call for wait in cycle if culprits[0] in wait.ranks)
-    if messages:
         fixes = [
             "Order the calls so that each send meets its recv: let even ranks send first and odd "
             "ranks receive first, or use `batch_isend_irecv`."
         ]
-    elif any(wait.call.op in MEETINGS for wait in cycle):
-        fixes = ["Call `new_group` on every rank, members or not, in the same order."]
+    elif skip := skipped_call(state, cycle):
+        culprits, call = skip
+        summary = f"{name_ranks(culprits)} skipped {describe_call(state, call)}, so {summary}"
+        fixes = [
+            f"Have every member of the group reach the {call.op}{at(call.where)}, with zeros if it "
+            "has nothing to add. To skip the call, share that decision with all members first."
+        ]
     else:
+        culprits = odd_ones(state, [(wait.ranks, wait.call) for wait in cycle])
         fixes = sequence_fixes(*(wait.call for wait in cycle))
+    if any(wait.call.op in MEETINGS for wait in cycle):
+        fixes = ["Call `new_group` on every rank, members or not, in the same order."]
+    first = next(wait.call for wait in cycle if culprits[0] in wait.ranks)
     return finding(
         state,
         "hung",
         "collective-mismatch",
         culprits,
-        f"{name_ranks(everyone)} wait for each other, and none of them can go on.",
+        summary,
         evidence=[describe_wait(state, wait) for wait in waits[:16]],
         fixes=fixes,
         where=first.where,
     )
-
-
-def _skipping(state: RunState, cycle: list[Wait]) -> list[int]:
-    """The ranks that went past a call which a sibling group has completed at the same line."""
-    pending = {wait.call.group for wait in cycle}
-    calls = (call for rank in state.ranks for call in rank.collectives)
-    done = {(call.where, call.op, call.seq) for call in calls if call.group not in pending}
-    due = [wait for wait in cycle if (wait.call.where, wait.call.op, wait.call.seq) in done]
-    absent = {rank for wait in due for rank in wait.missing}
-    if absent.intersection(rank for wait in due for rank in wait.ranks):
-        return []  # the same line serves several groups, and says nothing about their order
-    return sorted(absent.intersection(rank for wait in cycle for rank in wait.ranks))
 
 
 def _without_bystanders(waits: list[Wait]) -> list[Wait]:
@@ -163,9 +159,9 @@ def overdue_verdict(state: RunState, hang_timeout: float | None) -> Verdict | No
     for wait in state.waits:
         slow = [rank for rank in wait.missing if rank not in state.waiting]
         group = state.groups[wait.call.group]
-        if not slow or wait.seconds < min(group.timeout, hang_timeout or group.timeout):
+        fatal = wait.seconds >= group.timeout and not will_give_up(wait.call, wait.seconds)
+        if not slow or not (fatal or (hang_timeout and wait.seconds >= hang_timeout)):
             continue
-        fatal = wait.seconds >= group.timeout
         if fatal:
             timeout = duration(group.timeout)
             limit = f"the group's timeout of {timeout}, which ends the run under torchrun"

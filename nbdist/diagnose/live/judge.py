@@ -163,7 +163,8 @@ def _silent_mismatch(state: RunState) -> Verdict | None:
             return mismatch_verdict(state, pairing, "suspect")
     elif all(rank.phase == "finished" for rank in state.ranks):
         for wait in left_unmatched(state):
-            return absence_verdict(state, wait, list(wait.missing), "suspect")
+            if wait.call.gives_up_after is None:
+                return absence_verdict(state, wait, list(wait.missing), "suspect")
     return None
 
 

@@ -6,7 +6,7 @@ from dataclasses import replace
 from itertools import islice
 from math import prod
 
-from nbdist.diagnose.live.mismatches import cannot_complete
+from nbdist.diagnose.live.mismatches import cannot_complete, first_mismatch
 from nbdist.protocol.records import Collective
 from nbdist.state import RankState, RunState, Wait
 from nbdist.state.rank import Lane, lane
@@ -14,6 +14,7 @@ from nbdist.state.rank import Lane, lane
 CERTAIN_AFTER = 0.5  # seconds for which a rank must stand still to be part of a deadlock
 BUFFERED_SEND = 2**20  # elements; NCCL may complete a smaller send before it is received
 MOST_WAITS_FOLLOWED = 16
+TIMEOUT_GRACE = 10.0  # seconds by which torch may be late in raising a timeout
 
 Counts = dict[int, dict[Lane, int]]  # how many calls each rank has started
 
@@ -115,7 +116,8 @@ class _Progress:
         open_lanes = dict.fromkeys(rank.issued, True)
         oldest: dict[Lane, Unmet] = {}
         for call in reversed(rank.collectives):
-            if open_lanes.get(key := lane(call)):
+            given_up = call.gives_up_after is not None and call is not rank.collectives[-1]
+            if open_lanes.get(key := lane(call)) and not given_up:
                 if missing := self.missing(rank.rank, call):
                     oldest.pop(key, None)
                     oldest[key] = call, missing
@@ -184,7 +186,7 @@ def _latest_calls(rank: RankState, depth: int) -> list[Collective]:
 def _holds_stream(call: Collective) -> bool:
     """For certain. Another call does if the script has waited for it, which only the GPU shows."""
     buffered = call.op == "send" and sum(map(prod, call.shapes)) < BUFFERED_SEND
-    return call.enqueued and not call.asynchronous and not buffered
+    return call.enqueued and not (call.asynchronous or buffered or call.gives_up_after)
 
 
 def _at_odds(state: RunState) -> Iterator[tuple[int, Unmet]]:
@@ -220,12 +222,20 @@ def _held_up_by_suspended(state: RunState, blocked: list[RankState]) -> Iterator
             yield rank.rank, (call, (call.peer,))
 
 
+def will_give_up(call: Collective, waited: float) -> bool:
+    """Whether the wait is yet to end by itself, in a timeout that the script catches."""
+    return call.gives_up_after is not None and waited < call.gives_up_after + TIMEOUT_GRACE
+
+
 def _stuck(state: RunState, options: dict[int, list[Unmet]]) -> set[int]:
     """Assume the worst of every rank that stands still, then acquit those that could go on."""
     in_cell = any(
         state.ranks[r].cell is not None and state.ranks[r].phase != "running" for r in options
     )
-    stuck = {r for r in options if state.now - (state.ranks[r].blocked_since or 0) >= CERTAIN_AFTER}
+    stood = {r: state.now - (state.ranks[r].blocked_since or 0) for r in options}
+    stuck = {r for r in options if stood[r] >= CERTAIN_AFTER}
+    if first_mismatch(state) is None:
+        stuck -= {r for r in stuck if any(will_give_up(call, stood[r]) for call, _ in options[r])}
     # A paused rank will go on with the script, but it will never join a cell's collective.
     gone = {r.rank for r in state.ranks if not r.busy and (in_cell or r.phase != "paused")}
     awaited = {id(missing): (call, missing) for own in options.values() for call, missing in own}

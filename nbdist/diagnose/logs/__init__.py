@@ -31,7 +31,9 @@ Source = str | os.PathLike[str] | IO[bytes]
 
 _BUDGET, _SMALLEST_BUDGET = 700_000, 30_000
 # `rank3.log`, `log_rank_3.txt`, or torchrun's `attempt_0/3/stderr.log`.
-_RANK_IN_PATH = re.compile(r"rank[-_.]?(\d{1,6})[^/]*$|attempt_\d+/(\d{1,6})/[^/]+$", re.IGNORECASE)
+_RANK_IN_PATH = re.compile(
+    r"(?<!lora)(?<!lora[-_])rank[-_.]?(\d{1,6})[^/]*$|attempt_\d+/(\d{1,6})/[^/]+$", re.IGNORECASE
+)
 
 
 def explain(*files: Source, text: str | None = None) -> Verdict:

@@ -32,6 +32,9 @@ class AttachedGroups(Groups):
         super()._take_over_timeout(group, timeout)
         return timeout
 
+    def let_time_out(self, member: Membership, group: Any, times_out: bool) -> None:
+        """torch has had the script's timeout all along."""
+
     def start(self) -> None:
         self.by_name.clear()
         self._met.clear()

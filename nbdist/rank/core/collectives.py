@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import os
 import sys
 import threading
 from collections import Counter, deque
@@ -11,16 +12,22 @@ from typing import Any
 
 from nbdist.protocol.crash_files import CollectiveLog
 from nbdist.protocol.events import Unwinding
-from nbdist.protocol.records import QUEUE_DEPTH, Collective, Frame, Group
+from nbdist.protocol.records import MEETINGS, QUEUE_DEPTH, Collective, Frame, Group
 from nbdist.protocol.user_code import frame_at, is_plumbing, is_users
 from nbdist.rank.core.context import Context
 from nbdist.rank.core.hooks import Hooks
 from nbdist.rank.core.stages import Stages
 from nbdist.rank.introspect.frames import describe_error, main_frame
+from nbdist.rank.introspect.handlers import caught_timeout
 from nbdist.rank.introspect.signatures import Signature
 from nbdist.rank.introspect.syntax import depends_on_rank
 
 UNSENT = 256  # between two reports; of a faster stream on gloo, only the latest calls are compared
+
+# Seconds. A script that means to sit a timeout out chooses a shorter one than any of torch's own.
+SHORT_TIMEOUT = 600.0
+
+Path = tuple[tuple[str, int, str], ...]  # the user's files, lines and functions, innermost first
 
 _REPORTED = "_nbdist_reported"
 
@@ -32,6 +39,7 @@ _ORIGINS = {
     "/torch/distributed/fsdp/": "FSDP",
     "/torch/nn/modules/_functions.py": "SyncBatchNorm",
 }
+_IN_A_STEP = frozenset(_ORIGINS.values())  # no script goes on after a timeout in one of these
 _TRANSPARENT = ("/distributed_c10d.py", "/c10d_logger.py", "/torch/_ops.py", "/_contextlib.py")
 
 
@@ -80,13 +88,17 @@ class Collectives(Hooks):
         self._counts[lane] += 1
         here = sys._getframe(1)  # our own frame would be a cycle that keeps the callers' tensors
         origin, entry = _origin(here)
-        where, guarded = _call_site(here) or _call_site(main_frame()) or (None, False)
+        path = _path_to(here) or _path_to(main_frame())
+        where, guarded = _call_site(path)
         asynchronous = signature.asynchronous
         if asynchronous is None:
             asynchronous = _called_asynchronously(entry)
-        position = ""
+        position, gives_up_after = "", None
         if self._context.in_script:
             position = stages.position()
+            if not stages.in_backward and origin not in _IN_A_STEP and op not in MEETINGS:
+                timeout = signature.timeout or group.timeout
+                gives_up_after = _gives_up_after(path, timeout, asynchronous, on_nccl)
         call = Collective(
             group.key,
             self._counts[lane],
@@ -102,12 +114,13 @@ class Collectives(Hooks):
             where=where,
             guarded=guarded,
             position=position,
+            gives_up_after=gives_up_after,
         )
         self._log.write(call)
         self.unsent.append(call)
         thread = None if stages.in_backward else threading.get_ident()
         self.last, self.last_thread = call, thread
-        if self._context.in_script:
+        if self._context.observing:
             self._note_exception(call)
             self._context.notify("before_collective", call, signature.tensors)
         return call
@@ -153,16 +166,33 @@ def _called_asynchronously(entry: FrameType | None) -> bool:
     return "async_op" in entry.f_code.co_varnames and bool(entry.f_locals.get("async_op"))
 
 
-def _call_site(frame: FrameType | None) -> tuple[Frame, bool] | None:
-    """The user's innermost line, and whether an `if` on the rank leads to it."""
+def _path_to(frame: FrameType | None) -> Path:
     path = []
     while frame is not None:
         if is_users((code := frame.f_code).co_filename):
             path.append((code.co_filename, frame.f_lineno, code.co_name))
         frame = frame.f_back
-    return _describe_path(*path) if path else None
+    return tuple(path)
 
 
 @functools.lru_cache(maxsize=1024)
-def _describe_path(*path: tuple[str, int, str]) -> tuple[Frame, bool]:
+def _call_site(path: Path) -> tuple[Frame | None, bool]:
+    """The user's innermost line, and whether an `if` on the rank leads to it."""
+    if not path:
+        return None, False
     return frame_at(*path[0]), any(depends_on_rank(file, line) for file, line, _ in path)
+
+
+@functools.lru_cache(maxsize=1024)
+def _gives_up_after(path: Path, timeout: float, asynchronous: bool, on_nccl: bool) -> float | None:
+    # On NCCL a timeout normally ends the process, from the watchdog's thread.
+    raises = not on_nccl or os.environ.get("TORCH_NCCL_BLOCKING_WAIT") == "1"
+    expires = raises and timeout < SHORT_TIMEOUT
+    if not path or not (expires or asynchronous):
+        return None
+    caught = caught_timeout([(file, line) for file, line, _ in path], asynchronous)
+    if caught and expires:
+        return timeout
+    if caught == "wait":
+        return SHORT_TIMEOUT  # at the most: what `wait` will be given is not known
+    return None

@@ -16,6 +16,7 @@ from nbdist.rank.core.hooks import Hooks
 from nbdist.rank.core.link import Link
 from nbdist.rank.core.patching import ImportWatcher, wrap
 from nbdist.rank.introspect.device import Device, is_sticky
+from nbdist.rank.introspect.tracing import is_tracing
 
 
 class Context(abc.ABC):
@@ -41,6 +42,11 @@ class Context(abc.ABC):
     @abc.abstractmethod
     def in_script(self) -> bool:
         """Whether the calling code belongs to this rank's script, and not to a cell or a worker."""
+
+    @property
+    def observing(self) -> bool:
+        """Whether the script is really computing. A hook on training does nothing otherwise."""
+        return self.in_script and not is_tracing()
 
     @abc.abstractmethod
     def emit(self, event: ev.Event) -> None:

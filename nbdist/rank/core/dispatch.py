@@ -47,6 +47,9 @@ class CollectiveInterceptor(Observer):
                 self.runtime.collectives.admit(member.group, OPERATORS[name][0])
             signature = self._signature(name, given)
             call = self.runtime.collectives.record(member.group, signature)
+            limited = call is not None and call.gives_up_after == member.group.timeout
+            if limited != member.times_out:
+                self.runtime.groups.let_time_out(member, group, limited)
             if member.replacement is not None:
                 given["process_group"] = member.replacement.boxed()
             if call is not None and call.enqueued and signature.gpu is not None:

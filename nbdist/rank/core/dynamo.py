@@ -12,11 +12,6 @@ Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
 
 
-def compiling() -> bool:
-    """Whether dynamo is tracing the caller, which must then add nothing to the graph."""
-    return bool(sys.modules["torch"].compiler.is_dynamo_compiling())
-
-
 def skip_our_files(rules: Any) -> None:
     rules.SKIP_DIRS.append(str(Path(nbdist.rank.__file__).parent))
     rules._recompile_re()

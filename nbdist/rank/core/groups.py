@@ -24,6 +24,7 @@ from nbdist.rank.core.hooks import Hooks
 from nbdist.rank.core.patching import wrap
 from nbdist.rank.introspect.backends import (
     C10D,
+    backends_of,
     harmless_watchdog,
     has_failed,
     nccl_backends,
@@ -40,6 +41,7 @@ class Membership:
     sockets: dict[int, int] = field(default_factory=dict)  # gloo's: descriptor to inode
     gpu: int | None = None  # where its NCCL collectives have run
     replacement: Any = None  # the ProcessGroup that takes its calls since a recovery
+    times_out: bool = False  # torch has the script's own timeout, for a call that catches it
 
 
 class Groups(Hooks):
@@ -82,8 +84,19 @@ class Groups(Hooks):
             member = self.membership(group)
         if member is None or timeout == LONG_TIMEOUT:
             return timeout
-        self._context.emit(TimeoutChanged(member.group.key, timeout.total_seconds()))
+        member.group = replace(member.group, timeout=timeout.total_seconds())
+        member.times_out = False
+        self._context.emit(TimeoutChanged(member.group.key, member.group.timeout))
         return LONG_TIMEOUT
+
+    def let_time_out(self, member: Membership, group: Any, times_out: bool) -> None:
+        """Give torch the script's own timeout for the group's next calls, or take it back."""
+        member.times_out, timeout = times_out, LONG_TIMEOUT
+        if times_out:
+            timeout = timedelta(seconds=member.group.timeout)
+        for backend in backends_of(member.replacement or group).values():
+            if hasattr(backend, "_set_default_timeout"):
+                backend._set_default_timeout(timeout)
 
     def start(self) -> None:
         if self._context.assignment.store_fd is not None:

@@ -66,9 +66,6 @@ class Hooks:
     def before_forward(self, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         """The first forward only."""
 
-    def compiling(self, under_way: bool) -> None:
-        """torch.compile begins or ends tracing. It cannot trace a hook on `Module.__call__`."""
-
     def before_backward(self, tensors: Any) -> None: ...
 
     def after_backward(self) -> None: ...

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from nbdist.protocol.events import Wrapper
 from nbdist.rank.core.hooks import StageObjects
 from nbdist.rank.introspect.cuda import current_gpu
-from nbdist.rank.introspect.tensors import local, short_dtype
+from nbdist.rank.introspect.tensors import local, plain, shard_of, short_dtype, unobserved
 
 
 class Fact(NamedTuple):
@@ -133,7 +133,7 @@ def _wrapper(objects: StageObjects, _: bool) -> Facts:
         wrapper_name = type(model).__name__
     return {
         "wrapper": wrapper_name,
-        "parameters on this rank": f"{sum(local(p).numel() for p in parameters):,}",
+        "parameters on this rank": f"{sum(shard_of(p).numel() for p in parameters):,}",
         "placement": _placement(parameters),
     }
 
@@ -153,9 +153,16 @@ def _call(objects: StageObjects, read_tensors: bool) -> Facts:
 
 
 def _number(tensor: Any, read_tensors: bool) -> Fact:
-    if read_tensors:
-        return _measured(local(tensor).item())
-    return PENDING
+    if not read_tensors:
+        return PENDING
+    return _measured(_read(tensor, lambda values: values.item()))
+
+
+def _read(tensor: Any, measure: Callable[[Any], float]) -> float:
+    with unobserved():
+        if (values := plain(tensor)) is not None:
+            return measure(values)
+    return measure(local(tensor))  # a subclass, which has to see the operators
 
 
 def _measured(number: float) -> Fact:
@@ -184,8 +191,8 @@ def _gradients(objects: StageObjects, read_tensors: bool) -> Facts:
 
 
 def _norm(gradients: list[Any]) -> float:
-    shards = (local(g.coalesce().values() if g.is_sparse else g) for g in gradients)
-    return math.hypot(*(shard.norm().item() for shard in shards))
+    merged = (g.coalesce() if g.is_sparse else g for g in gradients)
+    return math.hypot(*(_read(g, lambda values: values.norm().item()) for g in merged))
 
 
 def _optimizer(objects: StageObjects, _: bool) -> Facts:

@@ -47,6 +47,7 @@ class Signature:
     tag: int = 0
     asynchronous: bool | None = None  # None: the operator does not say
     gpu: int | None = None
+    timeout: float | None = None  # seconds, if the call has one of its own
     tensors: list[Any] = field(default_factory=list)
 
 
@@ -60,6 +61,8 @@ def signature_of(operator: str, given: dict[str, Any]) -> Signature:
     if tensors and tensors[0].is_cuda:
         signature.gpu = tensors[0].device.index
     signature.peer = given.get("root_rank", given.get("dst", given.get("src")))
+    if (milliseconds := given.get("timeout", -1)) > 0:
+        signature.timeout = milliseconds / 1000
     if op.endswith("barrier") or not tensors:
         return signature
     if op == "reduce_scatter":

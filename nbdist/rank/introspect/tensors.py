@@ -8,10 +8,23 @@ from typing import Any
 
 @contextlib.contextmanager
 def unobserved() -> Iterator[None]:
-    """Keep our own arithmetic out of autograd, and from modes such as the memory counter."""
+    """Keep our own arithmetic out of autograd, profiles, and modes such as the memory counter."""
     torch = sys.modules["torch"]
     with torch.no_grad(), torch._C._DisableTorchDispatch():
-        yield
+        if not torch._C._autograd._profiler_enabled():
+            yield
+            return
+        torch._C._autograd._enable_record_function(False)
+        try:
+            yield
+        finally:
+            torch._C._autograd._enable_record_function(True)
+
+
+def operators_are_watched() -> bool:
+    """Whether an operator of ours would be noticed outside `unobserved`."""
+    native = sys.modules["torch"]._C
+    return bool(native._len_torch_dispatch_stack() or native._autograd._profiler_enabled())
 
 
 def is_sharded(tensor: Any) -> bool:

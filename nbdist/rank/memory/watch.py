@@ -91,7 +91,8 @@ class MemoryWatch(Observer):
         """DDP shows its buckets only here. It rebuilds them once, within its first steps."""
         stages = self.runtime.stages
         if stages.step < BUCKETS_SETTLED and stages.in_backward and call.op == "all_reduce":
-            self._buckets.update((tensor.data_ptr(), tensor.nbytes) for tensor in tensors)
+            dense = (tensor for tensor in tensors if not tensor.is_sparse)
+            self._buckets.update((tensor.data_ptr(), tensor.nbytes) for tensor in dense)
 
     def after_step(self, optimizer: Any) -> None:
         step = self.runtime.stages.step

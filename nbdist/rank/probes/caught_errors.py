@@ -7,7 +7,7 @@ from collections.abc import Callable
 from types import FrameType
 
 from nbdist.rank.introspect.frames import user_frames
-from nbdist.rank.probes.source import around
+from nbdist.rank.introspect.syntax import around
 
 _CATCH_ALL = {"Exception", "BaseException", "RuntimeError"}  # torch raises the last for anything
 

@@ -72,7 +72,7 @@ class DdpProbe(Probe):
 
     def _around(self, wrapper: str) -> Callable[..., Any]:
         def construct(call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-            if not self.runtime.in_script or self._wrapping:
+            if not self.runtime.observing or self._wrapping:
                 return call(*args, **kwargs)
             with contextlib.suppress(Exception):  # the constructor will say what is wrong
                 self._note_model(wrapper, inspect.signature(call).bind(*args, **kwargs).arguments)

@@ -9,8 +9,9 @@ from collections.abc import Iterator
 from typing import Any
 
 from nbdist.protocol.evidence import BadIndex, LoraTargets, ModelFacts, Operands, TensorFacts
+from nbdist.rank.introspect.syntax import around
 from nbdist.rank.probes.error_context import ErrorContext, plain_name, tensor_facts
-from nbdist.rank.probes.source import around, is_module, is_tensor, named_in, variables
+from nbdist.rank.probes.source import is_module, is_tensor, named_in, variables
 
 MAX_OPERANDS = 12
 MAX_TABLES = 16

@@ -13,8 +13,9 @@ from typing import Any
 
 from nbdist.protocol.evidence import MissingName
 from nbdist.protocol.user_code import is_users
+from nbdist.rank.introspect.syntax import around
 from nbdist.rank.probes.error_context import ErrorContext
-from nbdist.rank.probes.source import around, named_on_line
+from nbdist.rank.probes.source import named_on_line
 
 _NO_IMPORT = re.compile(r"cannot import name '(\w+)' from '([\w.]+)'")
 _NO_ATTRIBUTE = re.compile(r"module '?([\w.]+)'? has no attribute '?(\w+)")

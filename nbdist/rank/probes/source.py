@@ -9,7 +9,7 @@ from types import FrameType, ModuleType
 from typing import Any
 
 from nbdist.rank.introspect.paused_frame import forget_later
-from nbdist.rank.introspect.syntax import statements
+from nbdist.rank.introspect.syntax import around
 
 _UNKNOWN = object()
 
@@ -17,12 +17,6 @@ _UNKNOWN = object()
 def variables(frame: FrameType) -> Mapping[str, Any]:
     forget_later(frame)
     return frame.f_locals
-
-
-def around(file: str, line: int) -> list[ast.stmt]:
-    """The statements that hold the line, the innermost first."""
-    holding = [node for node in statements(file) if node.lineno <= line <= (node.end_lineno or 0)]
-    return holding[::-1]
 
 
 def header(statement: ast.stmt) -> list[ast.AST]:

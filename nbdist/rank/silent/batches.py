@@ -7,11 +7,12 @@ from typing import Any
 
 from nbdist.protocol.records import Frame
 from nbdist.protocol.silent import BatchFingerprint
-from nbdist.rank.core.patching import wrap
+from nbdist.rank.core.dynamo import uncompiled
 from nbdist.rank.core.runtime import Runtime
 from nbdist.rank.introspect.cuda import capturing
 from nbdist.rank.introspect.frames import describe, user_frame, user_frames
 from nbdist.rank.introspect.tensors import tensors_in, unobserved
+from nbdist.rank.introspect.tracing import is_fake
 from nbdist.rank.silent.async_reader import AsyncReader
 from nbdist.rank.silent.fingerprints import batch_fingerprint, checksum, random_state
 from nbdist.rank.silent.targets import targets_of
@@ -40,63 +41,47 @@ class BatchWatch:
             traffic,
             readings,
         )
-        self._unhook: Callable[[], None] | None = None
-        self._wanted = self._entered = self._traced = False
+        self._entered = False
         self._calls = 0
         self._inputs: list[Any] = []  # our own scalars
         self._random_before: bytes | None = None
         self._training = False
 
     def listen(self) -> None:
-        """Only after the first forward, when the stages' own hook on `__call__` is gone."""
-        self._wanted, self._calls = self._entered and self._runtime.plan.world_size > 1, 0
-        self._hook()
+        """Only after the first forward, when the stages have stopped listening."""
+        self._calls = 0
+        if self._entered and self._runtime.plan.world_size > 1:
+            self._runtime.module_calls.listen(self._call)
 
     def stop(self) -> None:
-        self._wanted = False
-        self._drop_hook()
+        self._runtime.module_calls.stop(self._call)
 
-    def make_way(self) -> None:
-        """torch.compile may trace a call of a model, so from now on the losses must do."""
-        self._traced |= self._unhook is not None
-        self._drop_hook()
-
-    def _hook(self) -> None:
-        if self._wanted and not self._traced and self._unhook is None and self._calls < MAX_CALLS:
-            self._unhook = wrap(sys.modules["torch"].nn, "Module.__call__", self._call)
-
-    def _drop_hook(self) -> None:
-        if self._unhook is not None:
-            self._unhook()
-            self._unhook = None
-
-    def _call(self, call: Callable[..., Any], /, module: Any, *args: Any, **kwargs: Any) -> Any:
-        """The hook is off while a model runs, so that its inner modules never meet it."""
-        if sys.modules["torch"].compiler.is_dynamo_compiling() or not self._in_forward_code():
-            return call(module, *args, **kwargs)
-        self._drop_hook()
-        self._calls += 1
-        try:
-            self._enter_safely(module, args, kwargs)
-            return call(module, *args, **kwargs)
-        finally:
-            self.leave()
-            self._hook()
-
-    def _in_forward_code(self) -> bool:
+    def _call(self, call: Callable[..., Any], module: Any, /, *args: Any, **kwargs: Any) -> Any:
         on_main = threading.current_thread() is threading.main_thread()
-        return on_main and self._runtime.in_script and not self._runtime.stages.in_backward
+        if not on_main or self._runtime.stages.in_backward:
+            return call(*args, **kwargs)
+        with self._runtime.module_calls.suspended():
+            self._enter_safely(module, args, kwargs)
+            try:
+                return call(*args, **kwargs)
+            finally:
+                self.leave()
 
+    @uncompiled
     def _enter_safely(self, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        self._calls += 1
+        if self._calls >= MAX_CALLS:
+            self.stop()
         try:
             self.enter(module, args, kwargs)
         except Exception as error:  # inputs are the user's own, and may be anything
-            self._wanted = False
+            self.stop()
             self._runtime.switch_off("Comparing the ranks' batches", error)
 
     def enter(self, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         self._traffic.phase, self._entered = "forward", True
-        self._training = sys.modules["torch"].is_grad_enabled()
+        given = list(tensors_in([args, kwargs]))
+        self._training = sys.modules["torch"].is_grad_enabled() and not any(map(is_fake, given))
         if not self._training or capturing():
             return
         here = describe(user_frame(sys._getframe(1)))
@@ -106,7 +91,6 @@ class BatchWatch:
             self.bypass_at = self.bypass_at or self._bypass(module)
         elif self._inputs:
             return  # a loss, whose input depends on the weights and on dropout
-        given = list(tensors_in([args, kwargs]))
         if self._random_before is None and next(module.parameters(), None) is not None:
             tuned = (t for t in given if t.requires_grad and not t.is_nested)
             self._parameters.input_shapes.update(tuple(t.shape) for t in tuned)

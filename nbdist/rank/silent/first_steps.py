@@ -24,6 +24,7 @@ from nbdist.rank.silent.updates import Updates
 from nbdist.rank.silent.wrappers import Wrappers, joined_otherwise
 
 WINDOW = 10  # optimizer steps; also the backwards whose batches are compared
+AFTER_FIRST_STEP = 3  # more of those backwards, since all before may have been on a dummy batch
 MAX_LOOKS = 32  # at the weights, around collectives that may be averaging them
 MAX_UNSYNCED = 64
 
@@ -42,6 +43,7 @@ class FirstStepsWatch(Observer):
         self._feeding = BatchWatch(self.runtime, self._parameters, self._traffic, self._readings)
         self._open = True
         self._backwards = self._backwards_at_step = self._steps = 0
+        self._last_compared = WINDOW  # the number of a backward
         self._looks, self._looking = 0, False
         self._groups: dict[str, Group] = {}
         self._sent: FirstSteps | None = None
@@ -49,6 +51,8 @@ class FirstStepsWatch(Observer):
         self.runtime.patch(
             "torch.optim.optimizer", "Optimizer.add_param_group", self._hold, FEATURE
         )
+        join = "torch.distributed.algorithms.join"
+        self.runtime.patch(join, "Join.__exit__", self._leave_join, "Allowing for DDP's join()")
 
     @property
     def _watching(self) -> bool:
@@ -58,7 +62,7 @@ class FirstStepsWatch(Observer):
 
     def _hold(self, call: Callable[..., Any], /, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
         result = call(optimizer, *args, **kwargs)
-        if self.runtime.in_script:
+        if self.runtime.observing:
             self._held(optimizer)
             self._due |= not self._open
         return result
@@ -104,9 +108,6 @@ class FirstStepsWatch(Observer):
         if self._watching:
             self._feeding.enter(module, args, kwargs)
 
-    def compiling(self, under_way: bool) -> None:
-        self._feeding.make_way()
-
     def before_backward(self, tensors: Any) -> None:
         self._traffic.phase = "backward"
         if self._open:
@@ -114,7 +115,7 @@ class FirstStepsWatch(Observer):
         self._backwards += 1
         if self._looking or self._due or self._traffic.news or self._readings.behind:
             self._catch_up()
-        if self._backwards > WINDOW or not self._watching:
+        if self._backwards > self._last_compared or not self._watching:
             return
         outputs = list(tensors_in(tensors))
         if self._backwards == 1:
@@ -131,7 +132,7 @@ class FirstStepsWatch(Observer):
         if self._backwards <= WINDOW:
             self._survey()
         self._updates.backward_ended()
-        if self._backwards < WINDOW:
+        if self._backwards < self._last_compared:
             self._feeding.listen()
         elif self._updates.by_hand:
             self._close()
@@ -174,6 +175,9 @@ class FirstStepsWatch(Observer):
         with unobserved():
             self._updates.step_ended(averaged=self._traffic.averaged_over is not None)
         self._backwards_at_step = self._backwards
+        if self._steps == 1:
+            self._last_compared = max(WINDOW, self._backwards + AFTER_FIRST_STEP)
+            self._feeding.listen()
         if self._steps >= WINDOW:
             self._close()
         ending_stage = None
@@ -182,6 +186,11 @@ class FirstStepsWatch(Observer):
         if self.runtime.pauses.reason(ending_stage):
             self._readings.drain()
             self._report()
+
+    def _leave_join(self, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """The ranks have taken different numbers of steps, and join() makes their weights equal."""
+        self._updates.in_lockstep = False
+        return call(*args, **kwargs)
 
     def before_collective(self, call: Collective, tensors: list[Any]) -> None:
         if not tensors or not (self._open or self._weights_may_travel()):

@@ -19,7 +19,7 @@ from nbdist.rank.core.hooks import StageObjects
 from nbdist.rank.core.observer import Observer
 from nbdist.rank.introspect.cuda import capturing
 from nbdist.rank.introspect.frames import user_frame
-from nbdist.rank.introspect.tensors import plain, tensors_in, unobserved
+from nbdist.rank.introspect.tensors import operators_are_watched, plain, tensors_in, unobserved
 from nbdist.rank.silent.async_reader import AsyncReader
 from nbdist.rank.silent.trained_parameters import leaves_of, parameters_of
 
@@ -87,16 +87,18 @@ class NonFiniteWatch(Observer):
         )
         self._unapplied = True
         self._credit = min(FIRST_CREDIT, self._credit + CREDIT_PER_BACKWARD)
-        if now.number > 1 and self._at_hand(tensors) and tensors.numel() == 1:
+        direct = now.number > 1 and self._at_hand(tensors) and not operators_are_watched()
+        if direct and tensors.numel() == 1:
             self._saw_loss(now, [tensors.item()])
             return
         outputs = list(tensors_in(tensors))
         if now.number == 1 and stages.objects.model is None:
             self._parameters = list(map(weakref.ref, leaves_of(outputs)))
-        loss = None
-        if outputs and outputs[0].numel() == 1:
-            loss = plain(outputs[0])
-        readings.take([loss], functools.partial(self._saw_loss, now))
+        with unobserved():
+            loss = None
+            if outputs and outputs[0].numel() == 1:
+                loss = plain(outputs[0])
+            readings.take([loss], functools.partial(self._saw_loss, now))
 
     def _at_hand(self, tensor: Any) -> bool:
         """Whether it can be read directly: on a cold cache, torch's operators are dear."""

@@ -8,7 +8,7 @@ from typing import Any
 
 from nbdist.protocol.records import Frame
 from nbdist.protocol.user_code import frame_at
-from nbdist.rank.introspect.syntax import depends_on_rank
+from nbdist.rank.introspect.syntax import depends_on_rank, mentions_rank
 
 _NO_SYNC = re.compile(r"\bno_sync\b|require_backward_grad_sync")
 _SEED = re.compile(r"\b(manual_seed|set_seed|seed_everything)\(")
@@ -23,7 +23,6 @@ _ADDING = re.compile(r"requires_grad(\s*=\s*True$|_\((True)?\))|^\w+\s*=.*\bPara
 _RETUNING = re.compile(r"""\[['"]lr['"]\]\s*[-+*/]?=[^=]|sched\w*\.step\(""")
 _SETTING_UP = re.compile(r"\bself\.|\binit\.|\bgrad\b|_grad_norm_")
 _STEPPING = re.compile(r"(?i)opt\w*\.step\(")
-_RANK = re.compile(r"(?i)rank|process_index")
 _AVERAGING = re.compile(
     r"LocalSGD|Averager|average_(parameters|weights|model)"
     r"|all_reduce\(\s*(p|w|param\w*|weights?)(\.data)?\s*[,)]"
@@ -65,7 +64,7 @@ def _code(files: Iterable[str]) -> Iterator[tuple[str, int, str]]:
 
 def _about_rank(file: str, number: int, text: str) -> bool:
     telling = any(pattern.search(text) for pattern in (_TUNING, _EDITING, _STEPPING))
-    return telling and bool(_RANK.search(text) or depends_on_rank(file, number))
+    return telling and (mentions_rank(file, number, text) or depends_on_rank(file, number))
 
 
 def _only(pattern: re.Pattern[str], lines: list[tuple[str, int, str]]) -> Frame | None:

@@ -25,10 +25,18 @@ class Entry:
     model: int  # the id of its outermost module, or 0
     meant_to_learn: bool  # False for a teacher that merely was not frozen
     had_gradient: bool = False
+    steps_with_news: int = 0  # steps at which its gradient was not that of the step before
+    gradient_seen: "tuple[weakref.ref[Any], int] | None" = None  # with its version
     moved: bool = False
     exchanged: bool = False  # its value was averaged with another rank's, or sent to one
     reduced: bool = False  # its gradient was given to a collective by hand
     optimizers: set["OptimizerRecord"] = field(default_factory=set)
+
+    def note_gradient(self, gradient: Any) -> None:
+        seen, version = self.gradient_seen, gradient._version
+        if seen is None or seen[0]() is not gradient or seen[1] != version:
+            self.steps_with_news += 1
+            self.gradient_seen = weakref.ref(gradient), version
 
 
 @dataclass(eq=False)
@@ -106,6 +114,9 @@ class TrainedParameters:
         held.had_gradients |= any(parameter.grad is not None for parameter in parameters)
         self.add_loose(parameter for parameter in outside if parameter.grad is not None)
         self.note_optimizers()
+        for entry, tensor in self.alive():
+            if not entry.optimizers and tensor.grad is not None:
+                entry.note_gradient(tensor.grad)
 
     def _enter(self, name: str, tensor: Any, model: int, meant_to_learn: bool) -> None:
         if name in self._names:
@@ -149,6 +160,8 @@ class TrainedParameters:
         def is_expected(entry: Entry) -> bool:
             if all_idle or entry.model in trained:
                 return True
+            if entry.steps_with_news < min(2, steps):  # a model that was only measured or tried out
+                return False
             return entry.meant_to_learn and not all(entry in held.earlier for held in stepped)
 
         missed = [entry for entry in still if not entry.optimizers and is_expected(entry)]

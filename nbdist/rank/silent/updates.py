@@ -28,6 +28,7 @@ class Updates:
         self._latest: Checksums = []
         self._by_optimizer: list[_Step] = []
         self._by_hand: list[_Step] = []
+        self.in_lockstep = True  # the same step of each replica should leave the same weights
         self._edited = False  # the weights have changed since the last step
         self._facts: dict[str, Any] = {}
         self._gradients: list[tuple[int, int]] = []
@@ -81,11 +82,12 @@ class Updates:
         self.read(lambda _: facts.update(edited_weights=self._edited))
 
     def step_ended(self, averaged: bool) -> None:
-        facts = self._facts
+        facts, comparable = self._facts, self.in_lockstep
         facts["averaged"] = averaged
 
         def note(_: list[Entry]) -> None:
-            self._by_optimizer.append(_Step(self._latest, facts))
+            if comparable:
+                self._by_optimizer.append(_Step(self._latest, facts))
             self._edited = False
 
         self.read(note)

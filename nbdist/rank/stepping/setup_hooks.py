@@ -37,7 +37,7 @@ class SetupHooks(Observer):
 
     def _run(self, stage: str, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         stages = self.runtime.stages
-        if not self.runtime.in_script or stages.is_open(stage):
+        if not self.runtime.observing or stages.is_open(stage):
             return call(*args, **kwargs)
         with stages.running(stage):
             result = call(*args, **kwargs)
@@ -83,7 +83,7 @@ class SetupHooks(Observer):
     def _shard(self, call: Callable[..., Any], /, module: Any, *args: Any, **kwargs: Any) -> Any:
         """`fully_shard` is called layer by layer; the stage lasts until it gets the root."""
         stages = self.runtime.stages
-        if not self.runtime.in_script:
+        if not self.runtime.observing:
             return call(module, *args, **kwargs)
         if not stages.is_open("distribute"):
             stages.begin("distribute", open_ended=True)

@@ -6,10 +6,11 @@ from collections.abc import Callable
 from types import FrameType, ModuleType
 from typing import Any
 
-from nbdist.rank.core.dynamo import compiling, uncompiled
+from nbdist.rank.core.dynamo import uncompiled
 from nbdist.rank.core.observer import Observer
-from nbdist.rank.core.patching import wrap
 from nbdist.rank.introspect.frames import outwards
+from nbdist.rank.introspect.tensors import tensors_in
+from nbdist.rank.introspect.tracing import is_fake
 
 # A forward inside one of these is not the model's first forward.
 _OWN_FORWARDS = ("model_load", "lora_wrap", "generate", "first_forward")
@@ -17,29 +18,23 @@ _OWN_FORWARDS = ("model_load", "lora_wrap", "generate", "first_forward")
 
 class TrainingHooks(Observer):
     def install(self) -> None:
-        self._unhook_forward: Callable[[], None] | None = None
-        self._off_for_compiling = False
         self._step_frame: FrameType | None = None
         runtime, imports = self.runtime, self.runtime.imports
         generation = "transformers.generation.utils"
         runtime.patch(generation, "GenerationMixin.generate", self._generate, "The stage generate")
         runtime.patch("torch.autograd", "backward", self._backward, "The stage first_backward")
-        imports.when_imported("torch", lambda _: self._hook_forward(), "The stage first_forward")
+        runtime.module_calls.listen(self._forward)
         imports.when_imported("torch.optim.optimizer", self._hook_steps, "Counting steps")
-        callbacks = "torch._dynamo.callback"
-        for name, under_way in (("run_start_callbacks", True), ("run_end_callbacks", False)):
-            around = functools.partial(self._announce_compiling, under_way)
-            runtime.patch(callbacks, f"CompilationCallbackHandler.{name}", around, "torch.compile")
 
     def _generate(self, call: Callable[..., Any], /, model: Any, *args: Any, **kwargs: Any) -> Any:
         stages = self.runtime.stages
         if (
-            not self.runtime.in_script
+            not self.runtime.observing
             or "generate" in stages.completed
             or stages.is_open("generate")
         ):
             return call(model, *args, **kwargs)
-        return self._run_model("generate", call, model, args, kwargs)
+        return self._run_model("generate", functools.partial(call, model), model, args, kwargs)
 
     def _run_model(
         self,
@@ -54,54 +49,28 @@ class TrainingHooks(Observer):
             if stage == "first_forward":
                 stages.objects.model = model
                 self.runtime.notify("before_forward", model, args, kwargs)
-            output = call(model, *args, **kwargs)
+            output = call(*args, **kwargs)
             inputs: Any = args
             if kwargs:
                 inputs = dict([*enumerate(args), *kwargs.items()])
             stages.objects.inputs, stages.objects.output = inputs, output
+            if stage == "first_forward":
+                self.runtime.module_calls.stop(self._forward)
         stages.pause_with_result()
         return output
 
-    # The hook on Module.__call__ is off while a model runs and for good after the first forward,
-    # so that neither inner modules nor torch.compile ever meet it.
-
-    def _hook_forward(self) -> None:
-        if not {"first_forward", "first_backward"} & set(self.runtime.stages.completed):
-            self._unhook_forward = wrap(sys.modules["torch"].nn, "Module.__call__", self._forward)
-
-    def _drop_forward_hook(self) -> None:
-        if self._unhook_forward is not None:
-            self._unhook_forward()
-            self._unhook_forward = None
-
-    def _announce_compiling(self, under_way: bool, call: Callable[..., Any], /, *args: Any) -> Any:
-        self.runtime.notify("compiling", under_way)
-        return call(*args)
-
-    def compiling(self, under_way: bool) -> None:
-        if under_way:
-            self._off_for_compiling = self._unhook_forward is not None
-            self._drop_forward_hook()
-        elif self._off_for_compiling:
-            self._hook_forward()
-
-    def _forward(self, call: Callable[..., Any], /, module: Any, *args: Any, **kwargs: Any) -> Any:
-        if compiling() or self._unhook_forward is None or not self.runtime.in_script:
-            return call(module, *args, **kwargs)
+    def _forward(self, call: Callable[..., Any], module: Any, /, *args: Any, **kwargs: Any) -> Any:
         if next(module.parameters(), None) is None:  # a loss or a transform
-            return call(module, *args, **kwargs)
-        self._drop_forward_hook()
-        try:
-            if self._is_the_model(module):
+            return call(*args, **kwargs)
+        with self.runtime.module_calls.suspended():
+            if self._is_the_model(module, [args, kwargs]):
                 return self._run_model("first_forward", call, module, args, kwargs)
-            return call(module, *args, **kwargs)
-        finally:
-            self._hook_forward()
+            return call(*args, **kwargs)
 
     @uncompiled
-    def _is_the_model(self, module: Any) -> bool:
+    def _is_the_model(self, module: Any, inputs: Any) -> bool:
         stages, wrappers = self.runtime.stages, self.runtime.wrappers
-        if stages.is_open(*_OWN_FORWARDS) or stages.in_backward:
+        if stages.is_open(*_OWN_FORWARDS) or stages.in_backward or _any_fake(inputs):
             return False
         if not wrappers or any(part in wrappers for part in module.modules()):
             return True
@@ -111,11 +80,11 @@ class TrainingHooks(Observer):
 
     def _backward(self, call: Callable[..., Any], /, tensors: Any, *args: Any, **kw: Any) -> Any:
         runtime, stages = self.runtime, self.runtime.stages
-        if compiling() or stages.in_backward or not runtime.in_script:
+        if stages.in_backward or not runtime.observing or _any_fake(tensors):
             return call(tensors, *args, **kw)
         if "first_backward" in stages.completed:
             return self._run_backward(call, tensors, args, kw)
-        self._drop_forward_hook()
+        runtime.module_calls.stop(self._forward)
         with stages.running("first_backward"):
             self._run_backward(call, tensors, args, kw)
             stages.objects.inputs = tensors
@@ -138,7 +107,7 @@ class TrainingHooks(Observer):
 
     def _before_step(self, optimizer: Any, *_: Any) -> None:
         stages = self.runtime.stages
-        if compiling() or stages.in_backward or not self.runtime.in_script:
+        if stages.in_backward or not self.runtime.observing or _holds_fakes(optimizer):
             return
         frame = sys._getframe(1)
         if self._step_frame is not None and self._step_frame in outwards(frame):
@@ -151,7 +120,7 @@ class TrainingHooks(Observer):
         self.runtime.notify("before_step", optimizer)
 
     def _after_step(self, optimizer: Any, *_: Any) -> None:
-        if compiling() or sys._getframe(1) is not self._step_frame:
+        if sys._getframe(1) is not self._step_frame:
             return
         stages = self.runtime.stages
         self._step_frame = None
@@ -160,3 +129,14 @@ class TrainingHooks(Observer):
         if stages.step == 1:
             stages.end()
         self.runtime.pauses.checkpoint()
+
+
+def _any_fake(value: Any) -> bool:
+    return any(map(is_fake, tensors_in(value)))
+
+
+def _holds_fakes(optimizer: Any) -> bool:
+    for group in getattr(optimizer, "param_groups", ()):
+        for parameter in group["params"]:
+            return is_fake(parameter)
+    return False

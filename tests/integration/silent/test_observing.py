@@ -40,14 +40,14 @@ def test_no_collective_is_added_and_no_hook_or_tensor_stays(cluster, tmp_path):
     source = script(
         steps=12,
         wrap=BARE,
-        before="import weakref; usual = nn.Module._wrapped_call_impl; alive = []",
+        before="import weakref; alive = []",
         prepare="optimizer.zero_grad(); x = x.clone()",
         after="""
             gone = [weakref.ref(t) for t in (x, loss, net[0].weight.grad)]
             del x, loss; optimizer.zero_grad()
             alive += [ref for ref in gone if ref() is not None]
         """,
-        end="unhooked = nn.Module.__call__ is usual",
+        end="unhooked = vars(nn.Module)['_compiled_call_impl'] is None",
     )
     verdict_on(cluster, tmp_path, source)
     assert cluster.eval("unhooked, len(alive)") == [(True, 0)] * 2

@@ -132,6 +132,16 @@ if fixed or rank < 3:
 dist.barrier()  # <- here
 """,
     ),
+    "one member skips its subgroup's call, and goes where the other ranks are": (
+        *(4, "hung", [1], "after_init_process_group", "Rank 1 skipped all_reduce"),
+        """
+group = dist.new_group([0, 1, 2])
+for step in range(4):
+    if rank < 3 and (fixed or (rank, step) != (1, 2)):
+        dist.all_reduce(t, group=group)
+    dist.barrier()  # <- here
+""",
+    ),
     "a rank calls its subgroup once more than the others": (
         *(4, "hung", [2], "after_init_process_group", "wait for each other"),
         """

@@ -1,0 +1,98 @@
+"""Sees the script call a module, and leaves `Module.__call__` as it is.
+
+The profiler, dynamo and fx know that function by its identity, and break if it is replaced. It
+defers to the attribute that `Module.compile()` sets, so a descriptor takes that attribute's place.
+"""
+
+import contextlib
+import functools
+import sys
+from collections.abc import Callable, Iterator
+from types import ModuleType
+from typing import Any
+
+from nbdist.rank.core.context import Context
+from nbdist.rank.core.hooks import Hooks
+
+Listener = Callable[..., Any]  # given a function that makes the call, the module and its arguments
+
+FEATURE = "Watching the calls of modules"
+
+_ATTRIBUTE = "_compiled_call_impl"
+
+
+class ModuleCalls(Hooks):
+    """It has one listener at a time, and costs nothing while it has none."""
+
+    def __init__(self, context: Context) -> None:
+        self._context = context
+        self._base: Any = None  # nn.Module
+        self._listener: Listener | None = None
+        self._suspensions = 0
+
+    def install(self) -> None:
+        self._context.imports.when_imported("torch", self._find_base, FEATURE)
+        patch, feature = self._context.patch, "torch.compile"
+        patch(
+            "torch._dynamo.bytecode_transformation", "transform_code_object", self._trace, feature
+        )
+        patch("torch._dynamo.guards", "CheckFunctionManager.__init__", self._guard, feature)
+
+    def _find_base(self, torch: ModuleType) -> None:
+        if _ATTRIBUTE not in torch.nn.Module._wrapped_call_impl.__code__.co_names:
+            raise AttributeError(f"Module.__call__ no longer reads {_ATTRIBUTE}")
+        self._base = torch.nn.Module
+        self._update()
+
+    def listen(self, listener: Listener) -> None:
+        self._listener = listener
+        self._update()
+
+    def stop(self, listener: Listener) -> None:
+        if self._listener == listener:
+            self._listener = None
+            self._update()
+
+    @contextlib.contextmanager
+    def suspended(self) -> Iterator[None]:
+        """Around a model's call, so that its inner modules run at full speed."""
+        self._suspensions += 1
+        self._update()
+        try:
+            yield
+        finally:
+            self._suspensions -= 1
+            self._update()
+
+    def _trace(self, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        with self.suspended():
+            return call(*args, **kwargs)
+
+    def _guard(self, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> None:
+        """A function that was compiled on the attribute's being None would be compiled anew."""
+        with self.suspended():
+            call(*args, **kwargs)
+        graph = next((arg for arg in args[1:] if hasattr(arg, "guards")), None)
+        if graph is None or self._suspensions or getattr(graph, "export", False):
+            return
+        if any(_ATTRIBUTE in guard.name for guard in graph.guards):
+            self._suspensions += 1  # for good
+            self._update()
+
+    def _update(self) -> None:
+        if self._base is not None:
+            listening = self._listener is not None and not self._suspensions
+            setattr(self._base, _ATTRIBUTE, self if listening else None)
+
+    def __get__(self, module: Any, _owner: type | None = None) -> Any:
+        """Any other reader than a real call sees the usual value."""
+        if module is None:
+            return None
+        compiled, listener = vars(module).get(_ATTRIBUTE), self._listener
+        called = sys._getframe(1).f_code is self._base._wrapped_call_impl.__code__
+        if listener is None or not called or not self._context.observing:
+            return compiled
+        return functools.partial(listener, compiled or module._call_impl, module)
+
+    def __set__(self, module: Any, compiled: Any) -> None:
+        vars(module)[_ATTRIBUTE] = compiled
