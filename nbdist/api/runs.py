@@ -129,7 +129,7 @@ def start_instead(spec: LaunchSpec, *, cold: bool = False) -> ClusterCore:
         _current.restart(spec=spec, cold=cold, wait=False)
         return _current
     if _current is not None:
-        _current.stop()
+        _current.end()
     return start(spec)
 
 

@@ -1,8 +1,10 @@
 """`nbdist run`: a whole run in the terminal."""
 
 import argparse
+import contextlib
 import signal
 import sys
+from typing import NoReturn
 
 import msgspec
 
@@ -48,19 +50,29 @@ def main(words: list[str]) -> int:
     return print_verdict(verdict, as_json=options.json)
 
 
+class _Signalled(BaseException):
+    """Its argument is the signal. Unlike an interrupt, it does not pause the ranks first."""
+
+
+def _on_signal(number: int, _: object) -> NoReturn:
+    _ignore_signals()
+    raise _Signalled(number)
+
+
+def _ignore_signals() -> None:
+    """A scheduler may send several, and the ranks' grace has begun."""
+    for number in (signal.SIGTERM, signal.SIGHUP):
+        signal.signal(number, signal.SIG_IGN)
+
+
 def _run(spec: LaunchSpec, options: argparse.Namespace, launch: list[str]) -> Verdict:
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
     with ClusterCore(spec, prewarm=False, grace=GRACE) as cluster:
         if options.json:
             out = sys.stderr
         else:
             out = sys.stdout
         progress = Progress(cluster, out, sys.stderr)
-        try:
-            _to_the_end(cluster, progress)
-            verdict = cluster.why()
-        except KeyboardInterrupt:
-            verdict = _interrupted(cluster.why())
+        verdict, received = _until_signalled(cluster, progress)
         verdict = cluster.secrets.mask_all(for_terminal(verdict, launch))
         with cluster.lock:
             progress.finish()
@@ -68,7 +80,26 @@ def _run(spec: LaunchSpec, options: argparse.Namespace, launch: list[str]) -> Ve
                 print(step_text(cluster.state), file=sys.stderr)
         if options.report:
             write_cluster_report(options.report, cluster, verdict)
+        with contextlib.suppress(KeyboardInterrupt):  # it only cuts the ranks' grace short
+            if received is None:
+                cluster.stop()
+            else:
+                cluster.end(received)
     return verdict
+
+
+def _until_signalled(cluster: ClusterCore, progress: Progress) -> tuple[Verdict, int | None]:
+    try:
+        signal.signal(signal.SIGTERM, _on_signal)
+        if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # nohup
+            signal.signal(signal.SIGHUP, _on_signal)
+        _to_the_end(cluster, progress)
+        _ignore_signals()
+        return cluster.why(), None
+    except _Signalled as signalled:
+        return _interrupted(cluster.why()), signalled.args[0]
+    except KeyboardInterrupt:
+        return _interrupted(cluster.why()), signal.SIGINT
 
 
 def _to_the_end(cluster: ClusterCore, progress: Progress) -> None:

@@ -3,6 +3,7 @@
 import atexit
 import functools
 import pickle
+import signal
 import threading
 import warnings
 from collections.abc import Callable, Iterable, Mapping
@@ -170,7 +171,9 @@ class ClusterCore:
         if env:
             spec = with_options(spec, LaunchOptions(env=dict(env)))
         if not self._session.serves(spec):
-            self.stop()
+            self.end()
+        elif not self._closed:
+            self._session.prepare_to_end()
         self.pause_id += 1
         if self._closed:
             listeners = self._session.listeners
@@ -201,15 +204,24 @@ class ClusterCore:
     def release(self) -> None:
         """End the ranks and wait until their memory is free. A restart is still warm."""
         if not self._closed and not self._session.lost:
+            self._session.prepare_to_end()
             self._session.release(RELEASE_DEADLINE)
 
     def stop(self) -> None:
+        """A job that has failed ends as under its launcher: with SIGTERM, and time to handle it."""
+        with self.lock:
+            failed = self.state.status in ("failed", "hung")
+        self.end(signal.SIGTERM if failed else None)
+
+    def end(self, signal_number: int | None = None) -> None:
+        """Without a signal, the ranks are killed as soon as none is in the middle of a write."""
         with self.lock:
             closed, self._closed = self._closed, True
         if not closed:
             atexit.unregister(self.stop)
             self.pause_id += 1
             try:
+                self._session.prepare_to_end(signal_number)
                 if (
                     self.spec.device == "cuda"
                     and self.state.abilities.owns_ranks

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from nbdist.errors import NbdistError
 from nbdist.launching.inherited import terminal_environment
 from nbdist.launching.spec import Launcher, Rendezvous
+from nbdist.protocol.commands import GRACE
 from nbdist.protocol.devices import DeviceChoice
 
 
@@ -19,6 +20,7 @@ class ParsedCommand:
     port: int | None = None
     rendezvous: Rendezvous = field(default_factory=Rendezvous)
     local_rank_flag: str | None = None
+    grace: float = GRACE
     notices: list[str] = field(default_factory=list)
 
     @property

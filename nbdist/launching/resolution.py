@@ -92,6 +92,7 @@ def draft(
         master_port=request.port,
         rendezvous=request.rendezvous,
         local_rank_flag=request.local_rank_flag,
+        grace=request.grace,
         gpus_wanted=gpus_wanted,
         notices=tuple(request.notices),
         remote=remote,

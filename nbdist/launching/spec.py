@@ -6,6 +6,7 @@ from typing import Literal
 
 from nbdist.errors import NbdistError
 from nbdist.machine.addresses import Endpoint
+from nbdist.protocol.commands import GRACE
 from nbdist.protocol.devices import DeviceChoice, DeviceKind
 from nbdist.protocol.program import Program
 from nbdist.protocol.run_events import Abilities
@@ -84,6 +85,7 @@ class LaunchSpec:
     master_port: int | None = None  # None: any free port
     rendezvous: Rendezvous = field(default_factory=Rendezvous)
     local_rank_flag: str | None = None  # the older launchers pass each rank its number this way
+    grace: float = GRACE
     # For ranks that are on the CPU only for want of a working GPU: how many GPUs the command
     # would use, or None for all that are visible.
     gpus_wanted: int | None = 0

@@ -30,6 +30,7 @@ class NodeLoop(Generic[Process]):
     def __init__(self, kernel: "zmq.Socket[bytes]", folder: Path) -> None:
         self._kernel, self._folder = kernel, folder
         self._run = 0
+        self._poll_ms = -1  # no timeout
         self._reports: list[framing.Report] = []
         self._samples: queue.SimpleQueue[ev.Sampled] = queue.SimpleQueue()
         self._woken, self._waker = socket.socketpair()
@@ -40,26 +41,30 @@ class NodeLoop(Generic[Process]):
     def serve(self) -> None:
         """Returns on `Quit`."""
         self._join()
-        while True:
-            self._flush()
-            ready = self._poll()
-            for process in self._processes():
-                process.flush()
-                if not ready.isdisjoint(process.readable()):
-                    for event in process.read():
-                        if not _is_routine(event):
-                            self._sampler.busy_until = time.monotonic() + SAMPLE_QUICKLY_FOR
-                        self._from_rank(process, event)
-            if woken := self._woken.fileno() in ready:
-                self._woken.recv(4096)
-            self._attend(ready)
-            while woken and not self._samples.empty():
-                self._pass_on(self._samples.get())
-            if self._kernel in ready:
-                command = framing.decode(self._kernel.recv(), cmd.NodeCommand)
-                if isinstance(command, cmd.Quit):
-                    return
+        while not isinstance(command := self._turn(), cmd.Quit):
+            if command is not None:
                 self._obey(command)
+
+    def _turn(self) -> cmd.NodeCommand | None:
+        """Wait for news and pass it on. Returns the kernel's command, if one has come."""
+        self._flush()
+        ready = self._poll()
+        for process in self._processes():
+            process.flush()
+            if not ready.isdisjoint(process.readable()):
+                for event in process.read():
+                    if not _is_routine(event):
+                        self._sampler.busy_until = time.monotonic() + SAMPLE_QUICKLY_FOR
+                    self._from_rank(process, event)
+        if woken := self._woken.fileno() in ready:
+            self._woken.recv(4096)
+        self._attend(ready)
+        while woken and not self._samples.empty():
+            self._pass_on(self._samples.get())
+        if self._kernel not in ready:
+            return None
+        command: cmd.NodeCommand = framing.decode(self._kernel.recv(), cmd.NodeCommand)
+        return command
 
     def _processes(self) -> Sequence[Process]:
         raise NotImplementedError
@@ -73,6 +78,9 @@ class NodeLoop(Generic[Process]):
 
     def _obey(self, command: cmd.NodeCommand) -> None:
         raise NotImplementedError
+
+    def pass_signal_on(self, number: int) -> None:
+        """The node was signalled from outside, or has lost its kernel. `wind_up` follows."""
 
     def wind_up(self) -> None:
         """The node is about to exit."""
@@ -89,7 +97,7 @@ class NodeLoop(Generic[Process]):
             watched += [(fd, zmq.POLLIN) for fd in process.readable()]
             if process.outbox:
                 watched.append((process.link.fileno(), zmq.POLLOUT))
-        return {source for source, _ in zmq.zmq_poll(watched, -1)}  # type: ignore[arg-type]
+        return {source for source, _ in zmq.zmq_poll(watched, self._poll_ms)}  # type: ignore[arg-type]
 
     def _emit(self, rank: int | None, event: ev.Event) -> None:
         body = framing.encode(event)

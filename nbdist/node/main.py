@@ -34,7 +34,7 @@ def main() -> NoReturn:
 def live(node: NodeLoop[Any], folder: Path, begin: Callable[[], None]) -> str | None:
     """Serve, and clean up however that ends. Returns how, unless the kernel said to quit."""
     endings = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
-    ending = None
+    ending = received = None
     try:
         for number in endings:
             if signal.getsignal(number) != signal.SIG_IGN or number == signal.SIGTERM:  # nohup
@@ -43,13 +43,18 @@ def live(node: NodeLoop[Any], folder: Path, begin: Callable[[], None]) -> str | 
         node.serve()
     except SystemExit as signalled:
         ending = f"it was ended by {signalled.code}"
+        received = signal.Signals[str(signalled.code)]
     except Exception as error:
         sys.excepthook(*sys.exc_info())
         ending = f"it failed with {error!r}. {log_bug('The node failed', error)}".rstrip(".")
     for number in endings:
         signal.signal(number, signal.SIG_IGN)
-    node.wind_up()
-    shutil.rmtree(folder, ignore_errors=True)
+    try:
+        if received is not None:
+            node.pass_signal_on(received)
+    finally:
+        node.wind_up()
+        shutil.rmtree(folder, ignore_errors=True)
     return ending
 
 

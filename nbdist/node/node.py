@@ -9,6 +9,7 @@ from pathlib import Path
 import zmq
 
 from nbdist.machine.lifetime import adopt_orphans
+from nbdist.node.ending import Ending
 from nbdist.node.fork_server import ForkServerClient
 from nbdist.node.loop import NodeLoop
 from nbdist.node.process import RankProcess
@@ -16,6 +17,9 @@ from nbdist.node.ranks import PortInUse, RankSupervisor, Store, end_descendants
 from nbdist.node.sandbox import Sandbox
 from nbdist.protocol import commands as cmd
 from nbdist.protocol import events as ev
+
+ENDING_POLL_MS = 50
+SEND_TIMEOUT_MS = 200  # once the kernel may be gone
 
 
 class Node(NodeLoop[RankProcess]):
@@ -25,8 +29,37 @@ class Node(NodeLoop[RankProcess]):
         self._source = ForkServerClient()
         self._supervisor: RankSupervisor | None = None
         self._sandbox: Sandbox | None = None
+        self._ending: Ending | None = None
+        self._ready_to_end = False
         signal.signal(signal.SIGCHLD, lambda *_: None)
         signal.set_wakeup_fd(self._waker.fileno(), warn_on_full_buffer=False)
+
+    def pass_signal_on(self, number: int) -> None:
+        self._kernel.setsockopt(zmq.SNDTIMEO, SEND_TIMEOUT_MS)
+        if self._ending is None:
+            self._prepare_to_end(cmd.PrepareToEnd(number))
+        while not self._ready_to_end:
+            try:
+                if isinstance(self._turn(), cmd.Clear):  # the user will not wait
+                    return
+            except zmq.Again:
+                self._reports = []
+        with contextlib.suppress(zmq.Again):
+            self._flush()
+
+    def _prepare_to_end(self, order: cmd.PrepareToEnd) -> None:
+        if self._supervisor is not None:
+            self._ending = Ending(self._supervisor, self._tell, order)
+        self._ready_to_end, self._poll_ms = False, ENDING_POLL_MS
+        self._advance_ending()
+
+    def _advance_ending(self) -> None:
+        if self._ending is None or self._ending.advance():
+            self._ready_to_end, self._poll_ms = True, -1
+            self._emit(None, ev.ReadyToEnd())
+
+    def _tell(self, notice: str) -> None:
+        self._emit(None, ev.Notice(notice))
 
     def wind_up(self) -> None:
         end_descendants()
@@ -45,6 +78,8 @@ class Node(NodeLoop[RankProcess]):
     def _attend(self, ready: set[object]) -> None:
         if self._woken.fileno() in ready:
             self._reap()
+        if self._ending is not None and not self._ready_to_end:
+            self._advance_ending()
 
     def _obey(self, command: cmd.NodeCommand) -> None:
         supervisor = self._supervisor
@@ -52,6 +87,8 @@ class Node(NodeLoop[RankProcess]):
             case cmd.Start():
                 self._begin(command.run)
                 self._start(command)
+            case cmd.PrepareToEnd():
+                self._prepare_to_end(command)
             case cmd.Clear():
                 self._emit(None, ev.Cleared(self._clear()))
             case cmd.Deliver() if supervisor and command.run == self._run:
@@ -89,7 +126,9 @@ class Node(NodeLoop[RankProcess]):
 
     def _clear(self) -> ev.Sampled | None:
         """Returns a reading from after the ranks have left their GPUs, if they were on any."""
-        self._sampler.pids = {}
+        self._sampler.pids, self._ending, self._poll_ms = {}, None, -1
+        for process in self._processes():
+            process.exited = True
         ended = end_descendants(spare=self._source.pid)
         if self._supervisor is not None:
             self._supervisor.close()
@@ -100,6 +139,13 @@ class Node(NodeLoop[RankProcess]):
 
     def _from_rank(self, process: RankProcess, event: ev.Event) -> None:
         assert self._supervisor is not None
+        process.activity.hear(event)
+        if self._ending is not None and isinstance(event, ev.Answered):
+            self._ending.hear(process.rank, event)
+        if self._ending is not None and not isinstance(event, ev.Output | ev.SecretsSeen):
+            return  # what becomes of the ranks now is our own doing, and no evidence
+        if isinstance(event, ev.KeptOpen):
+            return
         if isinstance(event, ev.RankStatus) and event.memory.reserved:
             self._sampler.memory[process.rank] = event.memory
         if not isinstance(event, ev.Imported):
@@ -127,4 +173,6 @@ class Node(NodeLoop[RankProcess]):
         super()._pass_on(sample)
         if self._supervisor is not None:
             self._supervisor.count_oom_kills()
+            for process in self._processes():
+                process.activity.count_writes(process.pid)
             self._answer_for_silent_ranks(self._supervisor.folder, sample)

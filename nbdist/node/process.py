@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Literal
 
+from nbdist.node.activity import Activity
 from nbdist.protocol import events as ev
 from nbdist.protocol import framing
 
@@ -81,6 +82,7 @@ class RankProcess(RankLink):
             os.close(their_err)
         for fd in self.readable():
             os.set_blocking(fd, False)
+        self.activity = Activity()
         self.warm = False
         self.exited = False
         self._decoders = {fd: codecs.getincrementaldecoder("utf-8")("replace") for fd in self.pipes}

@@ -7,6 +7,8 @@ import msgspec
 from nbdist.protocol.program import RankPlan
 from nbdist.protocol.sandbox import Confinement, SandboxRequest
 
+GRACE = 30.0  # seconds from a launcher's SIGTERM to its SIGKILL
+
 
 class RankCommand(msgspec.Struct, frozen=True, tag=True, tag_field="_"):
     """A rank answers each of these with `Answered`, once it has taken effect."""
@@ -78,6 +80,7 @@ class Start(NodeCommand, frozen=True):
     warm: bool
     prewarm: bool  # prepare warm restarts while the ranks are idle
     sandbox: SandboxRequest | None = None
+    grace: float = GRACE
 
 
 class Deliver(NodeCommand, frozen=True):
@@ -91,6 +94,14 @@ class DumpStacks(NodeCommand, frozen=True):
 
     request: int
     ranks: tuple[int, ...]
+
+
+class PrepareToEnd(NodeCommand, frozen=True):
+    """Let the ranks finish their writes, and answer with `ReadyToEnd`."""
+
+    signal: int | None  # then pass them this, as their launcher would, and give them its grace
+    stuck: tuple[int, ...] = ()  # the ranks whose calls will never return
+    way_out: str = ""  # ends each notice of a wait
 
 
 class Clear(NodeCommand, frozen=True):

@@ -174,6 +174,12 @@ class SecretsSeen(Event, frozen=True):
     values: tuple[str, ...]
 
 
+class KeptOpen(Event, frozen=True):
+    """Files that are open for writing, yet no checkpoint under way. The node keeps this event."""
+
+    paths: tuple[str, ...]
+
+
 class WarmRefused(Event, frozen=True):
     """A warm start could differ from a cold one, so the run must start again, cold."""
 
@@ -236,6 +242,10 @@ class Sampled(Event, frozen=True):
     gpus: tuple[Gpu, ...] = ()
     no_gpus: str | None = None  # why NVML shows none
     suspended: tuple[int, ...] = ()  # ranks that SIGSTOP or a native debugger holds
+
+
+class ReadyToEnd(Event, frozen=True):
+    """The node's ranks can now be killed without loss."""
 
 
 class Cleared(Event, frozen=True):

@@ -35,6 +35,7 @@ from nbdist.state import RunState, new_state
 
 NOTICEABLE = 0.1
 JUDGE_INTERVAL = 0.1
+NODE_SILENCE = 10.0  # a node that waits for its ranks still sends a sample every second
 JUDGE_REST = 30  # times as long as the last review took, where that is longer
 
 # These change what there is to say, so they are judged at once.
@@ -92,6 +93,7 @@ class Session:
             self._run += 1
             self.spec, self._began, self._goal, self.cleared = spec, time.monotonic(), None, False
             self.masker.begin(spec)
+            self._ending: dict[int, float] | None = None  # awaited nodes, with their last news
             self.record(_run_started(spec))
             for notice in (*spec.notices, *sharing_notices(spec), *notices):
                 self.tell(notice)
@@ -105,7 +107,9 @@ class Session:
         environment = shared_environment(spec)
         interpreter = cmd.Interpreter(spec.python, spec.python_flags, spec.cwd, environment)
         plans, port = tuple(plan_ranks(spec)), spec.master_port
-        start = cmd.Start(self._run, interpreter, plans, port, warm, self._prewarm, spec.sandbox)
+        start = cmd.Start(
+            self._run, interpreter, plans, port, warm, self._prewarm, spec.sandbox, spec.grace
+        )
         self._send(0, start)
         check_beside(spec, self.state, self.lock, functools.partial(self._checked, self._run))
 
@@ -157,6 +161,39 @@ class Session:
 
     def clear(self) -> None:
         self._send(0, cmd.Clear())
+
+    def prepare_to_end(self, signal_number: int | None = None) -> None:
+        """Wait until the ranks can be killed without loss. The verdict is final from here on.
+
+        With a signal, they are ended as their launcher would end them. An interrupt kills them.
+        """
+        with self.lock, self.blocking():
+            state, number = self.state, self._run
+            if state.stopped or self.lost or not state.abilities.owns_ranks or self.spec.sandboxed:
+                return
+            self._review()
+            if self._ending is None:
+                begun = {r.node for r in state.ranks if r.alive and r.phase != "starting"}
+                self._ending = dict.fromkeys(begun, time.monotonic())
+                stuck = state.waiting if state.status in ("failed", "hung") else ()
+                way_out = " An interrupt ends the ranks at once." if self._blocked_since else ""
+                for node in begun:
+                    self._send(node, cmd.PrepareToEnd(signal_number, tuple(stuck), way_out))
+            try:
+                self.lock.wait_for(lambda: number != self._run or self._ready_to_end())
+            except BaseException:
+                self.mark_stopped()
+                self.clear()
+                raise
+
+    def _ready_to_end(self) -> bool:
+        now, awaited = time.monotonic(), self._ending or {}
+        return self.state.stopped or not any(
+            self._reachable(node) and now - heard < NODE_SILENCE for node, heard in awaited.items()
+        )
+
+    def _reachable(self, node: int) -> bool:
+        return not self.lost
 
     def release(self, timeout: float) -> None:
         """End the ranks, and wait until their memory is free."""
@@ -311,9 +348,20 @@ class Session:
         elif isinstance(event, ev.SecretsSeen):
             self.masker.secrets.add(event.values)
             self._mask_earlier_output()
+        elif self._ending is not None or isinstance(event, ev.ReadyToEnd):
+            self._take_while_ending(node, rank, event)
         elif isinstance(event, ev.WarmRefused):
             self._start_again_cold(event.reason)
         else:
+            self._apply(node, rank, event)
+
+    def _take_while_ending(self, node: int, rank: int | None, event: ev.Event) -> None:
+        awaited = self._ending or {}
+        if isinstance(event, ev.ReadyToEnd):
+            awaited.pop(node, None)
+        elif node in awaited:
+            awaited[node] = time.monotonic()
+        if isinstance(event, ev.Output | ev.Notice):
             self._apply(node, rank, event)
 
     def _apply(self, node: int, rank: int | None, event: ev.Event) -> None:
@@ -367,7 +415,7 @@ class Session:
 
     def _review(self) -> None:
         state = self.state
-        if state.stopped:
+        if state.stopped or self._ending is not None:
             return
         state.advance(self.now())
         cpu = time.thread_time()

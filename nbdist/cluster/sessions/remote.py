@@ -199,7 +199,14 @@ class RemoteSession(NetworkedSession):
         for node, members in self._by_node(range(spec.nproc)).items():
             own = tuple(plans[rank] for rank in members)
             start = cmd.Start(
-                self._run, interpreter, own, port, self._warm, self._prewarm, spec.sandbox
+                self._run,
+                interpreter,
+                own,
+                port,
+                self._warm,
+                self._prewarm,
+                spec.sandbox,
+                spec.grace,
             )
             self._send(node, RemoteStart(start, default_variables(spec)))
         self._started = True

@@ -50,8 +50,15 @@ class NetworkedSession(Session):
         with self.lock:
             for node in self._hellos:
                 self._hub.send(node, cmd.Quit())
-            self.lock.wait_for(lambda: not self._present, FAREWELL_DEADLINE)
+            self.lock.wait_for(lambda: not self._present, FAREWELL_DEADLINE + self._grace_left())
         super().close()
+
+    def _grace_left(self) -> float:
+        """A scheduler that ends the job signals the nodes, which then wait for their ranks."""
+        return self.spec.grace if self.lost else 0.0
+
+    def _reachable(self, node: int) -> bool:
+        return node in self._present
 
     # Comings and goings, on the hub's thread
 

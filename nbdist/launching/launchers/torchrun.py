@@ -27,14 +27,13 @@ _NOT_HONOURED = {
     "numa_binding": "the ranks may run on any core",
     "print_completion": "it is for a shell, and starts no run",
     "redirects": OWN_OUTPUT,
-    "shutdown_timeout": OWN_WATCH,
     "signals_to_handle": OWN_WATCH,
     "start_method": OWN_WATCH,
     "tee": OWN_OUTPUT,
 }
 _HONOURED = (
     *("nnodes", "node_rank", "nproc_per_node", "master_addr", "master_port", "role"),
-    *("rdzv_backend", "rdzv_conf", "rdzv_endpoint", "rdzv_id"),
+    *("rdzv_backend", "rdzv_conf", "rdzv_endpoint", "rdzv_id", "shutdown_timeout"),
 )
 TORCHRUN = Grammar(
     "torchrun",
@@ -71,6 +70,7 @@ def _apply(request: ParsedCommand, flags: Flags, rest: list[str]) -> list[str]:
     _add_variables(flags, request.environment)
     _read_count(request, flags)
     _read_rendezvous(request, flags)
+    _read_grace(request, flags)
     if role := flags.take("role"):
         request.env["ROLE_NAME"] = role
     request.python = request.environment.get("PYTHON_EXEC") or request.python
@@ -100,6 +100,14 @@ def _read_count(request: ParsedCommand, flags: Flags) -> None:
         request.device = "cuda"
     elif count != "auto":
         request.nproc = whole_number(count, flags.written["nproc_per_node"], lowest=1)
+
+
+def _read_grace(request: ParsedCommand, flags: Flags) -> None:
+    variable = "TORCH_ELASTIC_SHUTDOWN_TIMEOUT"
+    if seconds := flags.take("shutdown_timeout"):
+        request.grace = whole_number(seconds, flags.written["shutdown_timeout"])
+    elif seconds := request.environment.get(variable):
+        request.grace = whole_number(seconds, variable)
 
 
 def _read_rendezvous(request: ParsedCommand, flags: Flags) -> None:

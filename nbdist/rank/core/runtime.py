@@ -98,7 +98,7 @@ class Runtime(Context):
         usual_hook(failure)
 
     def run_script(self) -> None:
-        """Returns, or raises, only in a child that the script forked."""
+        """Returns, or raises, only in a child that the script forked, or for a real exit."""
         if self.plan.program.kind != "idle":
             self.pauses.hold_at_start()
         try:
@@ -120,7 +120,7 @@ class Runtime(Context):
         if self.plan.program.kind == "idle":
             self.pauses.stop(place, ev.Paused("stage", None))
         self.notify("finished")
-        script.wind_up()
+        script.wind_up(self.assignment.folder)
         where = None
         if place.error:
             where = innermost_user_frame(describe_error(place.error).frames)

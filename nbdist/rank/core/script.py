@@ -3,9 +3,7 @@
 import atexit
 import builtins
 import contextlib
-import gc
 import importlib.machinery
-import io
 import os
 import runpy
 import sys
@@ -17,6 +15,7 @@ from typing import Any
 
 from nbdist.protocol import user_code
 from nbdist.protocol.program import Program
+from nbdist.rank.core.open_files import close_files
 
 IDLE_PROGRAM = """\
 import os
@@ -74,25 +73,18 @@ def _run_file(path: str, main: types.ModuleType) -> None:
     exec(compile(Path(path).read_bytes(), path, "exec", dont_inherit=True), vars(main))
 
 
-def wind_up() -> None:
+def wind_up(own_folder: str) -> None:
     """Do what the interpreter would do at exit, since the rank stays alive until it is killed."""
-    threading._shutdown()  # type: ignore[attr-defined]
+    if threading.current_thread() is threading.main_thread():  # another would wait for that one
+        threading._shutdown()  # type: ignore[attr-defined]
     finalizers: Any = weakref.finalize
     for finalizer, entry in list(finalizers._registry.items()):
         if getattr(entry.func, "__module__", None) == "torch.library":
             finalizer.atexit = False  # it would unregister operators, ours among them
     atexit._run_exitfuncs()
-    flush_files()
+    close_files(own_folder)
     # Cells may still want finalizers and threads.
     finalizers._shutdown = False
     threading._SHUTTING_DOWN = False  # type: ignore[attr-defined]
     if pools := sys.modules.get("concurrent.futures.thread"):
         pools._shutdown = False  # type: ignore[attr-defined]
-
-
-def flush_files() -> None:
-    """Write out the files that the script never closed."""
-    for item in gc.get_objects():
-        if type(item) in (io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom):
-            with contextlib.suppress(OSError, ValueError, RuntimeError):
-                item.flush()

@@ -9,6 +9,7 @@ from nbdist.rank.silent import FirstStepsWatch, NonFiniteTracing, NonFiniteWatch
 from nbdist.rank.start.preload import Preloader
 from nbdist.rank.stepping.compare import Comparing
 from nbdist.rank.stepping.debugger import Debugger
+from nbdist.rank.stepping.ending import Ending
 from nbdist.rank.stepping.recovery import Recovery
 from nbdist.rank.stepping.setup_hooks import SetupHooks
 from nbdist.rank.stepping.training_hooks import TrainingHooks
@@ -25,6 +26,7 @@ FEATURES: tuple[type[Observer], ...] = (
     NcclWaits,
     NcclEnding,
     Debugger,
+    Ending,
     *PROBES,
     Comparing,
     FirstStepsWatch,
