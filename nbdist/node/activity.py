@@ -25,8 +25,13 @@ class Activity:
         self.phase: Phase = "not begun"
         self.kept_open: tuple[str, ...] = ()
         self.saved_at = -math.inf  # when it was last seen writing something like a checkpoint
+        self.failed = False
+        self.blocked_since = math.inf
         self._trains = False
         self._written = 0
+
+    def has_ended(self) -> bool:
+        return self.phase == "ended"
 
     def hear(self, event: ev.Event) -> None:
         match event:
@@ -35,7 +40,9 @@ class Activity:
             case ev.Paused():
                 self.phase = _PHASE_BY_REASON.get(event.reason, "paused")
             case ev.Finished() | ev.Failed():
-                self.phase = "ended"
+                self.phase, self.failed = "ended", isinstance(event, ev.Failed)
+            case ev.RankStatus():
+                self.blocked_since = time.monotonic() if event.blocked else math.inf
             case ev.StageEnded(stage="optimizer_step"):
                 self._trains = True
             case ev.KeptOpen():

@@ -97,11 +97,10 @@ class Ending:
 
     def _writes_unless_frozen(self) -> dict[int, str]:
         """If there are none, the ranks are left frozen, so that none begins before the kill."""
-        families = {process: _family(process.pid) for process in self._live()}
+        families = _families(self._live())
         writes = self._writes(families)
-        plans = self._supervisor.order.plans
-        needed = self._signal is not None or len(plans) < plans[0].world_size  # by other nodes
-        if writes or needed:
+        # Handlers have yet to run, or another node's save may need these ranks.
+        if writes or self._signal is not None or not self._supervisor.has_every_rank:
             return writes
         running = [process for process in families if process.activity.phase == "running"]
         _signal_all(running, signal.SIGSTOP)
@@ -152,10 +151,10 @@ class Ending:
         activity, number = process.activity, self._signal
         if activity.phase == "not begun":
             return
-        if activity.phase != "ended":
+        if not activity.has_ended():
             if number is None or not (yield from self._signal_handler(process, number)):
                 return
-            while activity.phase != "ended":
+            while not activity.has_ended():
                 if activity.phase == "paused":  # at a breakpoint()
                     process.send(cmd.Resume(_MOVE, cmd.Goal(), 0))
                 yield
@@ -186,11 +185,27 @@ class Ending:
         return goes_on
 
 
-def _family(pid: int) -> list[int]:
-    try:
-        return [pid, *(child.pid for child in psutil.Process(pid).children(recursive=True))]
-    except psutil.Error:
-        return []
+def stuck_ranks(supervisor: RankSupervisor) -> tuple[int, ...]:
+    """As far as a node can tell without the kernel: beside a failed rank, or in a deadlock."""
+    now, ranks = time.monotonic(), supervisor.ranks.values()
+    running = [p for p in ranks if not p.exited and not p.activity.has_ended()]
+    blocked = [p for p in running if now - p.activity.blocked_since > NOTICEABLE]
+    deadlock = blocked == running and supervisor.has_every_rank
+    if deadlock or any(p.activity.failed for p in ranks):
+        return tuple(p.rank for p in blocked)
+    return ()
+
+
+def _families(ranks: list[RankProcess]) -> dict[RankProcess, list[int]]:
+    """Each rank's pid with those of its descendants, from one pass over the machine's processes."""
+    families = {process: [process.pid] for process in ranks}
+    for descendant in psutil.Process().children(recursive=True):  # parents come first
+        with contextlib.suppress(psutil.Error):
+            parent = descendant.ppid()
+            for pids in families.values():
+                if parent in pids:
+                    pids.append(descendant.pid)
+    return families
 
 
 def _signal_all(processes: list[RankProcess], number: int) -> None:

@@ -9,7 +9,7 @@ from pathlib import Path
 import zmq
 
 from nbdist.machine.lifetime import adopt_orphans
-from nbdist.node.ending import Ending
+from nbdist.node.ending import Ending, stuck_ranks
 from nbdist.node.fork_server import ForkServerClient
 from nbdist.node.loop import NodeLoop
 from nbdist.node.process import RankProcess
@@ -37,7 +37,8 @@ class Node(NodeLoop[RankProcess]):
     def pass_signal_on(self, number: int) -> None:
         self._kernel.setsockopt(zmq.SNDTIMEO, SEND_TIMEOUT_MS)
         if self._ending is None:
-            self._prepare_to_end(cmd.PrepareToEnd(number))
+            stuck = stuck_ranks(self._supervisor) if self._supervisor else ()
+            self._prepare_to_end(cmd.PrepareToEnd(number, stuck))
         while not self._ready_to_end:
             try:
                 if isinstance(self._turn(), cmd.Clear):  # the user will not wait

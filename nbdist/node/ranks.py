@@ -39,6 +39,10 @@ class RankSupervisor:
         self._dump_offsets: dict[int, int] = {}
         self._oom_kills = deque([postmortem.oom_kills()], maxlen=20)
 
+    @property
+    def has_every_rank(self) -> bool:
+        return len(self.order.plans) == self.order.plans[0].world_size
+
     def start(
         self, source: ForkServerClient | None, store: Store | None, sandbox: Sandbox | None
     ) -> None:

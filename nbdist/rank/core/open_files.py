@@ -2,7 +2,6 @@
 
 import contextlib
 import ctypes
-import functools
 import gc
 import io
 import os
@@ -24,8 +23,9 @@ def close_files(own_folder: str) -> None:
     A gzip or zip file is whole only after that. All other objects stay as they are, for cells.
     """
     objects = gc.get_objects()
-    kinds = {kind for kind in set(map(type, objects)) if _finalizer_of(kind)}
-    candidates = [item for item in objects if type(item) in kinds]
+    kinds = {id(kind): kind for kind in map(type, objects)}  # a metaclass may forbid hashing
+    with_finalizer = {key for key, kind in kinds.items() if _finalizer_of(kind)}
+    candidates = [item for item in objects if id(type(item)) in with_finalizer]
     files = {id(item) for item in candidates if _is_users_file(item, own_folder)}
     owners = []
     for item in candidates:
@@ -43,7 +43,6 @@ def close_files(own_folder: str) -> None:
     ctypes.CDLL(None).fflush(None)
 
 
-@functools.cache
 def _finalizer_of(kind: type) -> Any:
     """Not with getattr, which would run the code of lazy modules' and proxies' metaclasses."""
     return next((vars(base)["__del__"] for base in kind.__mro__ if "__del__" in vars(base)), None)

@@ -61,7 +61,7 @@ def test_files_left_open_are_whole(start, tmp_path, end):
         assert_whole(tmp_path)
     assert cluster.eval("archive.filename") == ["archive.zip"]
     assert (tmp_path / "results.db-wal").exists()
-    cluster.restart()
+    cluster.release()
     assert_whole(tmp_path)
     assert not (tmp_path / "results.db-wal").exists()  # only SQLite's own clean-up removes it
 
