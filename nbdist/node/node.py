@@ -17,6 +17,7 @@ from nbdist.node.ranks import PortInUse, RankSupervisor, Store, end_descendants
 from nbdist.node.sandbox import Sandbox
 from nbdist.protocol import commands as cmd
 from nbdist.protocol import events as ev
+from nbdist.protocol.sandbox import TrainingBegan
 
 ENDING_POLL_MS = 50
 SEND_TIMEOUT_MS = 200  # once the kernel may be gone
@@ -145,10 +146,15 @@ class Node(NodeLoop[RankProcess]):
             self._ending.hear(process.rank, event)
         if self._ending is not None and not isinstance(event, ev.Output | ev.SecretsSeen):
             return  # what becomes of the ranks now is our own doing, and no evidence
-        if isinstance(event, ev.KeptOpen):
+        if isinstance(event, TrainingBegan) and self._sandbox is not None:
+            self._sandbox.note_training(event.time)
+        if isinstance(event, ev.KeptOpen | TrainingBegan):
             return
         if isinstance(event, ev.RankStatus) and event.memory.reserved:
             self._sampler.memory[process.rank] = event.memory
+        if isinstance(event, ev.LaunchFailed):
+            self._emit(None, event)
+            return
         if not isinstance(event, ev.Imported):
             self._emit(process.rank, event)
             return

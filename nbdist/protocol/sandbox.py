@@ -2,6 +2,7 @@
 
 from typing import Literal
 
+from nbdist.protocol.events import Event
 from nbdist.protocol.evidence import ErrorNote
 from nbdist.protocol.records import Record
 
@@ -23,6 +24,12 @@ class Confinement(Record, frozen=True):
     namespaces: tuple[str, ...] = ()  # of the overlay, as files to join in this order
     temporary: str | None = None  # without an overlay, this stands in for /tmp
     writable: tuple[str, ...] = ()  # without an overlay, where real files may be written
+
+
+class TrainingBegan(Event, frozen=True):
+    """What a rerun writes from now on is no download. The node keeps this event."""
+
+    time: float  # by the clock of file times
 
 
 class SandboxedFailure(ErrorNote, frozen=True):

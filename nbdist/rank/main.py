@@ -4,6 +4,7 @@ import os
 import signal
 import socket
 import sys
+import threading
 
 import msgspec
 
@@ -43,7 +44,12 @@ def _become_rank(runtime: Runtime, link_fd: int, store_fd: int | None = None) ->
     stream = socket.socket(fileno=link_fd)
     assignment = msgspec.msgpack.decode(framing.receive(stream), type=Assignment)
     if assignment.confinement is not None:
-        confinement.enter(assignment.confinement)
+        try:
+            confinement.enter(assignment.confinement)
+        except OSError as error:
+            Link(stream).send(confinement.refusal(error, warm=runtime.warm))
+            die_with_parent()
+            threading.Event().wait()  # the node is about to end this process
     die_with_parent()
     os.environ.update(assignment.plan.env)
     runtime.attach(Link(stream), msgspec.structs.replace(assignment, store_fd=store_fd), _die)

@@ -1,12 +1,15 @@
 """The upper layer of a rerun's overlays: a tree like the real one, which takes every write."""
 
 import contextlib
+import math
 import os
 import shutil
 import stat
 from collections import deque
 from collections.abc import Iterable, Iterator
 from pathlib import Path
+
+from nbdist.node.sandbox.places import is_within
 
 # These keep the cost of a trial's sandbox under a tenth of a second.
 MOST_ENTRIES = 1000  # that are looked at for their owner
@@ -20,6 +23,7 @@ class Layer:
         self.folder = folder
         self._files = folder / "files"
         self._files.mkdir(parents=True)
+        self.training_began = math.inf
         self._copies = self._copied_bytes = 0
 
     def twin(self, path: Path) -> Path:
@@ -46,12 +50,17 @@ class Layer:
         shutil.copy2(file, self.add_folder(file.parent))
         return True
 
-    def take_over(self, earlier: "Layer", caches: Iterable[Path]) -> None:
-        """Keep what an earlier rerun has downloaded, and nothing else that it wrote."""
-        for cache in sorted(caches):
+    def take_over(self, earlier: "Layer", libraries: list[Path], others: list[Path]) -> None:
+        """Keep what an earlier rerun has put in these caches, and nothing else that it wrote.
+
+        The others may get checkpoints too, so they are kept as they were before training.
+        """
+        for cache in sorted({*libraries, *others}):
             filled = earlier.twin(cache)
             with contextlib.suppress(OSError):
                 if filled.is_dir() and filled.resolve() == filled:  # a link would lead outside
+                    if not is_within(cache, libraries):
+                        _remove_newer(filled, earlier.training_began, map(earlier.twin, libraries))
                     self.add_folder(cache.parent)
                     filled.rename(self.twin(cache))
 
@@ -105,6 +114,18 @@ def _some_entries(folder: Path, allowed: int) -> list[Path]:
     with os.scandir(folder) as entries:
         some = zip(range(allowed // 4), entries, strict=False)
         return [folder / entry.name for _, entry in some if not entry.name.startswith(".")]
+
+
+def _remove_newer(folder: Path, moment: float, spared: Iterable[Path]) -> None:
+    kept = set(spared)
+    for path in set(folder.iterdir()) - kept:
+        status = path.lstat()
+        if stat.S_ISDIR(status.st_mode):
+            _remove_newer(path, moment, kept)
+            if status.st_ctime > moment and not any(path.iterdir()):
+                path.rmdir()
+        elif status.st_ctime > moment:
+            path.unlink()
 
 
 def remove_tree(folder: Path) -> None:

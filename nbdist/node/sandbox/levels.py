@@ -55,6 +55,10 @@ class Sandbox:
         writable = tuple(map(str, (*KERNELS_OWN, *real, request.scratch, *caches)))
         return Confinement(level, request.scratch, self._logs, (), str(temporary), writable)
 
+    def note_training(self, began: float) -> None:
+        if self._layer is not None:
+            self._layer.training_began = min(began, self._layer.training_began)
+
     def notice(self, level: Level) -> str:
         return NOTICES[level].format(host=socket.gethostname(), why=self._why_no_overlay)
 
@@ -68,7 +72,7 @@ class Sandbox:
         real = [*real, *places.sockets(), *channels(named)]
         while self._stores:
             try:
-                layer = self._next_layer(places.all_caches(request.caches))
+                layer = self._next_layer(places, request)
                 self._overlay = Overlay(layer, named, real)
                 return self._overlay
             except (NoOverlay, OSError) as error:
@@ -77,10 +81,11 @@ class Sandbox:
         self._remove_layer()
         return None
 
-    def _next_layer(self, caches: list[Path]) -> Layer:
+    def _next_layer(self, places: Places, request: SandboxRequest) -> Layer:
         layer = Layer(Path(tempfile.mkdtemp(prefix="nbdist-", dir=self._stores[0])).resolve())
         if self._layer is not None:
-            layer.take_over(self._layer, caches)
+            others = places.other_caches(request.caches)
+            layer.take_over(self._layer, places.library_caches(), others)
         self._remove_layer()
         self._layer = layer
         return layer

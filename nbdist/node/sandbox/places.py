@@ -51,9 +51,9 @@ class Places:
             for name, default in _LIBRARY_CACHES.items()
         )
 
-    def all_caches(self, from_settings: Iterable[str]) -> list[Path]:
+    def other_caches(self, from_settings: Iterable[str]) -> list[Path]:
         variables = [value for name, value in self._env.items() if "CACHE" in name.upper()]
-        return self.library_caches() + self._caches([str(self.cache), *variables, *from_settings])
+        return self._caches([str(self.cache), *variables, *from_settings])
 
     def _caches(self, words: Iterable[str]) -> list[Path]:
         """A folder that holds the user's work is no cache, whatever it is called."""

@@ -1,10 +1,12 @@
 """Enters the sandbox that the node has prepared for a rerun."""
 
+import errno
 import os
 import tempfile
 
 from nbdist.common import log
 from nbdist.machine import landlock, namespaces
+from nbdist.protocol import events as ev
 from nbdist.protocol.sandbox import Confinement
 
 
@@ -17,3 +19,13 @@ def enter(confinement: Confinement) -> None:
         namespaces.join(confinement.namespaces)
     elif confinement.level == "landlock":
         landlock.write_only_in(confinement.writable)
+
+
+def refusal(error: OSError, *, warm: bool) -> ev.Event:
+    """What to report when `enter` has failed."""
+    if warm:
+        return ev.WarmRefused("a forked rank could not enter the sandbox")
+    why = str(error)
+    if error.errno == errno.EINVAL:
+        why = "a thread is running as Python starts; look in sitecustomize and in .pth files"
+    return ev.LaunchFailed("sandbox-refused", f"A rank could not enter nbdist's sandbox: {why}.")

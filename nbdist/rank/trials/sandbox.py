@@ -10,19 +10,21 @@ import os
 import pathlib
 import shutil
 import sys
+import time
 from collections.abc import Callable
 from pathlib import Path
 from types import ModuleType, SimpleNamespace
 from typing import Any
 
 from nbdist.protocol.evidence import error_key
-from nbdist.protocol.sandbox import Confinement, SandboxedFailure
+from nbdist.protocol.sandbox import Confinement, SandboxedFailure, TrainingBegan
 from nbdist.rank.core.observer import Observer
 from nbdist.rank.core.patching import wrap
 from nbdist.rank.introspect.frames import describe_error
 from nbdist.rank.trials.redirects import Redirects
 
 FEATURE = "Protecting checkpoints and trackers from a rerun"
+FILE_CLOCK_TICK = 0.01  # seconds by which a file's time may lag
 
 Call = Callable[..., Any]
 
@@ -79,6 +81,11 @@ class Sandbox(Observer):
         if accessor := getattr(pathlib, "_normal_accessor", None):  # Python 3.10 binds them early
             for name in ("rename", "replace", "unlink", "rmdir", "mkdir"):
                 setattr(accessor, name, getattr(os, name))
+
+    def stage_began(self, stage: str) -> None:
+        if stage == "first_forward" and self._confinement is not None:
+            self.runtime.link.send(TrainingBegan(time.time()))
+            time.sleep(FILE_CLOCK_TICK)
 
     def _redirect(self, confinement: Confinement) -> None:
         redirects = self._redirects = Redirects(confinement)

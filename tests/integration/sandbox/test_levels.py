@@ -92,6 +92,42 @@ def test_an_overlay_takes_every_write_and_only_downloads_reach_the_next_rerun(ac
     assert os.stat(shared).st_uid == USER  # noqa: PTH116
 
 
+SAVES_IN_A_CACHE = """
+import os, sys, torch
+from pathlib import Path
+
+folder = Path.home() / ".cache/project" / os.environ["RANK"]
+assert not (folder / "checkpoints").exists()
+assert (folder / "data").exists() == (sys.argv[1] == "second")
+folder.mkdir(parents=True, exist_ok=True)
+(folder / "data").exists() or (folder / "data").touch()
+torch.distributed.init_process_group("gloo")
+torch.distributed.barrier()
+torch.nn.Linear(2, 2)(torch.ones(2)).sum().backward()
+(folder / "checkpoints").mkdir()
+(folder / "checkpoints/last.pt").touch()
+"""
+
+
+def test_a_checkpoint_in_a_cache_does_not_reach_the_next_rerun(account):
+    account.file("work/train.py", SAVES_IN_A_CACHE)
+    verdicts = account.rerun("overlay", "train.py first", "train.py second")
+    assert [verdict["outcome"] for verdict in verdicts] == ["ok", "ok"], verdicts
+
+
+def test_a_rank_that_cannot_enter_the_overlay_does_not_run(account):
+    account.folder("site")
+    thread = (
+        "import threading; threading.Thread(target=threading.Event().wait, daemon=True).start()"
+    )
+    account.file("site/sitecustomize.py", thread)
+    account.file("work/train.py", "open('last.pt', 'w')")
+    path = f"{account.base / 'site'}:{os.environ.get('PYTHONPATH', '')}"
+    (verdict,) = account.rerun("overlay", f"PYTHONPATH={path} python train.py")
+    assert verdict["cause"] == "sandbox-refused"
+    assert "a thread is running" in verdict["summary"]
+
+
 def test_a_write_that_the_overlay_cannot_take_is_refused_and_explained(account):
     account.folder("work/data")
     account.mount("disk", on="work/data")

@@ -122,7 +122,7 @@ def test_a_node_ends_itself_without_the_notebook(network, script):
 def test_bisection_runs_on_the_nodes_that_have_joined(network, script, tmp_path, monkeypatch):
     source = script.read_text().replace("step = 0", "step, sgd = 0, torch.optim.SGD([weight])")
     (trained := tmp_path / "train.py").write_text(
-        source.replace("step += 1", "step += 1; sgd.step()")
+        source.replace("step += 1", "step += 1; sgd.step(); open(__file__, 'w')")
     )
     (private := tmp_path / "tmp").mkdir()
     monkeypatch.setattr("tempfile.tempdir", str(private))
@@ -141,3 +141,4 @@ def test_bisection_runs_on_the_nodes_that_have_joined(network, script, tmp_path,
         until(cluster, lambda state: state.status == "paused")
         assert sorted(node.pid for node in cluster.state.nodes.values()) == sorted(nodes)
         assert not cluster.spec.sandboxed
+    assert "sgd.step()" in trained.read_text()  # which each trial has emptied
