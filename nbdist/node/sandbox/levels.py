@@ -3,6 +3,7 @@
 import contextlib
 import socket
 import tempfile
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from nbdist.machine import landlock
@@ -36,6 +37,7 @@ class Sandbox:
         self._why_no_overlay = ""
         self._layer: Layer | None = None
         self._overlay: Overlay | None = None
+        self._cleaner = ThreadPoolExecutor(1, "nbdist-unmount")
         self._logs = tempfile.mkdtemp(prefix="nbdist-logs-")
         self._made = [Path(self._logs)]  # to be removed if they stay empty
 
@@ -67,27 +69,27 @@ class Sandbox:
     ) -> Overlay | None:
         if not self._stores:
             return None
-        self._unmount()
+        earlier = self._overlay, self._layer
         named = places.named(order.plans[0].program)
         real = [*real, *places.sockets(), *channels(named)]
-        while self._stores:
+        self._overlay = None
+        while self._stores and self._overlay is None:
             try:
-                layer = self._next_layer(places, request)
-                self._overlay = Overlay(layer, named, real)
-                return self._overlay
+                self._layer = self._next_layer(places, request)
+                self._overlay = Overlay(self._layer, named, real)
             except (NoOverlay, OSError) as error:
                 self._why_no_overlay = self._why_no_overlay or str(error)
                 del self._stores[0]
-        self._remove_layer()
-        return None
+                _discard(None, self._layer)
+                self._layer = None
+        self._cleaner.submit(_discard, *earlier)  # unmounting takes longer than mounting
+        return self._overlay
 
     def _next_layer(self, places: Places, request: SandboxRequest) -> Layer:
         layer = Layer(Path(tempfile.mkdtemp(prefix="nbdist-", dir=self._stores[0])).resolve())
         if self._layer is not None:
             others = places.other_caches(request.caches)
             layer.take_over(self._layer, places.library_caches(), others)
-        self._remove_layer()
-        self._layer = layer
         return layer
 
     def _make(self, folders: list[Path]) -> None:
@@ -97,19 +99,16 @@ class Sandbox:
                 folder.mkdir(parents=True)
                 self._made[:0] = missing
 
-    def _unmount(self) -> None:
-        if self._overlay is not None:
-            self._overlay.close()
-        self._overlay = None
-
-    def _remove_layer(self) -> None:
-        if self._layer is not None:
-            remove_tree(self._layer.folder)
-        self._layer = None
-
     def close(self) -> None:
-        self._unmount()
-        self._remove_layer()
+        self._cleaner.shutdown()
+        _discard(self._overlay, self._layer)
         for folder in self._made:
             with contextlib.suppress(OSError):
                 folder.rmdir()
+
+
+def _discard(overlay: Overlay | None, layer: Layer | None) -> None:
+    if overlay is not None:
+        overlay.close()
+    if layer is not None:
+        remove_tree(layer.folder)
