@@ -28,7 +28,7 @@ def main(words: list[str]) -> int:
         prog="nbdist run",
         usage="nbdist run [OPTIONS] COMMAND",
         description="Run to the end, a failure or a proven deadlock, and print the verdict. "
-        "COMMAND is a script, -m module, or the launcher line that you already have.",
+        "COMMAND is a script, -m module, a launcher's line, or any other that starts ranks.",
         epilog="example: nbdist run -n 2 train.py --batch-size 8",
     )
     add_launch_options(parser)
@@ -103,6 +103,14 @@ def _until_signalled(cluster: ClusterCore, progress: Progress) -> tuple[Verdict,
 
 
 def _to_the_end(cluster: ClusterCore, progress: Progress) -> None:
+    _to_the_ranks_end(cluster, progress)
+    while cluster.state.status in ("failed", "hung"):
+        if not cluster.fail_launcher(f"nbdist: {cluster.why().summary}\n"):
+            return
+        _to_the_ranks_end(cluster, progress)
+
+
+def _to_the_ranks_end(cluster: ClusterCore, progress: Progress) -> None:
     cluster.resume()
     while cluster.state.status in ("paused", "running", "starting"):
         if any(rank.phase == "paused" for rank in cluster.state.ranks):

@@ -14,6 +14,7 @@ import msgspec
 from nbdist.cluster import interrupts, planning
 from nbdist.cluster.lock import StateLock
 from nbdist.cluster.requests import Request
+from nbdist.cluster.sessions.jobs import JobSession
 from nbdist.cluster.sessions.local import Listener, OutputListener, Session
 from nbdist.cluster.stage_names import check_stage
 from nbdist.common.grouping import group_by_value
@@ -22,6 +23,7 @@ from nbdist.common.wording import name_ranks, ranks_that, sentence
 from nbdist.diagnose.live import DISAGREEMENTS, verdict_so_far
 from nbdist.errors import NbdistError, RankError
 from nbdist.launching import LaunchOptions, LaunchSpec
+from nbdist.launching.jobs import whole_job
 from nbdist.launching.resolution import with_options
 from nbdist.protocol import commands as cmd
 from nbdist.protocol.records import Stack
@@ -170,6 +172,8 @@ class ClusterCore:
         planning.check_ours(spec, "restart")
         if env:
             spec = with_options(spec, LaunchOptions(env=dict(env)))
+        if cold or spec.options.warm is False:
+            spec = whole_job(spec)
         if not self._session.serves(spec):
             self.end()
         elif not self._closed:
@@ -188,6 +192,10 @@ class ClusterCore:
             self.step(stage, wait=wait)
         elif wait:
             self._wait_until_started()
+
+    def fail_launcher(self, text: str) -> bool:
+        """End failed ranks, and let their job go on. True if that has started more ranks."""
+        return self._session.fail_launcher(text)
 
     def can_carry(self, spec: LaunchSpec) -> bool:
         """Whether nodes on other machines have joined that a restart as `spec` would keep."""
@@ -312,9 +320,10 @@ class ClusterCore:
         return self._session.wait(lambda: condition(self.state), timeout)
 
     def stacks(self) -> dict[int, list[Stack]]:
-        session, ranks = self._session, self.state.ranks
-        if not session.gathering:  # nodes may take many minutes to come
+        session = self._session
+        if self.state.ranks and not session.gathering:  # or they may take many minutes to come
             self._wait_until_started()
+        ranks = self.state.ranks
         asked = session.request(range(len(ranks)), lambda id: cmd.Ask(id, "stacks"))
         session.wait(lambda: not asked.pending, STACKS_DEADLINE)
         dumped = session.dump_stacks(list(asked.pending))  # their GIL is held
@@ -375,9 +384,11 @@ class ClusterCore:
 
         def started() -> bool:
             state = session.state
-            return state.status in ("failed", "hung") or all(
-                r.phase != "starting" for r in state.ranks
-            )
+            if state.status in ("failed", "hung"):
+                return True
+            if state.job_goes_on and not state.ranks:
+                return False
+            return all(rank.phase != "starting" for rank in state.ranks)
 
         with session.blocking():
             session.wait(started)
@@ -389,7 +400,7 @@ class ClusterCore:
 
 def _open_session(spec: LaunchSpec, *, prewarm: bool) -> Session:
     if spec.remote is None:
-        return Session(spec, prewarm=prewarm)
+        return JobSession(spec, prewarm=prewarm)
     # Late, so that a launch on one machine loads nothing that could listen to the network.
     from nbdist.cluster.sessions.attached import AttachedSession
     from nbdist.cluster.sessions.remote import RemoteSession

@@ -117,6 +117,13 @@ def is_settled(state: RunState, grace: float) -> bool:
     lost = state.lost_nodes and state.status == "failed"
     if lost or any(node.failure for node in state.nodes.values()):
         return True
+    if state.job is not None:
+        if state.job.refusal or not (state.job_goes_on or state.ranks):
+            return True
+        if state.job_goes_on and all(rank.phase == "finished" for rank in state.ranks):
+            return False
+        if not state.job_goes_on and state.status == "failed":
+            return True
     if all(rank.phase == "absent" for rank in state.ranks):
         return False
     if state.verdict is not None and state.verdict.outcome == "hung":

@@ -35,9 +35,14 @@ _MODULES: dict[str, Reader] = {
     "torch.distributed.launch": read_legacy_launch,
 }
 _HARMLESS_PREFIXES = ("env", "exec", "export", "nohup", "time")
-_FOREIGN_LAUNCHERS = ("horovodrun", "mpiexec", "mpirun", "sbatch", "srun")
+# These may be written in Python, and start the real command.
+_WRAPPERS = ("conda", "mamba", "poetry", "pipenv", "pdm", "hatch", "horovodrun", "tune")
 _PYTHON = re.compile(r"python[0-9.]*t?")
 _PYTHON_SWITCHES = re.compile(r"-[bBEIOPqRsuv]+")
+
+
+class NotPython(NbdistError):
+    """The command has to be run as it is."""
 
 
 def read_command(request: ParsedCommand, words: list[str]) -> Program:
@@ -48,6 +53,8 @@ def read_command(request: ParsedCommand, words: list[str]) -> Program:
             request.env[assignment[1]] = assignment[2]
             words = rest
         elif first in _HARMLESS_PREFIXES and rest:
+            if rest[0].startswith("-") and rest[0] != "-m":
+                raise NotPython(f"nbdist does not read the flags of {first}.")
             words = rest
         elif first == "-m" and rest and rest[0] in _MODULES:
             words = _MODULES[rest[0]](request, rest[1:])
@@ -103,8 +110,8 @@ def _adopt_interpreter(request: ParsedCommand, command: str) -> None:
 
 
 def _find_script(request: ParsedCommand, name: str) -> str:
-    if name in _FOREIGN_LAUNCHERS:
-        raise NbdistError(f"nbdist starts the ranks itself: leave out {name} and its flags.")
+    if name == "sbatch":
+        raise NbdistError("sbatch only queues a job: use bash to run its script on this machine.")
     if name.startswith("-"):
         raise NbdistError(f"The command begins with {name}: put the script before its flags.")
     if name.endswith(".ipynb"):
@@ -113,10 +120,12 @@ def _find_script(request: ParsedCommand, name: str) -> str:
     path = name if exists else _which(request, name)
     if path is None:
         raise NbdistError(f"There is no script {name!r} in {Path.cwd()}: check the path.")
-    if Path(path).is_file() and not _is_python(path):
-        raise NbdistError(
-            f"{name} is not a Python program: give nbdist the python or torchrun line inside it."
-        )
+    if name.endswith((".yaml", ".yml", ".json")):
+        raise NbdistError(f"{name} is not a program: put the script that reads it first.")
+    if Path(path).is_file() and (Path(name).name in _WRAPPERS or not _is_python(path)):
+        if request.launcher is None and (request.python or request.python_flags):
+            raise NbdistError(f"{name} is not a Python program: leave out the interpreter.")
+        raise NotPython(f"{name} is not a Python program.")
     if not path.endswith(".py") and Path(path).is_file():
         request.python = request.python or _interpreter_of(path)
     return path
@@ -143,7 +152,7 @@ def _is_python(path: str) -> bool:
         return True
     if head.startswith("#!"):
         return "python" in head.partition("\n")[0] or _interpreter_of(path) is not None
-    return "\0" not in head and not path.endswith((".sh", ".slurm", ".sbatch", ".yaml", ".yml"))
+    return "\0" not in head and not path.endswith((".sh", ".bash", ".slurm", ".sbatch"))
 
 
 def _interpreter_of(script: str) -> str | None:
@@ -151,3 +160,18 @@ def _interpreter_of(script: str) -> str | None:
     pattern = r"""#!(?:/bin/sh\n'''exec' ["']?| *)(/[^\n"']*?/python[0-9.]*)(?:["'\s]|$)"""
     match = re.match(pattern, _head(script))
     return match and match[1]
+
+
+def as_it_is(words: list[str]) -> tuple[dict[str, str], Program]:
+    """The leading variables, and the rest as a program."""
+    env, rest = {}, list(words)
+    while rest[0] in ("export", "exec", "time") or ASSIGNMENT.fullmatch(rest[0]):
+        if assignment := ASSIGNMENT.fullmatch(rest.pop(0)):
+            env[assignment[1]] = assignment[2]
+    if Path(rest[0]).is_file():
+        runs_itself = os.access(rest[0], os.X_OK) and _head(rest[0]).startswith(("#!", "\x7fELF"))
+        if not runs_itself:
+            rest.insert(0, "bash")
+        elif os.sep not in rest[0]:
+            rest[0] = f"./{rest[0]}"
+    return env, Program("command", rest[0], tuple(rest[1:]))

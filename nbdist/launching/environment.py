@@ -12,19 +12,25 @@ from nbdist.protocol.program import Program, RankPlan, Watch
 LOOPBACK = "127.0.0.1"
 RANK_VARIABLES = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE")
 _PER_RUN = (*RANK_VARIABLES, "MASTER_ADDR", "MASTER_PORT")
+# Without ACCELERATE_USE_CPU, each rank's Trainer silently trains alone.
+ON_THE_CPU = {"ACCELERATE_USE_CPU": "true", "CUDA_VISIBLE_DEVICES": ""}
 
 
 def shared_environment(spec: LaunchSpec) -> dict[str, str]:
     """The complete environment that all ranks have in common."""
-    return default_variables(spec) | _shared(terminal_environment()) | own_variables(spec)
+    return default_variables(spec) | _shared(inherited_environment(spec)) | own_variables(spec)
+
+
+def inherited_environment(spec: LaunchSpec) -> dict[str, str]:
+    if spec.inherited is None:
+        return terminal_environment()
+    return dict(spec.inherited)
 
 
 def own_variables(spec: LaunchSpec) -> dict[str, str]:
     """Those that win over what a rank inherits."""
-    # Without ACCELERATE_USE_CPU, each rank's Trainer silently trains alone.
-    on_cpu = {"ACCELERATE_USE_CPU": "true", "CUDA_VISIBLE_DEVICES": ""}
     if spec.device == "cpu":
-        return _shared(spec.env) | on_cpu
+        return _shared(spec.env | ON_THE_CPU | spec.options.env)
     return _shared(spec.env)
 
 
@@ -45,6 +51,15 @@ def plan_ranks(spec: LaunchSpec) -> list[RankPlan]:
         )
         for rank in range(spec.nproc)
     ]
+
+
+def plan_adopted_ranks(spec: LaunchSpec) -> tuple[RankPlan, ...]:
+    """The job has given them their variables, and only --env overrides those."""
+    env = _shared(spec.options.env)
+    return tuple(
+        RankPlan(rank, spec.nproc, spec.device, spec.program, env, _watch(spec, rank))
+        for rank in range(spec.nproc)
+    )
 
 
 def default_variables(spec: LaunchSpec) -> dict[str, str]:
@@ -96,7 +111,8 @@ def _rank_variables(spec: LaunchSpec, rank: int) -> dict[str, str]:
             "TORCHELASTIC_RUN_ID": spec.rendezvous.run_id,
             "TORCHELASTIC_MAX_RESTARTS": 0,
         }
-    return {name: str(value) for name, value in variables.items()}
+    given = _shared(spec.options.env)
+    return {name: given.get(name, str(value)) for name, value in variables.items()}
 
 
 def _program(spec: LaunchSpec, rank: int) -> Program:
@@ -113,5 +129,6 @@ def _watch(spec: LaunchSpec, rank: int) -> Watch:
         memory_limit=limits.get(rank, limits.get(None)),
         track_memory=spec.options.track_memory,
         sandboxed=spec.sandboxed,
+        may_spawn=not (spec.names_launcher or spec.is_job or spec.remote),
         leave_room=spec.leave_room,
     )

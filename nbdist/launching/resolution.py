@@ -8,18 +8,21 @@ from dataclasses import replace
 from pathlib import Path
 
 from nbdist.errors import NbdistError
-from nbdist.launching.command import read_command
+from nbdist.launching.command import NotPython, as_it_is, read_command
 from nbdist.launching.devices import Hardware, choose_device, refusals, survey
 from nbdist.launching.environment import LOOPBACK, RANK_VARIABLES
 from nbdist.launching.flags import port_number
+from nbdist.launching.jobs import as_job, starts_own_ranks, whole_job
 from nbdist.launching.launchers.accelerate_variables import workarounds
 from nbdist.launching.multinode import remote_launch
 from nbdist.launching.parsed_command import ParsedCommand
 from nbdist.launching.sharing import default_ranks, may_share, sharing
+from nbdist.launching.shell_lines import needs_shell, without_prompt
 from nbdist.launching.shell_words import split_line
 from nbdist.launching.spec import LaunchOptions, LaunchRefused, LaunchSpec
 from nbdist.launching.validation import check_count, check_options, check_text
-from nbdist.machine.interpreter import Interpreter, inspect_interpreter
+from nbdist.machine.interpreter import Interpreter, can_import, inspect_interpreter
+from nbdist.machine.lending import RANK_PACKAGES, lent_folder
 from nbdist.protocol.devices import DeviceKind
 from nbdist.protocol.program import Program
 
@@ -34,6 +37,8 @@ def resolve(
 ) -> LaunchSpec:
     """The launch that a command asks for. With `cell`, that text is the script."""
     spec, hardware = draft(command, options, cell=cell, here=False)
+    if spec.is_job:
+        return as_job(spec)
     if spec.remote is None and (reasons := refusals(spec, hardware)):
         raise LaunchRefused(reasons[0])
     return spec
@@ -52,22 +57,36 @@ def draft(
     check_options(options)
     words = _words(command)
     request = ParsedCommand(env=dict(options.env))
-    if cell is None:
-        program = read_command(request, words)
-    else:
-        program = _read_cell(request, words, cell)
+    try:
+        if cell is None:
+            program = read_command(request, words)
+        else:
+            program = _read_cell(request, words, cell)
+    except NotPython:
+        env, program = as_it_is(words)
+        request = ParsedCommand(env=env)
     _overrule(request, options)
     if here:
         remote = None
     else:
         remote = remote_launch(request, options)
-    _settle_rendezvous(request, local=remote is None)
+    is_job = program.kind == "command"
+    if is_job and remote is not None:
+        raise NbdistError(
+            "A command that is run as it is stays on this machine: for several, give nbdist the "
+            "launcher's own line, or use nbdist attach on each."
+        )
+    if request.launcher is None and remote is None and not is_job:
+        is_job = starts_own_ranks(program)
+    if not is_job:
+        _settle_rendezvous(request, local=remote is None)
     interpreter = _check_interpreter(request, program)
-    no_gpus_here = request.device == "cpu" or remote is not None
+    no_gpus_here = request.device == "cpu" or remote is not None or (is_job and not here)
     hardware = survey(interpreter, request.environment, cpu_chosen=no_gpus_here)
     if remote is None:
         device, nproc = _fit_machine(request, hardware, share=may_share(request, options))
-        check_count(nproc, options)
+        if not is_job:
+            check_count(nproc, options)
     else:  # a guess, until the nodes have joined
         if request.device == "cpu":
             device = "cpu"
@@ -80,7 +99,7 @@ def draft(
         gpus_wanted = request.nproc
     spec = LaunchSpec(
         program=program,
-        command=shlex.join(words),
+        command=_as_typed(command, words),
         nproc=nproc,
         device=device,
         python=interpreter.path,
@@ -96,8 +115,10 @@ def draft(
         gpus_wanted=gpus_wanted,
         notices=tuple(request.notices),
         remote=remote,
+        names_launcher=request.launcher is not None,
+        is_job=is_job,
     )
-    if may_share(request, options):
+    if may_share(request, options) and not is_job:
         spec = sharing(spec, hardware.visible.count)
     return spec, hardware
 
@@ -109,8 +130,9 @@ def with_options(spec: LaunchSpec, given: LaunchOptions) -> LaunchSpec:
         cell = None
         if spec.program.kind == "cell":
             cell = spec.program.target
-        return resolve(spec.command, options, cell=cell)
-    check_count(spec.nproc, options, spec.machines)
+        return resolve(whole_job(spec).command, options, cell=cell)
+    if not spec.is_job:
+        check_count(spec.nproc, options, spec.machines)
     return replace(spec, options=options, env=spec.env | given.env)
 
 
@@ -139,7 +161,7 @@ def _fit_machine(
 def _words(command: str | Sequence[str] | None) -> list[str]:
     if isinstance(command, str):
         check_text(command)
-        return split_line(command)
+        return _read_text(command)
     if isinstance(command, os.PathLike):
         command = [os.fspath(command)]
     if not isinstance(command, Sequence | None) or isinstance(command, bytes):
@@ -148,8 +170,28 @@ def _words(command: str | Sequence[str] | None) -> list[str]:
     check_text(*words)
     # A whole line in quotes, as in: nbdist run "torchrun --nproc-per-node 2 train.py"
     if len(words) == 1 and " " in words[0] and not os.path.exists(words[0]):  # noqa: PTH110
-        return split_line(words[0])
+        return _read_text(words[0])
     return words
+
+
+def _read_text(text: str) -> list[str]:
+    text = without_prompt(text)
+    if needs_shell(text):
+        return shell_command(text)
+    return split_line(text)
+
+
+def shell_command(script: str, arguments: Sequence[str] = ()) -> list[str]:
+    words = ["bash", "-c", script.replace("\r\n", "\n")]
+    if arguments:
+        words += ["bash", *arguments]
+    return words
+
+
+def _as_typed(command: object, words: list[str]) -> str:
+    if isinstance(command, str) and words[:2] == ["bash", "-c"]:
+        return without_prompt(command).strip()
+    return shlex.join(words)
 
 
 def _read_cell(request: ParsedCommand, words: list[str], cell: str) -> Program:
@@ -211,8 +253,13 @@ def _check_interpreter(request: ParsedCommand, program: Program) -> Interpreter:
     if program.kind == "module":
         package = program.target.partition(".")[0]
     python = request.python or sys.executable
-    interpreter = inspect_interpreter(python, request.environment, *filter(None, [package]))
-    for name in ("nbdist", "torch"):
+    names = filter(None, [package, *RANK_PACKAGES])
+    interpreter = inspect_interpreter(python, request.environment, *names)
+    if program.kind == "command":  # its ranks may have another interpreter
+        return interpreter
+    if "nbdist" not in interpreter.packages and "torch" in interpreter.packages:
+        interpreter = _with_nbdist_lent(request, interpreter)
+    for name in ("torch", "nbdist"):
         if name not in interpreter.packages:
             raise NbdistError(
                 f"{name} is not installed for {python}: install it there with "
@@ -224,6 +271,20 @@ def _check_interpreter(request: ParsedCommand, program: Program) -> Interpreter:
             "check its name and PYTHONPATH."
         )
     return interpreter
+
+
+def _with_nbdist_lent(request: ParsedCommand, interpreter: Interpreter) -> Interpreter:
+    """Unchanged if that Python cannot load our packages."""
+    try:
+        folder = lent_folder([name for name in RANK_PACKAGES if name not in interpreter.packages])
+    except OSError:
+        return interpreter
+    entries = filter(None, [request.environment.get("PYTHONPATH"), str(folder)])
+    lent = {"PYTHONPATH": os.pathsep.join(entries)}
+    if not can_import(interpreter.path, request.environment | lent, "nbdist.rank.main"):
+        return interpreter
+    request.env |= lent
+    return replace(interpreter, packages=interpreter.packages | {"nbdist": str(folder / "nbdist")})
 
 
 def _has_module(interpreter: Interpreter, name: str) -> bool:

@@ -54,6 +54,7 @@ def in_sandbox(spec: LaunchSpec, scratch_folder: Path) -> LaunchSpec:
     return replace(
         change(spec, remote, scratch),
         env={**spec.env, **TRACKERS_OFF, **local_trackers},
+        job=None,  # or a restart could run it again, outside the sandbox
         sandboxed=True,
         sandbox=SandboxRequest(str(scratch), without_overlay, caches),
     )

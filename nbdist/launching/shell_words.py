@@ -2,7 +2,9 @@
 
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import NamedTuple
 
 from nbdist.errors import NbdistError
 
@@ -25,14 +27,34 @@ _SIZE = re.compile(r"([0-9]{1,18}(?:\.[0-9]*)?|\.[0-9]+) *(?:([kmgt])(ib|i|b)?|b
 SMALLEST_WITHOUT_UNIT = 2**20
 
 
+class Word(NamedTuple):
+    """As it is written."""
+
+    text: str
+    start: int
+    pieces: list[re.Match[str]]
+    starts_line: bool
+    indent: int  # of its line
+
+
+def written_words(text: str) -> Iterator[Word]:
+    position = 0
+    while (gap := _GAP.match(text, position)) and gap.end() < len(text):
+        start, pieces = gap.end(), list(_pieces(text, gap.end()))
+        position = pieces[-1].end()
+        starts_line = "\n" in re.sub(r"\\[ \t]*\r?\n", "", gap[0])
+        line = text[text.rfind("\n", 0, start) + 1 : position]
+        yield Word(text[start:position], start, pieces, starts_line, len(line) - len(line.lstrip()))
+
+
 def split_line(text: str) -> list[str]:
     """Honour quotes, continuations, comments, `~` and `$VAR`. Refuse what needs a real shell."""
     words: list[str] = []
-    position = 0
-    while (gap := _GAP.match(text, position)) and gap.end() < len(text):
-        pieces = list(_pieces(text, gap.end()))
-        words += _expand(pieces)
-        position = pieces[-1].end()
+    variables = os.environ | {"PWD": str(Path.cwd())}
+    for word in written_words(text):
+        if word.starts_line and all(w == "export" or ASSIGNMENT.match(w) for w in words):
+            variables |= {w.partition("=")[0]: w.partition("=")[2] for w in words}
+        words += _expand(word.pieces, variables)
     return words
 
 
@@ -58,10 +80,10 @@ def _pieces(text: str, position: int) -> Iterator[re.Match[str]]:
         position = piece.end()
 
 
-def _expand(pieces: list[re.Match[str]]) -> list[str]:
+def _expand(pieces: list[re.Match[str]], variables: Mapping[str, str]) -> list[str]:
     """One written word, which an unquoted variable may turn into none or several."""
     written = "".join(piece[0] for piece in pieces)
-    value = "".join(map(_text, pieces))
+    value = "".join(_text(piece, variables) for piece in pieces)
     if assignment := ASSIGNMENT.match(written):
         name, _, value = value.partition("=")
         return [f"{name}={_home(assignment[2], value)}"]
@@ -77,31 +99,35 @@ def _home(written: str, value: str) -> str:
     return value
 
 
-def _text(piece: re.Match[str]) -> str:
+def _text(piece: re.Match[str], variables: Mapping[str, str]) -> str:
     if piece["operator"]:
         raise NbdistError(
-            f"nbdist runs one command and no shell, so remove `{_line_from(piece)}`, or quote it "
-            "if it is an argument."
+            f"Only a command is run by a shell, so remove `{_line_from(piece)}`, or quote it if "
+            "it is an argument."
         )
     if piece["open"]:
         raise NbdistError(f"The quote that opens at `{_line_from(piece)}` is never closed.")
     if piece["double"] is not None:
-        return _IN_DOUBLE_QUOTES.sub(_substituted, piece["double"])
-    return piece["single"] or piece["plain"] or _substituted(piece)
+        return _in_double_quotes(piece["double"], variables)
+    return piece["single"] or piece["plain"] or _substituted(piece, variables)
 
 
-def _substituted(piece: re.Match[str]) -> str:
+def _in_double_quotes(text: str, variables: Mapping[str, str]) -> str:
+    return _IN_DOUBLE_QUOTES.sub(lambda piece: _substituted(piece, variables), text)
+
+
+def _substituted(piece: re.Match[str], variables: Mapping[str, str]) -> str:
     if piece["shell"]:
         raise NbdistError(
-            f"nbdist runs no shell, so write out the value of `{_line_from(piece)}`, or put it in "
-            "single quotes if it is plain text."
+            f"Only a command is run by a shell, so write out the value of `{_line_from(piece)}`, "
+            "or put it in single quotes if it is plain text."
         )
     name = piece["bare"] or piece["braced"]
     if not name:
         return piece["escaped"] or ""
-    value = os.environ.get(name)
+    value = variables.get(name)
     if piece["test"] and (value is None or (piece["test"] == ":-" and not value)):
-        return _IN_DOUBLE_QUOTES.sub(_substituted, piece["default"])
+        return _in_double_quotes(piece["default"], variables)
     neighbours = piece.string[: piece.start()][-1:] + piece.string[piece.end() :][:1]
     if value is None and name.endswith("PATH") and ":" in neighbours:
         return ""  # PYTHONPATH=src:$PYTHONPATH is written without caring whether it is set

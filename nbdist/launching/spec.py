@@ -1,8 +1,9 @@
 """A launch, fully decided."""
 
+import re
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 from nbdist.errors import NbdistError
 from nbdist.machine.addresses import Endpoint
@@ -14,6 +15,9 @@ from nbdist.protocol.sandbox import SandboxRequest
 from nbdist.protocol.verdict import Verdict
 
 Launcher = Literal["torchrun", "torch.distributed.launch", "accelerate", "deepspeed"]
+Stamps = dict[str, tuple[int, int]]  # by a file's path: when it was changed, and its size
+
+_SCRIPT = re.compile(r"\S+\.(?:sh|bash|slurm|sbatch|py)")
 
 
 class LaunchRefused(NbdistError):
@@ -95,6 +99,14 @@ class LaunchSpec:
     sandbox: SandboxRequest | None = None  # for such a run, if its script is the user's
     leave_room: bool = False  # see Watch
     remote: Remote | None = None
+    names_launcher: bool = True
+    # A job is run as it is, and `nproc` is 0 until it has started ranks; see `launching.jobs`.
+    is_job: bool = False
+    at_launcher: Any = None  # for a trial, a function that changes the launch of its launcher
+    # For the launch that a job's launcher was given:
+    job: "LaunchSpec | None" = None
+    job_files: Stamps = field(default_factory=dict)  # if one changes, a restart runs the whole job
+    inherited: dict[str, str] | None = None  # in place of the kernel's variables
 
     @property
     def machines(self) -> int:
@@ -117,7 +129,7 @@ class LaunchSpec:
             return Abilities(
                 owns_ranks=False, can_pause=False, can_restart=False, sees_exit_status=False
             )
-        return Abilities()
+        return Abilities(sees_exit_status=not self.is_job)
 
     @property
     def cpu_chosen(self) -> bool:
@@ -126,4 +138,7 @@ class LaunchSpec:
     @property
     def title(self) -> str:
         kind, target = self.program.kind, self.program.target
+        if kind == "command":
+            scripts = (word for word in (target, *self.program.args) if _SCRIPT.fullmatch(word))
+            return Path(next(scripts, target)).name
         return {"script": Path(target).name, "module": target, "cell": "cell", "idle": "idle"}[kind]

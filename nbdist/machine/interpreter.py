@@ -58,6 +58,11 @@ def inspect_interpreter(python: str, env: Mapping[str, str], *names: str) -> Int
     return Interpreter(python, packages, search_path)
 
 
+def can_import(python: str, env: Mapping[str, str], module: str) -> bool:
+    command = [python, "-c", f"import {module}"]
+    return subprocess.run(command, env=env, capture_output=True, check=False).returncode == 0
+
+
 def torch_build(interpreter: Interpreter) -> TorchBuild:
     """Read torch/version.py as text: importing torch takes seconds."""
     try:

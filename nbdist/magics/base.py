@@ -2,7 +2,6 @@
 
 import argparse
 import functools
-import re
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
@@ -13,12 +12,11 @@ from nbdist.cli.options import HelpShown, Parser, parse
 from nbdist.cluster import ClusterCore
 from nbdist.errors import NbdistError
 from nbdist.launching import split_line
+from nbdist.magics.lines import fill_in, read_line
 
 Method = TypeVar("Method", bound=Callable[..., Any])
 
 PARSERS: dict[str, Parser] = {}  # by the magic's name, for Tab completion
-
-_PLACEHOLDER = re.compile(r"(?<![${])\{([A-Za-z_]\w*)\}")
 
 
 def magic_parser(usage: str, description: str, example: str) -> Parser:
@@ -56,15 +54,19 @@ class DistMagics(Magics):
     def cluster(self) -> ClusterCore:
         return runs.launched()
 
-    def parse_command(self, parser: Parser, line: str) -> tuple[argparse.Namespace, list[str]]:
-        """Our options, and COMMAND's words. `{name}` stands for the notebook's variable."""
+    def parse_command(
+        self, parser: Parser, line: str
+    ) -> tuple[argparse.Namespace, str | list[str]]:
+        """Our options, and COMMAND. `{name}` stands for the notebook's variable."""
         assert self.shell is not None
-        variables = self.shell.user_ns
-        filled = _PLACEHOLDER.sub(lambda found: str(variables.get(found[1], found[0])), line)
-        return parse(parser, split_line(filled))
+        return read_line(parser, line, self.shell.user_ns)
+
+    def parse_words(self, parser: Parser, line: str) -> tuple[argparse.Namespace, list[str]]:
+        assert self.shell is not None
+        return parse(parser, split_line(fill_in(line, self.shell.user_ns)))
 
     def parse(self, parser: Parser, line: str) -> argparse.Namespace:
-        options, rest = self.parse_command(parser, line)
+        options, rest = self.parse_words(parser, line)
         if rest:
             raise NbdistError(
                 f"{parser.prog} does not take {rest[0]!r} (see {parser.prog} --help)."

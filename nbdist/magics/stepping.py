@@ -10,17 +10,19 @@ from nbdist.api import runs, searches
 from nbdist.cli.options import add_launch_options, launch_options, variables
 from nbdist.errors import Interrupted, NbdistError
 from nbdist.launching import LaunchSpec, resolve
+from nbdist.launching.resolution import shell_command
 from nbdist.magics.base import DistMagics, documented_by, magic_parser
 from nbdist.views.notebook import show_dashboard, show_step, show_verdict
 
 LAUNCH = magic_parser(
     "%dist_launch [OPTIONS] [COMMAND]",
     "Start ranks in the background and hold them before the script's first line. COMMAND is a "
-    "script, -m module, or the torchrun, accelerate or deepspeed line that you already have. "
+    "script, -m module, a torchrun, accelerate or deepspeed line, or any other that starts ranks. "
     "Without one the ranks are idle, for %%dist cells. As %%dist_launch, the cell is the script.",
     "%dist_launch -n 2 train.py --batch-size 8",
 )
 add_launch_options(LAUNCH)
+LAUNCH.add_argument("--shell", action="store_true", help="the cell is a shell script")
 LAUNCH.add_argument("--replace", action="store_true", help="end a run that is still training")
 
 STEP = magic_parser(
@@ -64,6 +66,10 @@ class SteppingMagics(DistMagics):
     @documented_by(LAUNCH)
     def dist_launch(self, line: str, cell: str | None = None) -> None:
         options, command = self.parse_command(LAUNCH, line)
+        if options.shell:
+            if cell is None:
+                raise NbdistError("--shell runs the cell, so write %%dist_launch --shell above it.")
+            command, cell = shell_command(cell, self.parse_words(LAUNCH, line)[1]), None
         self.begin(resolve(command, launch_options(options), cell=cell), replace=options.replace)
 
     def begin(self, spec: LaunchSpec, *, replace: bool) -> None:

@@ -3,7 +3,6 @@
 import contextlib
 import os
 import re
-import signal
 import socket
 from collections import deque
 from collections.abc import Callable, Sequence
@@ -19,16 +18,7 @@ from nbdist.node.process import RankLink
 from nbdist.protocol import commands as cmd
 from nbdist.protocol import crash_files, framing
 from nbdist.protocol import events as ev
-from nbdist.protocol.nodes import Admission, Admit, AttachRequested, ExitedUnobserved
-
-_FATAL = re.compile(rb"Fatal Python error: (Segmentation|Aborted|Bus|Floating|Illegal)")
-_SIGNALS = {
-    b"Segmentation": signal.SIGSEGV,
-    b"Aborted": signal.SIGABRT,
-    b"Bus": signal.SIGBUS,
-    b"Floating": signal.SIGFPE,
-    b"Illegal": signal.SIGILL,
-}
+from nbdist.protocol.nodes import Admission, Admit, AttachRequested
 
 
 class AttachedProcess(RankLink):
@@ -119,16 +109,15 @@ class AttachNode(NodeLoop[AttachedProcess]):
         self._sampler.sample_soon()
 
     def _see_off(self, attached: AttachedProcess, rank: int) -> None:
-        """Only a parent learns an exit status, but a crash leaves its name in the stack dump."""
         self._sampler.pids.pop(rank, None)
-        start, dump = self._dump_offsets.get(rank, 0), b""
-        with contextlib.suppress(OSError):
-            dump = crash_files.stacks_file(self._folder, rank).read_bytes()[start:]
-        fatal = _FATAL.search(dump)
-        if not fatal and not attached.leaving:
-            self._emit(rank, ExitedUnobserved(postmortem.oom_kills() != self._oom_kills[0]))
-        code = -_SIGNALS[fatal[1]] if fatal else 0
-        self._emit(rank, postmortem.examine(self._folder, rank, code, start, oom_kill=False))
+        start, oom_kill = (
+            self._dump_offsets.get(rank, 0),
+            postmortem.oom_kills() != self._oom_kills[0],
+        )
+        for event in postmortem.examine_unowned(
+            self._folder, rank, start, oom_kill, reported=attached.leaving
+        ):
+            self._emit(rank, event)
 
     def _pass_on(self, sample: ev.Sampled) -> None:
         resident = {r: count for r, count in sample.resident.items() if r in self._sampler.pids}

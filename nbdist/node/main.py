@@ -13,8 +13,8 @@ from typing import Any, NoReturn
 import zmq
 
 from nbdist.common.log import log_bug
+from nbdist.node.job import JobNode
 from nbdist.node.loop import NodeLoop
-from nbdist.node.node import Node
 
 PARENT_POLL = 0.5
 
@@ -27,7 +27,7 @@ def main() -> NoReturn:
     kernel.setsockopt(zmq.IDENTITY, b"node0")
     kernel.connect(address)
     follower = threading.Thread(target=_follow, args=[parent], name="nbdist-parent", daemon=True)
-    live(Node(kernel, folder), folder, follower.start)
+    live(JobNode(kernel, folder), folder, follower.start)
     os._exit(0)
 
 

@@ -110,28 +110,39 @@ class Node(NodeLoop[RankProcess]):
     def _start(self, order: cmd.Start, store: Store | None = None) -> None:
         if order.warm and not self._can_adopt:
             self._emit(None, ev.Notice("Started cold, because warm starts need Linux."))
-        supervisor = self._supervisor = RankSupervisor(
-            order, self._folder / f"run{order.run}", self._emit
-        )
+        supervisor = self._supervisor = self._new_supervisor(order)
         source = self._source if order.warm and self._can_adopt else None
         try:
-            if order.sandbox is None:
-                self._close_sandbox()
-            elif self._sandbox is None:
-                self._sandbox = Sandbox(self._folder)
-            supervisor.start(source, store, self._sandbox)
+            supervisor.start(source, store, self._sandbox_for(order))
         except PortInUse as error:
             self._emit(None, ev.LaunchFailed("port-in-use", str(error)))
         except OSError as error:
             self._emit(None, ev.LaunchFailed("user-error", f"The ranks could not start: {error}."))
-        self._sampler.watch({rank: process.pid for rank, process in supervisor.ranks.items()})
+        self._follow_ranks()
+
+    def _new_supervisor(self, order: cmd.Start) -> RankSupervisor:
+        return RankSupervisor(order, self._folder / f"run{order.run}", self._emit)
+
+    def _sandbox_for(self, order: cmd.Start) -> Sandbox | None:
+        if order.sandbox is None:
+            self._close_sandbox()
+        elif self._sandbox is None:
+            self._sandbox = Sandbox(self._folder)
+        return self._sandbox
+
+    def _follow_ranks(self) -> None:
+        self._sampler.watch({p.rank: p.pid for p in self._processes() if not p.exited})
+
+    def _spared(self) -> set[int | None]:
+        """The children that outlive a run."""
+        return {self._source.pid}
 
     def _clear(self) -> ev.Sampled | None:
         """Returns a reading from after the ranks have left their GPUs, if they were on any."""
         self._sampler.pids, self._ending, self._poll_ms = {}, None, -1
         for process in self._processes():
             process.exited = True
-        ended = end_descendants(spare=self._source.pid)
+        ended = end_descendants(spare=self._spared)
         if self._supervisor is not None:
             self._supervisor.close()
         sample = self._sampler.wait_until_released(ended)
@@ -166,15 +177,22 @@ class Node(NodeLoop[RankProcess]):
     def _reap(self) -> None:
         with contextlib.suppress(ChildProcessError):
             while (ended := os.waitpid(-1, os.WNOHANG))[0]:
-                if ended[0] == self._source.pid:
-                    self._source.pid = None
-                    self._source.discard()
-                for process in self._processes():
-                    if self._supervisor and process.pid == ended[0] and not process.exited:
-                        self._sampler.pids.pop(process.rank, None)
-                        for event in self._supervisor.last_words(process, ended[1]):
-                            self._from_rank(process, event)
-                        self._sampler.memory.pop(process.rank, None)
+                self._child_exited(*ended)
+
+    def _child_exited(self, pid: int, status: int) -> None:
+        if pid == self._source.pid:
+            self._source.pid = None
+            self._source.discard()
+        for process in self._processes():
+            if process.pid == pid and not process.exited:
+                self._see_off(process, status)
+
+    def _see_off(self, process: RankProcess, status: int | None) -> None:
+        assert self._supervisor is not None
+        self._sampler.pids.pop(process.rank, None)
+        for event in self._supervisor.last_words(process, status):
+            self._from_rank(process, event)
+        self._sampler.memory.pop(process.rank, None)
 
     def _pass_on(self, sample: ev.Sampled) -> None:
         super()._pass_on(sample)

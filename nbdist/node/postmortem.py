@@ -2,17 +2,29 @@
 
 import contextlib
 import os
+import re
 import signal
 import time
+from collections.abc import Iterator
 from pathlib import Path
 
 from nbdist.machine.oom import oom_kills as oom_kills
 from nbdist.protocol import crash_files
-from nbdist.protocol.events import Exited
+from nbdist.protocol.events import Event, Exited
+from nbdist.protocol.nodes import ExitedUnobserved
 from nbdist.protocol.records import Stack
 from nbdist.protocol.stack_dumps import read_dump
 
 DUMP_DEADLINE = 1.0
+
+_FATAL = re.compile(rb"Fatal Python error: (Segmentation|Aborted|Bus|Floating|Illegal)")
+_SIGNALS = {
+    b"Segmentation": signal.SIGSEGV,
+    b"Aborted": signal.SIGABRT,
+    b"Bus": signal.SIGBUS,
+    b"Floating": signal.SIGFPE,
+    b"Illegal": signal.SIGILL,
+}
 
 
 def examine(folder: Path, rank: int, code: int, dump_from: int, oom_kill: bool) -> Exited:
@@ -23,6 +35,20 @@ def examine(folder: Path, rank: int, code: int, dump_from: int, oom_kill: bool) 
         collectives=crash_files.read_collectives(folder, rank),
         oom_kill="the kernel's count of OOM kills rose as the rank died" if killed else None,
     )
+
+
+def examine_unowned(
+    folder: Path, rank: int, dump_from: int, oom_kill: bool, *, reported: bool
+) -> Iterator[Event]:
+    """Only a parent learns an exit status, but a crash leaves its name in the stack dump."""
+    dump, code = b"", 0
+    with contextlib.suppress(OSError):
+        dump = crash_files.stacks_file(folder, rank).read_bytes()[dump_from:]
+    if fatal := _FATAL.search(dump):
+        code = -_SIGNALS[fatal[1]]
+    elif not reported:
+        yield ExitedUnobserved(oom_kill)
+    yield examine(folder, rank, code, dump_from, oom_kill=False)
 
 
 def dump_stacks(

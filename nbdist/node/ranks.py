@@ -7,7 +7,7 @@ import os
 import socket
 import time
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Set
 from pathlib import Path
 
 import msgspec
@@ -32,10 +32,13 @@ Store = contextlib.AbstractContextManager[socket.socket | None]  # None: another
 
 
 class RankSupervisor:
-    def __init__(self, order: Start, folder: Path, emit: Emit) -> None:
+    def __init__(
+        self, order: Start, folder: Path, emit: Emit, confinement: Confinement | None = None
+    ) -> None:
+        """`confinement` is that of the job which the ranks are part of."""
         self.order, self.folder, self._emit = order, folder, emit
         self.ranks: dict[int, RankProcess] = {}
-        self._confinement: Confinement | None = None
+        self._confinement = confinement
         self._dump_offsets: dict[int, int] = {}
         self._oom_kills = deque([postmortem.oom_kills()], maxlen=20)
 
@@ -50,7 +53,7 @@ class RankSupervisor:
         order = self.order
         self.folder.mkdir(exist_ok=True)
         os.chdir(order.interpreter.cwd)
-        if sandbox is not None and order.sandbox is not None:
+        if sandbox and order.sandbox and self._confinement is None:
             self._confinement = sandbox.prepare(order, order.sandbox, self.folder)
             self._emit(None, ev.Notice(sandbox.notice(self._confinement.level)))
         with store or store_listener(order.plans[0].env["MASTER_ADDR"], order.port) as listener:
@@ -60,7 +63,7 @@ class RankSupervisor:
                 master_port = order.port
             port = {"MASTER_PORT": str(master_port)}
             for plan in order.plans:
-                program = self._confined(self._as_file(plan.program))
+                program = self._confined(as_file(plan.program, self.folder))
                 plan = msgspec.structs.replace(plan, env=plan.env | port, program=program)
                 if listener and plan.rank == 0:
                     served = [listener.fileno()]
@@ -89,18 +92,18 @@ class RankSupervisor:
         else:
             process = RankProcess(plan.rank, log, cold)
         process.warm = source is not None
-        self.ranks[plan.rank] = process
-        process.send(Assignment(plan, str(self.folder), confinement=self._confinement))
-        self._emit(plan.rank, ev.Spawned(process.pid, str(log)))
+        self._assign(process, Assignment(plan, str(self.folder), confinement=self._confinement))
 
-    def _as_file(self, program: Program) -> Program:
-        """Tracebacks, `inspect` and spawned workers all need a cell's source in a file."""
-        if program.kind != "cell":
-            return program
-        file = self.folder / "cell.py"
-        if not file.exists():
-            file.write_text(program.target, encoding="utf-8")
-        return msgspec.structs.replace(program, target=str(file))
+    def adopt(self, rank: int, hand_over: Callable[[list[int]], int]) -> RankProcess:
+        """Make a rank of a process that is running already."""
+        process = RankProcess(rank, self.folder / f"rank{rank}.log", hand_over)
+        self._assign(process, Assignment(self.order.plans[rank], str(self.folder)))
+        return process
+
+    def _assign(self, process: RankProcess, assignment: Assignment) -> None:
+        self.ranks[process.rank] = process
+        process.send(assignment)
+        self._emit(process.rank, ev.Spawned(process.pid, str(process.log)))
 
     def _confined(self, program: Program) -> Program:
         request, confinement = self.order.sandbox, self._confinement
@@ -110,15 +113,19 @@ class RankSupervisor:
         args = (*program.args[:launchers_own], *request.args_without_overlay)
         return msgspec.structs.replace(program, args=args)
 
-    def last_words(self, process: RankProcess, status: int) -> Iterator[ev.Event]:
+    def last_words(self, process: RankProcess, status: int | None) -> Iterator[ev.Event]:
+        """Only a process's parent gets its `status`."""
         process.exited = True
         yield from process.read()
-        code, oom_kill = (
-            os.waitstatus_to_exitcode(status),
-            postmortem.oom_kills() != self._oom_kills[0],
-        )
-        start = self._dump_offsets.get(process.rank, 0)
-        yield postmortem.examine(self.folder, process.rank, code, start, oom_kill)
+        oom_kill = postmortem.oom_kills() != self._oom_kills[0]
+        folder, rank, start = self.folder, process.rank, self._dump_offsets.get(process.rank, 0)
+        if status is None:
+            reported = process.activity.phase == "ended"
+            yield from postmortem.examine_unowned(folder, rank, start, oom_kill, reported=reported)
+        else:
+            yield postmortem.examine(
+                folder, rank, os.waitstatus_to_exitcode(status), start, oom_kill
+            )
 
     def count_oom_kills(self) -> None:
         """Only a kill within the last few samples is evidence about a rank that dies now."""
@@ -132,6 +139,16 @@ class RankSupervisor:
     def close(self) -> None:
         for process in self.ranks.values():
             process.close()
+
+
+def as_file(program: Program, folder: Path) -> Program:
+    """Tracebacks, `inspect` and spawned workers all need a cell's source in a file."""
+    if program.kind != "cell":
+        return program
+    file = folder / "cell.py"
+    if not file.exists():
+        file.write_text(program.target, encoding="utf-8")
+    return msgspec.structs.replace(program, target=str(file))
 
 
 class PortInUse(Exception):
@@ -160,12 +177,13 @@ def _holder(port: int) -> str:
     return ""
 
 
-def end_descendants(spare: int | None = None) -> set[int]:
-    """Kill all that this process started, directly or not, but `spare` and its children."""
+def end_descendants(spare: Callable[[], Set[int | None]] = set) -> set[int]:
+    """Kill all that this process started, directly or not, but those to `spare` and theirs."""
     ended: set[int] = set()
     give_up = time.monotonic() + KILL_DEADLINE
     while time.monotonic() < give_up:
-        children = [child for child in psutil.Process().children() if child.pid != spare]
+        children, spared = psutil.Process().children(), spare()
+        children = [child for child in children if child.pid not in spared]
         if not children:
             break
         for child in children:

@@ -7,6 +7,7 @@ from nbdist.common.secrets import Secrets, secrets_in_launch
 from nbdist.diagnose.doctor import conclude, findings, full_readings
 from nbdist.launching import LaunchOptions, shared_environment
 from nbdist.launching.devices import refusals
+from nbdist.launching.jobs import whole_job
 from nbdist.launching.resolution import draft, merged_options
 from nbdist.operations.collectives_check import check_collectives
 from nbdist.protocol.verdict import Verdict
@@ -22,13 +23,15 @@ def examine(
     """Without a command it checks the `latest` launch, with these options in place of its own."""
     remarks, cell = [], None
     if not command and latest is not None and latest.spec.abilities.can_restart:
-        own = latest.spec
+        own = whole_job(latest.spec)
         command, options = own.command, merged_options(own.options, options)
         cell = None
         if own.program.kind == "cell":
             cell = own.program.target
         remarks.append(f"This is about the last launch, {own.title}; give a command for another")
     spec, hardware = draft(command, options, cell=cell)
+    if spec.is_job:
+        remarks.append(f"{spec.title} starts its own ranks, so their number is not checked")
     if latest:
         own_pids = latest.state.host_pids
     else:

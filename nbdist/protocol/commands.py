@@ -81,6 +81,10 @@ class Start(NodeCommand, frozen=True):
     prewarm: bool  # prepare warm restarts while the ranks are idle
     sandbox: SandboxRequest | None = None
     grace: float = GRACE
+    # For jobs; see `protocol.jobs`.
+    in_job: bool = False  # the running job stays
+    job_options: bytes | None = None  # the one plan's program is a new job's command
+    adopt: bool = False  # the job starts these ranks itself
 
 
 class Deliver(NodeCommand, frozen=True):

@@ -7,7 +7,7 @@ from nbdist.protocol.records import Record
 
 
 class Program(Record, frozen=True):
-    kind: Literal["script", "module", "cell", "idle"]
+    kind: Literal["script", "module", "cell", "idle", "command"]  # the last is not Python
     target: str = ""  # a path as the user wrote it, a module's name, or a cell's source
     args: tuple[str, ...] = ()
 
@@ -18,6 +18,7 @@ class Watch(Record, frozen=True):
     memory_limit: int | None = None
     track_memory: bool = False
     sandboxed: bool = False  # nbdist started this run by itself, so it must do no harm
+    may_spawn: bool = False  # no launcher was named, so the script may start ranks of its own
     leave_room: bool = False  # it fills GPUs that others use, so it must stop short of full
 
 

@@ -96,6 +96,22 @@ class OrphanKilled(RunEvent, frozen=True):
     """The kernel has ended a rank whose node could not."""
 
 
+# About jobs
+
+
+class InJob(RunEvent, frozen=True):
+    """The run is part of a command that is run as it is."""
+
+    title: str
+    output: str  # so far
+
+
+class LaunchRefused(RunEvent, frozen=True):
+    """The job has come to a launcher whose ranks cannot run on this machine."""
+
+    verdict: Verdict | None
+
+
 # About nodes that come over the network
 
 

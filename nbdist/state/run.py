@@ -11,9 +11,11 @@ from msgspec.structs import replace
 from nbdist.protocol import events as ev
 from nbdist.protocol import run_events as run
 from nbdist.protocol.devices import DeviceKind, backend_for
+from nbdist.protocol.jobs import JobEnded
 from nbdist.protocol.records import QUEUE_DEPTH, Group
 from nbdist.protocol.run_events import Abilities, Entry, NodeEnded, Wait
 from nbdist.protocol.verdict import Verdict
+from nbdist.state.job import JobState
 from nbdist.state.matcher import CollectiveMatcher
 from nbdist.state.memory_history import MemoryHistory, Point
 from nbdist.state.nodes import JoinStatus, NodeState
@@ -45,6 +47,7 @@ class RunState:
     out_of_reach: dict[int, RankBefore] = field(default_factory=dict)  # by rank
     abilities: Abilities = field(default_factory=Abilities)
     join_status: JoinStatus | None = None
+    job: JobState | None = None
     groups: dict[str, Group] = field(default_factory=dict)
     matcher: CollectiveMatcher = field(default_factory=CollectiveMatcher)
     notices: list[str] = field(default_factory=list)
@@ -70,7 +73,9 @@ class RunState:
         if self.verdict is not None and self.verdict.outcome == "hung":
             return "hung"
         phases = {rank.phase for rank in self.ranks} - {"absent"} or {"starting"}
-        if phases == {"finished"}:
+        if self.job is not None and self.job.code is not None and not self.ranks:
+            return "finished"
+        if phases == {"finished"} and not self.job_goes_on:
             return "finished"
         if self.stopped:
             return "stopped"
@@ -80,6 +85,10 @@ class RunState:
         if "paused" in phases and running <= self.waiting:
             return "paused"
         return "running"
+
+    @property
+    def job_goes_on(self) -> bool:
+        return self.job is not None and self.job.code is None
 
     @property
     def waiting(self) -> set[int]:
@@ -144,6 +153,13 @@ class RunState:
                 self.ranks[rank].output.rewrite(event.text)
             case run.OrphanKilled() if rank is not None:
                 self.ranks[rank].exit = ev.Exited(-signal.SIGKILL)
+            case run.InJob():
+                self.job = JobState(event.title)
+                self.job.output.write(event.output)
+            case run.LaunchRefused() if self.job is not None:
+                self.job.refusal = event.verdict
+            case run.OutputMasked() if self.job is not None:
+                self.job.output.rewrite(event.text)
             case run.Listening():
                 self.join_status = JoinStatus(event.address, event.machines, event.timeout)
             case run.RanksPlaced():
@@ -241,6 +257,10 @@ class RunState:
                 self.nodes[index] = NodeState(event.host, event.pid)
             case ev.LaunchFailed():
                 self.nodes[index].failure = event
+            case ev.Output() if self.job is not None:
+                self.job.output.write(event.text)
+            case JobEnded() if self.job is not None:
+                self.job.code = event.code
             case ev.Sampled():
                 self._sampled(event, index)
             case ev.Cleared(sample=ev.Sampled() as sample) if index in self.nodes:

@@ -4,7 +4,8 @@ from dataclasses import dataclass
 
 from nbdist.common.grouping import group_by_value
 from nbdist.common.wording import clip, counted
-from nbdist.state import RankState, RunState
+from nbdist.state import RunState
+from nbdist.state.output import OutputTail
 from nbdist.views.phrases import UNFOLDED_RANKS, brief_ranks, culprits
 
 LINE_WIDTH = 500
@@ -24,22 +25,26 @@ def excerpts(
     first = culprits(state)
     wrote = [rank for rank in state.ranks if rank.output.version and only in (None, rank.rank)]
     chosen = sorted(wrote, key=lambda rank: rank.rank not in first)[:UNFOLDED_RANKS]
-    tails = {rank.rank: _tail(rank, lines, containing.lower()) for rank in chosen}
+    tails = {rank.rank: _tail(rank.output, lines, containing.lower()) for rank in chosen}
     found = [
         Excerpt(ranks, _title(state, ranks, cut), list(tail))
         for (tail, cut), ranks in group_by_value(tails).items()
         if tail
     ]
+    if state.job is not None and only is None:
+        tail, _ = _tail(state.job.output, lines, containing.lower())
+        if tail:
+            found.append(Excerpt([], state.job.title, list(tail)))
     if hidden := len(wrote) - len(chosen):
         found.append(Excerpt([], f"{counted(hidden, 'more rank')} printed too", []))
     return found
 
 
-def _tail(rank: RankState, count: int, containing: str) -> tuple[tuple[str, ...], bool]:
-    lines = rank.output.lines()
+def _tail(output: OutputTail, count: int, containing: str) -> tuple[tuple[str, ...], bool]:
+    lines = output.lines()
     if containing:
         lines = [line for line in lines if containing in line.lower()]
-    cut = len(lines) > count or rank.output.dropped > 0
+    cut = len(lines) > count or output.dropped > 0
     return tuple(clip(line, LINE_WIDTH) for line in lines[-count:]), cut
 
 

@@ -78,6 +78,8 @@ def culprits(state: RunState) -> set[int]:
 
 def subtitle(state: RunState) -> str:
     """Write `4 ranks · nccl`."""
+    if state.job is not None and not state.ranks:
+        return "no ranks"
     parts = [counted(len(state.ranks), "rank")]
     if len(state.nodes) > 1:
         parts.append(counted(len(state.nodes), "node"))

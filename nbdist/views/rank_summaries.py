@@ -69,7 +69,17 @@ def standing(state: RunState) -> list[RankSummary]:
 
 def waits(state: RunState) -> list[RankSummary]:
     found = [RankSummary("warn", sentence(wait_text(state, wait))) for wait in state.waits]
-    return [*gathering(state), *_capped(found)]
+    return [*gathering(state), *_job(state), *_capped(found)]
+
+
+def _job(state: RunState) -> list[RankSummary]:
+    """What the command does while it has no ranks at work."""
+    at_work = any(rank.phase != "finished" for rank in state.ranks)
+    if state.job is None or not state.job_goes_on or state.stopped or at_work:
+        return []
+    doing = "goes on after its ranks" if state.ranks else "runs, and has started no ranks yet"
+    last_lines = [clip(line, 300) for line in state.job.output.lines()[-5:]]
+    return [RankSummary("active", f"{state.job.title} {doing}", trace="\n".join(last_lines))]
 
 
 def gathering(state: RunState) -> list[RankSummary]:

@@ -7,7 +7,7 @@ from typing import TextIO
 from nbdist.cluster import ClusterCore
 from nbdist.common.units import duration, size
 from nbdist.protocol import events as ev
-from nbdist.protocol.run_events import Entry, QueueChanged
+from nbdist.protocol.run_events import Entry, QueueChanged, RunStarted
 from nbdist.views.phrases import wait_text
 from nbdist.views.rank_summaries import gathering
 
@@ -21,9 +21,9 @@ class Progress:
     def __init__(self, cluster: ClusterCore, stdout: TextIO, stderr: TextIO) -> None:
         self._cluster = cluster
         self._streams = {"stdout": stdout, "stderr": stderr}
-        self._unfinished: dict[tuple[int, str], str] = {}
+        self._unfinished: dict[tuple[int | None, str], str] = {}
         self._ended: Counter[tuple[str, int]] = Counter()
-        self._told = 0
+        self._told: set[str] = set()
         self._warned = False
         self._remind_at = FIRST_REMINDER
         self._gathering = ""
@@ -42,7 +42,9 @@ class Progress:
 
     def _hear(self, entry: Entry) -> None:
         state, rank, event = self._cluster.state, entry.rank, entry.event
-        if rank is not None and isinstance(event, ev.StageEnded):
+        if isinstance(event, RunStarted):
+            self._ended.clear()
+        elif rank is not None and isinstance(event, ev.StageEnded):
             occurrence = (event.stage, state.ranks[rank].completed.count(event.stage))
             self._ended[occurrence] += 1
             if self._ended[occurrence] == len(state.ranks):
@@ -58,9 +60,10 @@ class Progress:
 
     def _tell_news(self) -> None:
         state = self._cluster.state
-        for notice in state.notices[self._told :]:
-            self.say(notice)
-        self._told = len(state.notices)
+        for notice in state.notices:
+            if notice not in self._told:
+                self._told.add(notice)
+                self.say(notice)
         if state.warnings and not self._warned:
             self._warned = True
             for warning in state.warnings:
@@ -81,7 +84,9 @@ class Progress:
                 self._gathering = situation.title
                 self.say(f"{situation.title}\n{lines}".rstrip())
 
-    def _pass_on(self, rank: int, output: ev.Output) -> None:
+    def _pass_on(self, rank: int | None, output: ev.Output) -> None:
+        if rank is not None and self._cluster.state.job is not None:
+            return  # the job gets it, and decides where it goes
         text = self._unfinished.get((rank, output.stream), "") + output.text
         end = max(text.rfind("\n"), text.rfind("\r")) + 1
         if len(text) - end > MAX_UNFINISHED:

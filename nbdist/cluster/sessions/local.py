@@ -28,6 +28,7 @@ from nbdist.machine.processes import with_kernel_named
 from nbdist.protocol import commands as cmd
 from nbdist.protocol import events as ev
 from nbdist.protocol import run_events as run
+from nbdist.protocol.jobs import JobEnded, LauncherReached
 from nbdist.protocol.nodes import Unreachable
 from nbdist.protocol.run_events import Entry, NodeEnded
 from nbdist.protocol.verdict import Verdict
@@ -47,11 +48,13 @@ _DECISIVE = (
     ev.Exited,
     ev.LaunchFailed,
     ev.Recovered,
+    JobEnded,
+    LauncherReached,
     Unreachable,
 )
 
 Listener = Callable[[Entry], None]
-OutputListener = Callable[[int, ev.Output], None]
+OutputListener = Callable[[int | None, ev.Output], None]  # None is the job
 
 
 class Session:
@@ -110,7 +113,7 @@ class Session:
         start = cmd.Start(
             self._run, interpreter, plans, port, warm, self._prewarm, spec.sandbox, spec.grace
         )
-        self._send(0, start)
+        self._send(0, msgspec.structs.replace(start, in_job=self.state.job is not None))
         check_beside(spec, self.state, self.lock, functools.partial(self._checked, self._run))
 
     def _checked(self, number: int, warnings: list[Verdict]) -> None:
@@ -141,15 +144,19 @@ class Session:
 
     def _mask_earlier_output(self) -> None:
         for rank, correction in self.masker.corrections(self.state):
-            self._commit(correction, self.state.ranks[rank].node, rank)
+            self._commit(correction, 0 if rank is None else self.state.ranks[rank].node, rank)
             for request in self._requests.values():
-                if reply := request.replies.get(rank):
+                if rank is not None and (reply := request.replies.get(rank)):
                     reply.output.rewrite(self.masker.secrets.mask_known(reply.output.text()))
 
     def tell(self, notice: str) -> None:
         with self.lock:
             if notice not in self.state.notices:
                 self.record(ev.Notice(notice))
+
+    def fail_launcher(self, text: str) -> bool:
+        """Let a job go on after its ranks have failed. True if it has started more."""
+        return False
 
     @property
     def gathering(self) -> bool:
@@ -365,7 +372,7 @@ class Session:
             self._apply(node, rank, event)
 
     def _apply(self, node: int, rank: int | None, event: ev.Event) -> None:
-        if rank is not None and isinstance(event, ev.Output):
+        if isinstance(event, ev.Output):
             for listener in self.output_listeners:
                 listener(rank, event)
         if rank is not None and isinstance(event, ev.Answered):

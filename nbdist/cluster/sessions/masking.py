@@ -12,7 +12,7 @@ from nbdist.launching import LaunchSpec, shared_environment
 from nbdist.protocol import events as ev
 from nbdist.protocol.run_events import OutputMasked, RunEvent
 from nbdist.state import RunState
-from nbdist.state.output import MAX_LINE_LENGTH, without_escapes
+from nbdist.state.output import MAX_LINE_LENGTH, OutputTail, without_escapes
 
 AnyEvent = TypeVar("AnyEvent", bound=ev.Event | RunEvent)
 
@@ -76,12 +76,14 @@ class EventMasker:
                 bundle[kind] = self.secrets.mask_all(content)
         return replace(shown, bundle=bundle)
 
-    def corrections(self, state: RunState) -> Iterator[tuple[int, OutputMasked]]:
-        """For each rank that printed a value before it was known to be secret."""
+    def corrections(self, state: RunState) -> Iterator[tuple[int | None, OutputMasked]]:
+        """For each rank, and the job, that printed a value before it was known to be secret."""
         if self._known_to_output == len(self.secrets.known):
             return
         self._known_to_output = len(self.secrets.known)
-        for rank in state.ranks:
-            text = rank.output.text()
-            if (masked := self.secrets.mask_known(text)) != text:
-                yield rank.rank, OutputMasked(masked)
+        tails: dict[int | None, OutputTail] = {rank.rank: rank.output for rank in state.ranks}
+        if state.job is not None:
+            tails[None] = state.job.output
+        for rank, tail in tails.items():
+            if (masked := self.secrets.mask_known(text := tail.text())) != text:
+                yield rank, OutputMasked(masked)

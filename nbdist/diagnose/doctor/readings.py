@@ -7,7 +7,7 @@ from pathlib import Path
 
 from nbdist.launching import LaunchSpec
 from nbdist.launching.devices import Hardware
-from nbdist.launching.inherited import terminal_environment
+from nbdist.launching.environment import inherited_environment
 from nbdist.machine.cuda import CudaStart, try_cuda
 from nbdist.machine.host import Host, read_host
 from nbdist.machine.imports import CELL, ImportProblem, check_imports
@@ -50,7 +50,7 @@ class Readings:
 
 def launch_environment(spec: LaunchSpec) -> dict[str, str]:
     """Unlike the ranks' own, it does not hide the GPUs from a run that fell back to the CPU."""
-    return terminal_environment() | spec.env
+    return inherited_environment(spec) | spec.env
 
 
 def quick_readings(

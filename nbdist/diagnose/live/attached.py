@@ -26,8 +26,10 @@ _TIMED_OUT = re.compile(
 
 
 def attached_verdict(state: RunState, hang_timeout: float | None) -> Verdict | None:
-    if state.abilities.sees_exit_status or state.join_status is None:
+    if state.abilities.sees_exit_status:
         return None
+    if state.join_status is None:  # a job's own ranks
+        return _vanished(state)
     return _vanished(state) or _timed_out(state) or _unseen(state, state.join_status, hang_timeout)
 
 

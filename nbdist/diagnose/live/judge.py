@@ -19,6 +19,7 @@ from nbdist.diagnose.live.hangs import (
     describe_wait,
     overdue_verdict,
 )
+from nbdist.diagnose.live.jobs import job_verdict
 from nbdist.diagnose.live.mismatches import first_mismatch, mismatch_verdict
 from nbdist.diagnose.live.nodes import difference_verdict, node_verdict, raised_by_itself
 from nbdist.diagnose.live.silent import SilentFaults
@@ -77,6 +78,7 @@ class Judge:
         elif overdue := self._overdue(state):
             self._timed_out = overdue
             yield overdue
+        yield attempt(job_verdict, state)
         if self._timed_out is not None:  # the slow rank came after all
             yield msgspec.structs.replace(self._timed_out, outcome="suspect")
         yield attempt(_silent_mismatch, state)

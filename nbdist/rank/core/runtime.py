@@ -112,7 +112,7 @@ class Runtime(Context):
             self.pauses.stop_if_broken_off()
             if isinstance(error, SystemExit) and error.code in (None, 0):
                 self._finish(_place_of(error))
-            self._fail(error)
+            self.fail(error)
         if self.connected:
             self._finish(PausedFrame(None))
 
@@ -126,7 +126,7 @@ class Runtime(Context):
             where = innermost_user_frame(describe_error(place.error).frames)
         self.pauses.stop(PausedFrame(place.frame), ev.Finished(where))
 
-    def _fail(self, error: BaseException) -> NoReturn:
+    def fail(self, error: BaseException) -> NoReturn:
         failed = ev.Failed(describe_error(error), self.stages.position(error))
         self.notify("failed", error)
         sys.last_value = error

@@ -2,7 +2,11 @@
 
 import errno
 import os
+import signal
+import sys
 import tempfile
+
+import msgspec
 
 from nbdist.common import log
 from nbdist.machine import landlock, namespaces
@@ -29,3 +33,10 @@ def refusal(error: OSError, *, warm: bool) -> ev.Event:
     if error.errno == errno.EINVAL:
         why = "a thread is running as Python starts; look in sitecustomize and in .pth files"
     return ev.LaunchFailed("sandbox-refused", f"A rank could not enter nbdist's sandbox: {why}.")
+
+
+def run_command() -> None:
+    """Start a job's command in the sandbox. The arguments are the confinement, and the command."""
+    enter(msgspec.json.decode(sys.argv[1], type=Confinement))
+    signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # Python's own setting would be inherited
+    os.execvp(sys.argv[2], sys.argv[2:])

@@ -12,6 +12,7 @@ from nbdist.rank.stepping.debugger import Debugger
 from nbdist.rank.stepping.ending import Ending
 from nbdist.rank.stepping.recovery import Recovery
 from nbdist.rank.stepping.setup_hooks import SetupHooks
+from nbdist.rank.stepping.spawning import SpawnWatch
 from nbdist.rank.stepping.training_hooks import TrainingHooks
 from nbdist.rank.trials import TrialObserver
 from nbdist.rank.trials.sandbox import Sandbox
@@ -26,6 +27,7 @@ FEATURES: tuple[type[Observer], ...] = (
     NcclWaits,
     NcclEnding,
     Debugger,
+    SpawnWatch,
     Ending,
     *PROBES,
     Comparing,

@@ -188,6 +188,8 @@ class Dashboard:
 
     def _output_html(self, state: RunState) -> Html:
         written = sum(rank.output.version for rank in state.ranks)
+        if state.job is not None:
+            written += state.job.output.version
         source = (id(state), written, state.verdict, self._filter)
         if source != self._output[0]:
             self._output = (source, html.output_html(excerpts(state, LIVE_LINES, **self._filter)))

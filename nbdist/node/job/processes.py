@@ -1,0 +1,93 @@
+"""Starts a job's command, and tells its processes from the node's other children."""
+
+import contextlib
+import os
+import shutil
+import signal
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+import msgspec
+import psutil
+
+import nbdist
+from nbdist.machine.lending import link_packages
+from nbdist.protocol.commands import Start
+from nbdist.protocol.jobs import HOOK_VARIABLE, OPTIONS_FILE
+from nbdist.protocol.program import Program
+from nbdist.protocol.sandbox import Confinement
+
+_CONFINED = (
+    "import sys; sys.path[:] = sys.argv.pop(1).split(':'); "
+    "from nbdist.rank.start.confinement import run_command; run_command()"
+)
+
+
+def write_hook(folder: Path, options: bytes) -> Path:
+    hook = folder / "sitecustomize.py"
+    shutil.copyfile(Path(nbdist.__file__).parent / "rank" / "job_hook.py", hook)
+    (folder / "python").write_text(f"{sys.executable}\n{_own_path()}")
+    (folder / OPTIONS_FILE).write_bytes(options)
+    link_packages(folder / "lent")
+    return hook
+
+
+def _own_path() -> str:
+    return ":".join(entry for entry in sys.path if Path(entry).is_absolute())
+
+
+def start_command(
+    order: Start,
+    program: Program,
+    hook: Path,
+    confinement: Confinement | None,
+    output: Sequence[int],
+) -> int:
+    interpreter, (stdout, stderr) = order.interpreter, output
+    path = filter(None, [str(hook.parent), interpreter.env.get("PYTHONPATH")])
+    env = interpreter.env | {HOOK_VARIABLE: str(hook), "PYTHONPATH": os.pathsep.join(path)}
+    words = [program.target, *program.args]
+    if program.kind == "module":
+        words.insert(0, "-m")
+    if program.kind != "command":
+        words = [interpreter.python, *interpreter.flags, *words]
+    if confinement is not None:
+        described = msgspec.json.encode(confinement).decode()
+        words = [sys.executable, "-I", "-S", "-c", _CONFINED, _own_path(), described, *words]
+    return os.posix_spawn(
+        shutil.which(words[0], path=env.get("PATH")) or words[0],
+        words,
+        env,
+        file_actions=[
+            (os.POSIX_SPAWN_OPEN, 0, os.devnull, os.O_RDONLY, 0),
+            (os.POSIX_SPAWN_DUP2, stdout, 1),
+            (os.POSIX_SPAWN_DUP2, stderr, 2),
+        ],
+        setpgroup=0,
+        setsigdef=[signal.SIGINT, signal.SIGPIPE, signal.SIGXFSZ],  # Python ignores the last two
+    )
+
+
+def orphans_of(hook: Path) -> set[int]:
+    """The job's processes that have become the node's children, as `nohup ... &` does."""
+    found = set()
+    for child in psutil.Process().children():
+        with contextlib.suppress(psutil.Error):
+            if child.environ().get(HOOK_VARIABLE) == str(hook):
+                found.add(child.pid)
+    return found
+
+
+def python_of_unhooked_rank(hook: Path, pids: set[int]) -> str | None:
+    """A script that replaces PYTHONPATH has the hook only in environments with `nbdist.pth`."""
+    for pid in pids:
+        with contextlib.suppress(psutil.Error):
+            for process in psutil.Process(pid).children(recursive=True):
+                env, python = process.environ(), Path(next(iter(process.cmdline()), ""))
+                has_path = str(hook.parent) in env.get("PYTHONPATH", "")
+                has_file = any(python.parent.parent.glob("lib/python*/*-packages/nbdist.pth"))
+                is_python = python.is_absolute() and python.name.startswith("python")
+                if "LOCAL_RANK" in env and is_python and not (has_path or has_file):
+                    return str(python)
+    return None
