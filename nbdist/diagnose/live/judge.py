@@ -66,6 +66,9 @@ class Judge:
         """The gravest first."""
         limit = self._hang_timeout
         yield from attempt(_launch_failures, state) or ()
+        if state.job is not None and not state.ranks:
+            yield attempt(job_verdict, state)
+            return
         machines = attempt(node_verdict, state) or attempt(attached_verdict, state, limit)
         if machines and (
             machines.cause == "collective-timeout" or not attempt(raised_by_itself, state)
