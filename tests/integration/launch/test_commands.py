@@ -114,10 +114,10 @@ def test_what_is_not_honoured_is_named(line, named):
         ("-m no_such_package.train", {}, "no_such_package"),
         ("-m json.trian", {}, "json.trian"),
         ("-m train.py", {}, "no module train.py"),
-        ("run.sh", {}, "not a Python program"),
+        ("python -u run.sh", {}, "not a Python program"),
         ("python -c 'print(1)'", {}, "-c"),
         ("/no/such/python train.py", {}, "/no/such/python"),
-        ("srun torchrun train.py", {}, "srun"),
+        ("sbatch run.sh", {}, "sbatch"),
         ("torchrun --nproc-per-nod3 2 train.py", {}, "did you mean --nproc_per_node"),
         ("torchrun --nproc-per-node 0 train.py", {}, "--nproc-per-node"),
         ("torchrun --nproc-per-node 2", {}, "nothing to run"),
@@ -159,11 +159,11 @@ def test_each_launcher_describes_its_machines_in_one_place(project, line):
     assert (found.machines, found.machine_rank, found.address) == (2, 1, "node0")
 
 
-def test_another_interpreter_needs_nbdist(project):
+def test_another_interpreter_needs_torch(project):
     venv.create(project / "other", symlinks=True)
     python = project / "other/bin/python"
     executable(project / "other/bin/torchrun", f"#!{python}\n")
-    with pytest.raises(NbdistError, match=r"nbdist is not installed for .*other/bin/python"):
+    with pytest.raises(NbdistError, match=r"torch is not installed for .*other/bin/python"):
         on_cpu("other/bin/torchrun train.py")
 
     roots = (str(Path(find_spec(name).origin).parents[1]) for name in ("nbdist", "torch"))
