@@ -65,9 +65,9 @@ def test_each_training_command_is_taken_in_turn_and_gets_its_status(folder):
         "wait $!; echo second $?"
     )
     verdict, printed = run(line)
-    assert ["ran 3", "first 1", "second 0"] == [
+    assert [
         line for line in printed.splitlines() if line.startswith(("ran", "first", "second"))
-    ]
+    ] == ["ran 3", "first 1", "second 0"]
     assert (folder / "log").read_text() == "ran 0\nran 0\n"
     assert (verdict["outcome"], verdict["ranks"]) == ("failed", [0])
 
@@ -93,7 +93,8 @@ def test_it_survives_a_pythonpath_and_keeps_the_users_sitecustomize(folder, monk
     (folder / "show.py").write_text("import os; print('rank', marked, os.environ['PYTHONPATH'])")
     own = f"{folder / 'site'}:{Path(nbdist.__file__).parents[1]}"
     monkeypatch.setenv("PYTHONPATH", own)
-    line = f"python -c 'print(\"helper\", marked)'; torchrun show.py; PYTHONPATH={own} torchrun show.py"
+    line = """python -c 'print("helper", marked)'; torchrun show.py"""
+    line += f"; PYTHONPATH={own} torchrun show.py"
     verdict, printed = run(line)
     assert verdict["outcome"] == "ok"
     assert "helper yes\n" in printed
