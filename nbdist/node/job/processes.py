@@ -11,7 +11,6 @@ from pathlib import Path
 import msgspec
 import psutil
 
-import nbdist
 from nbdist.machine.lending import link_packages
 from nbdist.protocol.commands import Start
 from nbdist.protocol.jobs import HOOK_VARIABLE, OPTIONS_FILE
@@ -26,7 +25,7 @@ _CONFINED = (
 
 def write_hook(folder: Path, options: bytes) -> Path:
     hook = folder / "sitecustomize.py"
-    shutil.copyfile(Path(nbdist.__file__).parent / "rank" / "job_hook.py", hook)
+    shutil.copyfile(Path(__file__).parents[2] / "rank" / "job_hook.py", hook)
     (folder / "python").write_text(f"{sys.executable}\n{_own_path()}")
     (folder / OPTIONS_FILE).write_bytes(options)
     link_packages(folder / "lent")
