@@ -13,7 +13,8 @@ from pathlib import Path
 from statistics import median
 
 import nbdist
-from nbdist.bisection.strategy import Trial, bracket, next_value
+from nbdist.bisection.strategy import next_value
+from nbdist.bisection.trial import Trial, bracket
 from nbdist.protocol.trials import Usage
 
 MAX_MEDIAN = 5

@@ -7,7 +7,7 @@ from nbdist.protocol.verdict import Verdict
 
 if TYPE_CHECKING:  # a launch need not load the search
     from nbdist.bisection.search import BisectionCore, Status
-    from nbdist.bisection.strategy import Trial
+    from nbdist.bisection.trial import Trial
 
 
 class Bisection:

@@ -15,9 +15,8 @@ from nbdist.errors import NbdistError
 from nbdist.launching import LaunchOptions, LaunchSpec, resolve
 from nbdist.launching.resolution import with_options
 from nbdist.protocol.devices import DeviceChoice
+from nbdist.protocol.trials import TRIAL_STEPS
 from nbdist.views.text import step_text
-
-STEPS = 2  # the first optimizer step creates state, so the second peaks higher
 
 _latest: BisectionCore | None = None
 # A trial in the stepper, and the user's own launch.
@@ -29,7 +28,7 @@ def bisect(
     command: str | Sequence[str] = (),
     *,
     cell: str | None = None,
-    steps: int = STEPS,
+    steps: int = TRIAL_STEPS,
     background: bool = False,
     replace: bool = False,
     nproc: int | None = None,
@@ -63,7 +62,7 @@ def prepare(
     options: LaunchOptions,
     *,
     cell: str | None = None,
-    steps: int = STEPS,
+    steps: int = TRIAL_STEPS,
     replace: bool = False,
 ) -> BisectionCore:
     """A search that is paused before its first trial. A wrong call ends no ranks."""
@@ -83,7 +82,7 @@ def prepare(
     else:
         spec = with_options(_last_launch(), options)
     check_ours(spec, "relaunch")
-    trials = Relaunches(spec, values, steps, lambda trial: _open(trial, spec), _free_the_gpus)
+    trials = Relaunches(spec, values, steps, lambda trial: _open(trial, spec), _clear_the_way)
     _make_room(replace=replace)
     stop()
     if not spec.on_this_machine:
@@ -100,7 +99,7 @@ def stop() -> None:
 
 def _last_launch() -> LaunchSpec:
     cluster = runs.launched()
-    if _opened and _opened[0] is cluster:
+    if _opened and _opened[0] is cluster and cluster.spec.sandboxed:
         return _opened[1]
     return cluster.spec
 
@@ -117,14 +116,22 @@ def _make_room(*, replace: bool) -> None:
     cluster.release()
 
 
-def _free_the_gpus() -> None:
+def _clear_the_way(spare: ClusterCore | None, replacing: bool) -> None:
     """Since the search began, a trial may have been opened, or the user may have launched again."""
     cluster = runs.latest()
-    if cluster is None or cluster.spec.device != "cuda" or not cluster.spec.abilities.owns_ranks:
+    if cluster is None or cluster is spare or cluster.state.stopped:
         return
-    if _opened is not None and _opened[0] is cluster:
+    on_our_gpus = cluster.spec.device == "cuda" and cluster.spec.abilities.owns_ranks
+    if not replacing and not on_our_gpus:
+        return
+    if cluster.spec.sandboxed:  # a trial
         cluster.release()
-    elif not cluster.state.stopped:
+    elif replacing:
+        raise NbdistError(
+            f"This would end {cluster.state.title}, which was started after the search; end it "
+            "with %dist_stop first."
+        )
+    else:
         raise NbdistError(
             f"The ranks of {cluster.state.title} hold the GPUs; end them with %dist_stop first."
         )
@@ -143,7 +150,7 @@ def _nodes_for(spec: LaunchSpec) -> ClusterCore:
 
 def _open(trial: LaunchSpec, original: LaunchSpec) -> ClusterCore:
     global _opened
-    _make_room(replace=False)
+    stop()  # a later search would fight it for the memory
     cluster = runs.start_instead(trial)
     _opened = cluster, original
     return cluster

@@ -4,18 +4,21 @@ import threading
 import time
 import uuid
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Literal
 
 import msgspec
 
 from nbdist.bisection.findings import SearchTarget
 from nbdist.bisection.parameter import Range
-from nbdist.bisection.remedies import with_build
 from nbdist.bisection.safety import EQUAL_SHARES, equal_shares, neighbours, unlimited_ranks
-from nbdist.bisection.strategy import Trial
+from nbdist.bisection.trial import Trial
 from nbdist.cluster import ClusterCore, planning
 from nbdist.common.wording import name_ranks, sentence
 from nbdist.diagnose.causes import CAUSES, recognise
+from nbdist.diagnose.live.failures.case import Case
+from nbdist.diagnose.live.failures.oom import facts_on
+from nbdist.diagnose.live.failures.oom.advice import advise
 from nbdist.errors import NbdistError, RankError
 from nbdist.protocol.records import innermost_user_frame
 from nbdist.protocol.trials import CellTrial
@@ -48,6 +51,7 @@ class Reruns:
         self._shares = equal_shares(spec, held)
         if self._shares:
             notes = (*notes, EQUAL_SHARES)
+        self._warmed_up = False
         self.subject = SearchTarget(span, "cell", steps, notes=notes, opens=False)
         self.tell: Callable[[Sequence[str]], None] = lambda notices: None
 
@@ -55,6 +59,17 @@ class Reruns:
         """The trials run on the ranks that hold the memory."""
 
     def run(self, value: int, cancelled: threading.Event) -> Trial | None:
+        if not self._warmed_up:  # libraries allocate on first use, which no later trial would
+            first = self._run(value, cancelled)
+            if first is None or first.outcome == "failed":
+                return first
+            self._warmed_up = True
+        return self._run(value, cancelled)
+
+    def reconsider(self, trials: Sequence[Trial], cancelled: threading.Event) -> bool:
+        return False  # a variable can be set in only one way
+
+    def _run(self, value: int, cancelled: threading.Event) -> Trial | None:
         def interrupt_if_cancelled(_: object) -> None:
             if cancelled.is_set():
                 raise KeyboardInterrupt
@@ -82,7 +97,21 @@ class Reruns:
         if len(answered) < len(results):
             raise RankError(cluster.problem_with(request) or "The ranks were stopped.")
         trial = _judge(value, answered, time.monotonic() - began, subject.steps)
-        return with_build(trial, subject.range.low, cluster)
+        self.tell([notice for result in answered for notice in result.not_restored])
+        if trial.outcome == "oom":
+            return self._with_advice(trial, answered[trial.ranks[0]])
+        return trial
+
+    def _with_advice(self, trial: Trial, result: CellTrial) -> Trial:
+        stage = "first_forward" if result.stage else "startup"  # whether the model was at work
+        with self._cluster.lock:
+            state = self._cluster.state
+            case = Case(state, state.ranks[trial.ranks[0]], result.error, stage)
+            facts = facts_on(case, result.usage.limit, result.held)
+        if facts is None or trial.verdict is None:
+            return trial
+        verdict = msgspec.structs.replace(trial.verdict, fixes=advise(facts))
+        return replace(trial, oom=facts, verdict=verdict)
 
     def close(self) -> None:
         """The ranks are the user's."""

@@ -1,22 +1,19 @@
 """What a search's trials show, in sentences."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from math import isclose
+from dataclasses import dataclass, replace
+from math import ceil, isclose
 
+from nbdist.bisection.effect import has_no_effect, same_memory
+from nbdist.bisection.headroom import HEADROOM, with_headroom
 from nbdist.bisection.parameter import Range
-from nbdist.bisection.remedies import remedies
-from nbdist.bisection.strategy import (
-    HEADROOM,
-    Trial,
-    bracket,
-    next_value,
-    where_it_broke,
-    with_headroom,
-)
+from nbdist.bisection.strategy import next_value
+from nbdist.bisection.trial import Trial, bracket, fitting, where_it_broke
 from nbdist.common.units import size
+from nbdist.diagnose.live.failures.oom.advice import advise
+from nbdist.launching.settings import names_a_batch
 
-_BATCH_WORDS = {"batch", "batchsize", "bs", "bsz", "b", "mbs", "microbatch"}
+MOST_ACCUMULATION = 64  # steps
 
 
 @dataclass(frozen=True)
@@ -38,21 +35,21 @@ def findings(subject: SearchTarget, trials: Sequence[Trial]) -> list[str]:
         return list(_broken_off(subject, trials))
     if next_value(subject.range.low, subject.range.high, trials) is not None:
         return [_so_far(subject, trials) or "No trial has ended yet."]
+    if has_no_effect(subject.range.low, subject.range.high, trials):
+        return list(_no_effect(subject, trials))
     fits, fails = bracket(trials)
     by_value = {(trial.value, trial.outcome): trial for trial in trials}
     name = subject.range.name
     if fits is None:
         failure = by_value[subject.range.low, "oom"]
         answer = f"Nothing fits: even {name}={fails} {_ran_out(failure)}."
-        return [answer, *remedies(failure)]
+        return [answer, *_remedies(subject, failure, trials)]
     if fails is None:
         answer = f"Everything fits: {name}={fits}, the top of the range, ran on every rank"
         answer += f"{_peak(by_value[fits, 'ok'])}."
     else:
         answer = f"{name}={fits} fits on every rank{_peak(by_value[fits, 'ok'])}, and "
         answer += f"{fails} {_ran_out(by_value[fails, 'oom'])}."
-    if _makes_no_difference(trials):
-        return [answer, _no_difference(subject, trials)]
     return [answer, *_advice(subject, trials), *_doubts(subject, trials)]
 
 
@@ -97,19 +94,36 @@ def _peak(trial: Trial) -> str:
     return f" (peak {size(peak)} of {size(limit)})"
 
 
-def _makes_no_difference(trials: Sequence[Trial]) -> bool:
-    if len({trial.value for trial in trials}) < 2 or any(t.outcome != "ok" for t in trials):
-        return False
-    peaks = [max(peak or 0 for peak in trial.peak_bytes) for trial in trials]
-    return min(peaks) > 0 and isclose(min(peaks), max(peaks), rel_tol=0.001)
-
-
-def _no_difference(subject: SearchTarget, trials: Sequence[Trial]) -> str:
+def _between(trials: Sequence[Trial]) -> str:
     values = [trial.value for trial in trials]
-    return (
-        f"{subject.range.name} makes no difference to memory: the peak was the same at "
-        f"{min(values)} as at {max(values)}. Check that the code reads it, or search higher."
-    )
+    return f"at {min(values)} as at {max(values)}"
+
+
+def _no_effect(subject: SearchTarget, trials: Sequence[Trial]) -> Iterator[str]:
+    name, last = subject.range.name, trials[-1]
+    ending = _peak(last)
+    if last.outcome == "oom":
+        ending = f", and ran out{where_it_broke(last)}"
+    yield f"{name} had no effect: the ranks asked for the same memory {_between(trials)}{ending}."
+    if subject.appended:
+        yield f"`{subject.appended}` was appended to the command; check that the script reads it."
+    else:
+        yield f"Check that the code uses {name}, and that nothing overrides it."
+
+
+def _remedies(subject: SearchTarget, failure: Trial, trials: Sequence[Trial]) -> Iterator[str]:
+    name, low, facts = subject.range.name, subject.range.low, failure.oom
+    if len({trial.value for trial in trials}) > 1 and same_memory(trials):
+        yield f"It got as far {_between(trials)}, so it had yet to use {name}, or ignores it."
+    if facts is None:
+        yield "`%dist_estimate --help` shows how to work out what it needs."
+        return
+    if names_a_batch(name):
+        facts = replace(facts, batch_size=low)
+    if facts.shortfall > 0:
+        need = size(facts.capacity + facts.shortfall)
+        yield f"It needs at least {need}, against the {size(facts.capacity)} that it has."
+    yield from advise(facts)
 
 
 def _advice(subject: SearchTarget, trials: Sequence[Trial]) -> Iterator[str]:
@@ -120,23 +134,47 @@ def _advice(subject: SearchTarget, trials: Sequence[Trial]) -> Iterator[str]:
         yield f"It is a tight fit: no value was seen to leave {HEADROOM:.0%} of the memory free."
         return
     yield f"Recommended: {name}={roomy}, which leaves at least {HEADROOM:.0%} of the memory free."
-    words = name.removeprefix("env:").lower().replace("-", "_").replace(".", "_").split("_")
-    wanted = subject.current or subject.range.high
-    if _BATCH_WORDS.intersection(words) and wanted > roomy and roomy < subject.range.high:
-        micro = next(value for value in range(roomy, 0, -1) if wanted % value == 0)
-        goal = "To keep the" if subject.current else "For the"
-        yield (
-            f"{goal} effective batch of {name}={wanted}, use {name}={micro} and multiply "
-            f"the gradient accumulation steps by {wanted // micro}."
+    batch = subject.current or 0
+    if names_a_batch(name) and roomy < min(batch, subject.range.high):
+        yield _accumulation(name, batch, roomy)
+
+
+def _accumulation(name: str, batch: int, roomy: int) -> str:
+    """An exact divisor is not worth twice the steps."""
+    fewest = ceil(batch / roomy)
+    if fewest > MOST_ACCUMULATION:
+        return (
+            f"Gradient accumulation is a slow way back to {name}={batch}: settle for a smaller "
+            "effective batch, use more ranks, or save memory first."
         )
+    exact = [steps for steps in range(fewest, 2 * fewest) if batch % steps == 0]
+    if exact and exact[0] <= MOST_ACCUMULATION:
+        steps, goal = exact[0], "keep"
+    else:
+        steps, goal = fewest, "come close to"
+    return (
+        f"To {goal} the effective batch of {name}={batch}, use {name}={round(batch / steps)} and "
+        f"multiply the gradient accumulation steps by {steps}."
+    )
+
+
+def _peak_hardly_moves(fitted: Sequence[Trial]) -> bool:
+    first, last = (max(peak or 0 for peak in t.peak_bytes) for t in (fitted[0], fitted[-1]))
+    doubled = fitted[-1].value >= 2 * fitted[0].value
+    return doubled and first > 0 and isclose(first, last, rel_tol=0.05)
 
 
 def _doubts(subject: SearchTarget, trials: Sequence[Trial]) -> Iterator[str]:
     fits, fails = bracket(trials)
-    fitting = [trial for trial in trials if trial.outcome == "ok"]
-    if above := [trial.value for trial in fitting if fails and trial.value >= fails]:
+    fitted = [trial for trial in trials if trial.outcome == "ok"]
+    if fails is None and _peak_hardly_moves(fitting(trials)):
+        yield (
+            f"The peak was about the same {_between(fitted)}, so something other than "
+            f"{subject.range.name} sets it in this range."
+        )
+    if above := [trial.value for trial in fitted if fails and trial.value >= fails]:
         yield f"{max(above)} fitted as well, so memory depends on more than this value."
-    steps = min(trial.steps for trial in fitting if trial.value == fits)
+    steps = min(trial.steps for trial in fitted if trial.value == fits)
     if steps < subject.steps:
         yield (
             f"At {fits} the script ended after {steps} of {subject.steps} optimizer steps, so it "

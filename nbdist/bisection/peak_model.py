@@ -5,12 +5,13 @@ parabola with the sequence length. The peak is the highest of those curves, so i
 and say little. Each point's own curve is therefore extended, wherever the trials recorded them.
 """
 
-from collections.abc import Mapping, Sequence
+from bisect import bisect_right
+from collections.abc import Sequence
 from dataclasses import dataclass
 from math import isclose, prod
 from operator import mul
 
-from nbdist.protocol.trials import Usage
+from nbdist.bisection.trial import Trial
 
 STRETCHES = 100
 MOST_DRIFT = 0.1  # profiles whose lengths differ by more took different paths
@@ -30,8 +31,30 @@ class Curves:
         return round(max(sum(map(mul, weights, point)) for point in self.points))
 
 
-def curves_through(readings: Mapping[int, Usage]) -> Curves:
+def measured(trials: Sequence[Trial]) -> bool:
+    return all(t.usage and all(rank.peak and rank.limit for rank in t.usage) for t in trials)
+
+
+def fullness(trial: Trial) -> float:
+    return max(rank.peak / rank.limit for rank in trial.usage if rank.peak and rank.limit)
+
+
+def largest_within(fitted: Sequence[Trial], low: int, high: int, share: float) -> int:
+    """The largest value that the curves keep within this share of the limit, or `low - 1`."""
+    limits = {
+        curves_of(fitted, rank): share * (usage.limit or 0)
+        for rank, usage in sorted(enumerate(fitted[-1].usage), key=lambda r: -(r[1].limit or 0))
+    }  # ranks with the same curves count once, by their smallest limit
+
+    def too_much(value: int) -> bool:
+        return any(curves.peak(value) > limit for curves, limit in limits.items())
+
+    return low - 1 + bisect_right(range(low, high + 1), False, key=too_much)
+
+
+def curves_of(fitted: Sequence[Trial], rank: int) -> Curves:
     """From the largest of two or more values."""
+    readings = {trial.value: trial.usage[rank] for trial in fitted}
     *_, lower, upper = values = sorted(readings)
     small, large = readings[lower].profile, readings[upper].profile
     aligned = [value for value in values if len(readings[value].profile) == len(large)][-3:]

@@ -5,8 +5,11 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from typing import Any, Literal, Protocol
 
+from nbdist.bisection.effect import has_no_effect
 from nbdist.bisection.findings import SearchTarget, findings
-from nbdist.bisection.strategy import Trial, bracket, next_value, with_headroom
+from nbdist.bisection.headroom import with_headroom
+from nbdist.bisection.strategy import next_value
+from nbdist.bisection.trial import Trial, bracket
 from nbdist.cluster import ClusterCore
 from nbdist.common.log import log_bug
 from nbdist.errors import NbdistError
@@ -18,14 +21,19 @@ Status = Literal["searching", "paused", "stopped", "failed", "done"]
 class Trials(Protocol):
     """A way to try values: by relaunching a command, or by rerunning a cell."""
 
-    subject: SearchTarget
     tell: Callable[[Sequence[str]], None]  # the search sets it, for notices that cannot wait
+
+    @property
+    def subject(self) -> SearchTarget: ...
 
     def make_room(self) -> None:
         """Before trials start, or start again. Raises if they cannot."""
 
     def run(self, value: int, cancelled: threading.Event) -> Trial | None:
         """None if it was cancelled before it could tell."""
+
+    def reconsider(self, trials: Sequence[Trial], cancelled: threading.Event) -> bool:
+        """After each trial. True if the value goes elsewhere from now on, which voids them all."""
 
     def close(self) -> None:
         """Give back what the trials hold. There may be more of them later."""
@@ -37,7 +45,6 @@ class BisectionCore:
     """What nbdist itself works with. Users get a `Bisection`, which describes the shared calls."""
 
     def __init__(self, trials: Trials) -> None:
-        self.subject = trials.subject
         self.trials: tuple[Trial, ...] = ()
         self.trying: int | None = None
         self.error: Exception | None = None  # what kept a trial from being made
@@ -53,16 +60,31 @@ class BisectionCore:
         self._watchers: list[Callable[[], None]] = []
 
     @property
+    def subject(self) -> SearchTarget:
+        return self._runner.subject
+
+    @property
     def fits(self) -> int | None:
-        return bracket(self.trials)[0]
+        return bracket(self._evidence)[0]
 
     @property
     def fails(self) -> int | None:
-        return bracket(self.trials)[1]
+        return bracket(self._evidence)[1]
 
     @property
     def recommended(self) -> int | None:
-        return with_headroom(self.subject.range.low, self.trials)
+        return with_headroom(self.subject.range.low, self._evidence)
+
+    @property
+    def _no_effect(self) -> bool:
+        return has_no_effect(self.subject.range.low, self.subject.range.high, self.trials)
+
+    @property
+    def _evidence(self) -> tuple[Trial, ...]:
+        """Trials that ignored their value say nothing about it."""
+        if self._no_effect:
+            return ()
+        return self.trials
 
     @property
     def verdict(self) -> Verdict | None:
@@ -73,7 +95,7 @@ class BisectionCore:
 
     @property
     def status(self) -> Status:
-        if self._idle.is_set() and (self.error or self.verdict):
+        if self._idle.is_set() and (self.error or self.verdict or self._no_effect):
             return "failed"
         if self._idle.is_set():
             if self._proposal() is None:
@@ -209,9 +231,12 @@ class BisectionCore:
         self.trying = value
         self._announce()
         trial = self._runner.run(value, self._cancelled)
+        self.trials += (trial,) if trial else ()
+        void = trial is not None and self._runner.reconsider(self.trials, self._cancelled)
         with self._lock:
             self.trying = None
-            self.trials += (trial,) if trial else ()
+            if void:
+                self.trials = ()
             if trial and self.verdict is not None:
                 self._mode = "stopped"
                 self._requested.clear()

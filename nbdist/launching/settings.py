@@ -1,74 +1,104 @@
 """Find a script's settings in its arguments and config files, and change them in a copy."""
 
 import json
+import os
 import re
 import shlex
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
 
 import msgspec
 
+from nbdist.launching.config_text import ConfigText
 from nbdist.launching.spec import LaunchSpec
+from nbdist.protocol.trials import Edit, edited
 
-CONFIG_SUFFIXES = (".yaml", ".yml", ".json")
-LARGEST_CONFIG = 256 * 1024  # anything larger is data
+SMALL_CONFIG = 256 * 1024
 
 _ASSIGNMENT = re.compile(r"(?:--?|\+{0,2})([A-Za-z_][\w.-]*)=")
 _OPTION = re.compile(r"--?([A-Za-z_][\w.-]*)")
-_YAML_ANCHOR = re.compile(r"&\S+\s+")
+_BATCH = re.compile(r"(?:^|[_.:])(?:(?:micro|mini)?batch(?:_?size)?|m?bsz?|b)(?:_per_[a-z]+)?$")
+_OTHER_BATCH = re.compile(r"(?:^|[_.:])(?:eval|val|valid\w*|test|global|total|effective)[_.]")
 
 
 @dataclass(frozen=True)
 class Setting:
-    """A value, and where it is written: in one argument, or in the config that this one names."""
+    """A value, and where it is written: in one argument, or in a config."""
 
     key: str  # dotted, with underscores for dashes
     value: str
-    argument: int
+    argument: int | None  # that it is in, or that names its config
     span: tuple[int, int]
-    config: Path | None = None
+    config: ConfigText | None = field(default=None, repr=False)
 
     def is_called(self, name: str) -> bool:
         """`batch-size` names `batch_size` and `train.batch_size`, but not `eval_batch_size`."""
-        return f".{self.key}".endswith(f".{as_key(name)}")
+        return f".{self.key}".lower().endswith(f".{as_key(name)}".lower())
 
 
 def as_key(name: str) -> str:
     return name.replace("-", "_")
 
 
+def names_a_batch(key: str) -> bool:
+    """Whether it is the size of the batch that one rank trains on at once."""
+    key = as_key(key).lower()
+    return bool(_BATCH.search(key)) and not _OTHER_BATCH.search(key)
+
+
 def settings_of(spec: LaunchSpec) -> list[Setting]:
-    """Those on the command line, then those in its config files."""
-    args = spec.program.args
+    return settings_in(spec.program.args, spec.cwd)
+
+
+def settings_in(args: Sequence[str], cwd: str, word: str = "") -> list[Setting]:
+    """Those on the command line, then those in the files that it names.
+
+    Any file may be a config. Those that mention `word` are searched, or without one the small ones.
+    """
     found = list(_in_arguments(args))
-    for index, word in enumerate(args):
-        path = Path(spec.cwd, word[_value_start(word) :])
-        if path.suffix in CONFIG_SUFFIXES:
-            found.extend(_in_config(path, index))
+    for index, path in files_named(args, cwd).items():
+        if word or path.stat().st_size <= SMALL_CONFIG:
+            config = ConfigText.read(path)
+            if config.mentions(word):
+                found += settings_in_config(config, index)
     return found
+
+
+def settings_in_config(config: ConfigText, argument: int | None = None) -> list[Setting]:
+    return [Setting(as_key(v.key), v.text, argument, v.span, config) for v in config.values()]
+
+
+def files_named(args: Sequence[str], cwd: str) -> dict[int, Path]:
+    """By their argument."""
+    paths = (Path(cwd, word[_value_start(word) :]) for word in args)
+    # `Path.is_file` raises for an argument that is too long to be a name.
+    return {index: path for index, path in enumerate(paths) if os.path.isfile(path)}  # noqa: PTH113
 
 
 def change(spec: LaunchSpec, values: Mapping[Setting, int | str], folder: Path) -> LaunchSpec:
     """The launch with other values. A config file is copied to `folder` and edited there."""
     args = list(spec.program.args)
-    texts: dict[tuple[int, Path], str] = {}
-    # From the end, so that the earlier spans stay true. A YAML alias shares its anchor's span.
-    places = {(setting.span, setting.argument): setting for setting in values}
-    for ((start, end), index), setting in sorted(places.items(), reverse=True):
-        if setting.config is None:
-            args[index] = args[index][:start] + str(values[setting])
-        else:
-            text = texts.get((index, setting.config)) or setting.config.read_text("utf-8")
-            written = json.dumps(values[setting])  # which YAML reads too
-            texts[index, setting.config] = text[:start] + written + text[end:]
-    for (index, original), text in texts.items():
-        copy = folder / f"argument-{index}" / original.name
-        copy.parent.mkdir(parents=True, exist_ok=True)
-        copy.write_text(text, "utf-8")
-        args[index] = args[index][: _value_start(args[index])] + str(copy)
+    for index in {setting.argument for setting in values if setting.argument is not None}:
+        here = {setting: value for setting, value in values.items() if setting.argument == index}
+        for setting, value in here.items():
+            if setting.config is None:
+                args[index] = args[index][: setting.span[0]] + str(value)
+        for original, edits in edits_for(here).items():
+            copy = folder / f"argument-{index}" / original.name
+            copy.parent.mkdir(parents=True, exist_ok=True)
+            copy.write_bytes(edited(original.read_bytes(), edits))
+            args[index] = args[index][: _value_start(args[index])] + str(copy)
     return with_arguments(spec, args)
+
+
+def edits_for(values: Mapping[Setting, int | str]) -> dict[Path, list[Edit]]:
+    edits: dict[Path, list[Edit]] = {}
+    for setting, value in values.items():
+        if config := setting.config:
+            written = json.dumps(value)  # which YAML reads too
+            edits.setdefault(config.path, []).append(config.edit(setting.span, written))
+    return edits
 
 
 def with_arguments(spec: LaunchSpec, args: Sequence[str]) -> LaunchSpec:
@@ -80,8 +110,9 @@ def with_arguments(spec: LaunchSpec, args: Sequence[str]) -> LaunchSpec:
 
 
 def _value_start(word: str) -> int:
-    assignment = _ASSIGNMENT.match(word)
-    return assignment.end() if assignment else 0
+    if assignment := _ASSIGNMENT.match(word):
+        return assignment.end()
+    return int(word.startswith("@"))  # argparse's file of arguments
 
 
 def _in_arguments(args: Sequence[str]) -> Iterator[Setting]:
@@ -93,33 +124,3 @@ def _in_arguments(args: Sequence[str]) -> Iterator[Setting]:
             value = args[index + 1]
             if not _OPTION.match(value):
                 yield Setting(as_key(option[1]), value, index + 1, (0, len(value)))
-
-
-def _in_config(path: Path, argument: int) -> Iterator[Setting]:
-    """Work from the parser's positions, so that all else in a copy stays as it was written."""
-    import yaml
-
-    try:
-        if path.stat().st_size > LARGEST_CONFIG:
-            return
-        text = path.read_text("utf-8")
-        # JSON is YAML, but for its tabs.
-        root = yaml.compose(text.replace("\t", " "), Loader=yaml.SafeLoader)
-    except (OSError, UnicodeDecodeError, yaml.YAMLError):
-        return  # not a config after all; if it should be one, the script will say so
-    for key, node in _scalars(root, ()):
-        start, end = node.start_mark.index, node.end_mark.index
-        anchor = _YAML_ANCHOR.match(text, start, end)
-        if start < end:
-            yield Setting(key, node.value, argument, (anchor.end() if anchor else start, end), path)
-
-
-def _scalars(node: Any, above: tuple[Any, ...]) -> Iterator[tuple[str, Any]]:
-    if node is None or node.id != "mapping" or node in above:
-        return
-    for name, child in node.value:
-        key = as_key(str(name.value))
-        if child.id == "scalar":
-            yield key, child
-        for inner, scalar in _scalars(child, (*above, node)):
-            yield f"{key}.{inner}", scalar

@@ -4,7 +4,6 @@ from typing import Literal
 
 from nbdist.protocol.evidence import ErrorNote
 from nbdist.protocol.records import Frame, Record
-from nbdist.protocol.trials import ModelFootprint
 
 Part = Literal[
     "frozen parameters",
@@ -86,6 +85,20 @@ class RankReport(Record, frozen=True):
     stages: tuple[Breakdown, ...] = ()  # at the end of each
     growth: Growth | None = None
     allocator: Allocator | None = None
+
+
+class ModelFootprint(Record, frozen=True):
+    """What a rank's model is made of, as far as it got. Sizes are this rank's bytes."""
+
+    weights: int
+    in_fp32: int
+    trainable: int
+    moments: int | None  # tensors of optimizer state for each weight; None before any optimizer
+    blocks: int  # repeated layers
+    largest_unit: int  # the most that FSDP would gather at once
+    replicated: bool
+    sharded: bool
+    checkpointed: bool
 
 
 class OutOfMemory(ErrorNote, frozen=True):

@@ -1,7 +1,13 @@
 """What passes between the kernel and the ranks of a trial."""
 
+from collections.abc import Iterable
+
+from nbdist.protocol.events import Note
+from nbdist.protocol.memory import OutOfMemory
 from nbdist.protocol.records import Error, Record
 
+TRIAL_STEPS = 2  # the first optimizer step creates state, so the second peaks higher
+EDITS_VARIABLE = "NBDIST_CONFIG_EDITS"  # as JSON: each config's path, and a list of `Edit`
 LEFT_TO_OTHERS = 0.1  # of what others hold of a GPU, so that they can grow
 WITHIN_WHAT_IS_FREE = "so the search stays within what is free, less a margin for it to grow."
 
@@ -13,6 +19,7 @@ class Usage(Record, frozen=True):
     limit: int | None  # the rank's own, or less if its GPU has less room
     profile: tuple[int, ...] = ()  # live bytes at each point of the run, if they were recorded
     all_of_the_gpu: bool = False  # the limit is all that the GPU has room for
+    requested: int | None = None  # all that it allocated, freed since or not, and not rounded
 
 
 class CellTrial(Record, frozen=True):
@@ -22,18 +29,34 @@ class CellTrial(Record, frozen=True):
     error: Error | None = None
     out_of_memory: bool = False
     stage: str | None = None
+    held: OutOfMemory | None = None
+    not_restored: tuple[str, ...] = ()  # a sentence on each thing that the cell leaves changed
 
 
-class ModelFootprint(Record, frozen=True):
-    """What a rank's model is made of, as far as it got. Sizes are this rank's bytes."""
+class BatchSize(Note, frozen=True):
+    """Of a rank that ran out of memory, by the name that a search would find it under."""
 
-    weights: int
-    in_fp32: int
-    trainable: int
-    held: int  # the weights, gradients and optimizer state that exist by now
-    moments: int | None  # tensors of optimizer state for each weight; None before any optimizer
-    blocks: int  # repeated layers
-    largest_unit: int  # the most that FSDP would gather at once
-    replicated: bool
-    sharded: bool
-    checkpointed: bool
+    name: str
+    value: int
+
+
+class FilesRead(Record, frozen=True):
+    """The user's files that a trial has read, but for the script itself."""
+
+    opened: tuple[str, ...] = ()
+    imported: tuple[str, ...] = ()
+
+
+class Edit(Record, frozen=True):
+    """Other bytes for a part of a config file."""
+
+    start: int
+    end: int
+    content: bytes
+
+
+def edited(content: bytes, edits: Iterable[Edit]) -> bytes:
+    """From the end, so that the earlier positions stay true. A YAML alias repeats its anchor's."""
+    for edit in sorted(set(edits), key=lambda edit: -edit.start):
+        content = content[: edit.start] + edit.content + content[edit.end :]
+    return content

@@ -9,7 +9,7 @@ import pytest
 import nbdist
 from nbdist.api.bisection import Bisection
 from nbdist.api.state import Rank, Stage, State
-from nbdist.bisection.strategy import Trial
+from nbdist.bisection.trial import Trial
 from nbdist.estimation.workload import Estimate
 from nbdist.operations.compare import Comparison, Difference, EqualRanks
 from nbdist.operations.memory import MemoryReport

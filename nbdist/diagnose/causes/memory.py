@@ -18,7 +18,7 @@ CAUSES = (
             "FSDP or ZeRO-3: DDP keeps a whole copy on every GPU.",
         ),
         next_step="`%dist_memory` shows what the memory holds, and "
-        "`%dist_bisect batch_size=1..64` finds the largest batch that fits.",
+        "`%dist_bisect --help` how to find the largest batch that fits.",
         signs=(
             proof(
                 "CUDA out of memory. Tried to allocate",

@@ -1,13 +1,21 @@
 """The figures in the allocator's out-of-memory error, and who is to blame by them."""
 
 import re
+from collections.abc import Iterable
 from typing import NamedTuple
 
+from nbdist.common.units import size
 from nbdist.diagnose.causes.phrase import squash
 from nbdist.protocol.devices import CUDA_CONTEXT_BYTES
 
 # The share of a GPU that other processes must hold to be blamed, and that leaves no doubt.
 BLAMED, SURELY = 0.2, 0.5
+FRAGMENTED = 0.1  # of the capacity lies unused in torch's cache
+
+_IN_OPTIMIZER = re.compile(
+    r"torch/optim/\w+\.py:(?:wrapper|step|_init_group|_\w+_tensor_\w+)$|deepspeed/runtime/.*:step$"
+)
+_IN_CLOSURE = re.compile(r":(?:\w*closure|training_step|forward|_call_impl|backward)$")
 
 _UNITS = {"bytes": 1, "b": 1, "kib": 2**10, "mib": 2**20, "gib": 2**30, "tib": 2**40, "pib": 2**50}
 _AMOUNT = rf"(\d{{1,20}}(?:\.\d{{0,4}})?)({'|'.join(_UNITS)})"
@@ -75,3 +83,24 @@ def _bytes(number: str, unit: str) -> int:
 def others_hold_much(others: float, total: float) -> bool:
     """If so, they are the cause, unless the run would not fit an empty GPU either."""
     return others >= BLAMED * total
+
+
+def in_optimizer_step(stack: Iterable[str]) -> bool:
+    """By each frame's `file:function`, from the outermost. A step may call the model back."""
+    inside = False
+    for place in stack:
+        inside = (inside or bool(_IN_OPTIMIZER.search(place))) and not _IN_CLOSURE.search(place)
+    return inside
+
+
+def is_fragmented(unused: float, capacity: float) -> bool:
+    return unused >= FRAGMENTED * capacity
+
+
+def fragmentation_fixes(unused: float, *, expandable: bool) -> list[str]:
+    recovers = f"that recovers up to {size(unused)} lost to fragmentation"
+    fixes = [f"Pad batches to a few lengths, so that blocks are reused: {recovers}."]
+    if expandable:
+        return fixes
+    setting = "`--env PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True`"
+    return [f"Launch with {setting}: {recovers}.", *fixes]

@@ -152,7 +152,7 @@ class Counter(TorchDispatchMode):
             for storage, (_, tensor) in news.items():
                 block = Block.of(storage, tensor, part, origin.site, origin.module)
                 self.ledger.enter(storage, block)
-            # Preparing a batch takes more operators the larger it is, so profiles leave that out.
+            # Preparing a batch takes more operators the larger it is, so it gets a single point.
             self.ledger.mark(self._runtime.stages.position(), profiled=part != "other tensors")
 
     def _part(self, origin: Origin, inputs: Sequence[Any]) -> Part:

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch.nn.parallel import DistributedDataParallel
 
-from nbdist.protocol.trials import ModelFootprint
+from nbdist.protocol.memory import ModelFootprint
 from nbdist.rank.memory.training_state import Training, local
 
 
@@ -15,13 +15,10 @@ def footprint_of(training: Training) -> ModelFootprint:
     stacks = [m for m in modules if isinstance(m, torch.nn.ModuleList | torch.nn.Sequential)]
     longest = max(stacks, key=lambda stack: _bytes(stack.parameters()), default=())
     blocks = [count for block in longest if (count := _bytes(block.parameters()))]
-    states = [state for each in training.optimizers for state in each.state.values()]
-    existing = [*weights, *(w.grad for w in weights), *(v for s in states for v in s.values())]
     return ModelFootprint(
         weights=_bytes(weights),
         in_fp32=_bytes(weight for weight in weights if weight.dtype == torch.float32),
         trainable=_bytes(weight for weight in weights if weight.requires_grad),
-        held=_bytes(item for item in existing if torch.is_tensor(item) and not item.is_meta),
         moments=max(map(_moments, training.optimizers), default=None),
         blocks=len(blocks),
         largest_unit=_bytes(weights) - sum(blocks) + max(blocks, default=0),

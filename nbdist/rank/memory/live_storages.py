@@ -4,6 +4,8 @@ import threading
 import weakref
 from array import array
 from collections import deque
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -48,7 +50,9 @@ class LiveStorages:
         self.lock = threading.RLock()
         self.live = self.peak = 0
         self.peak_position = "startup"
+        self.requested = 0  # all bytes so far, freed since or not
         self.profile = array("q")
+        self._between_points = False
         self._blocks: dict[int, Block] = {}  # by the storage's id
         self._watchers: dict[int, _Watcher] = {}
         self._dead: deque[_Watcher] = deque()
@@ -80,18 +84,34 @@ class LiveStorages:
         self._clock += 1
         self._blocks[key], block.born = block, self._clock
         self.live += block.size
+        self.requested += block.size
 
     def mark(self, position: str, *, profiled: bool) -> None:
-        """An operation has made all of its results."""
-        if profiled and len(self.profile) < PROFILE_POINTS:
+        """An operation has made all of its results. A run of unprofiled ones makes one point."""
+        if self._between_points and not profiled and self.profile:
+            self.profile[-1] = max(self.profile[-1], self.live)
+        elif len(self.profile) < PROFILE_POINTS:
             self.profile.append(self.live)
+        self._between_points = not profiled
         if self.live > self.peak:
             self._peak_here(position)
 
     def reset_peak(self, position: str) -> None:
         self.sweep()
         self._peak_here(position)
-        del self.profile[:]
+        self.profile, self.requested = array("q"), 0
+
+    @contextmanager
+    def keeping_peak(self) -> Iterator[None]:
+        """Afterwards the peak, and what was alive then, are as before."""
+        with self.lock:
+            peak, position, blocks = self.peak, self.peak_position, self.at_peak()
+        try:
+            yield
+        finally:
+            with self.lock:
+                self.peak, self.peak_position = peak, position
+                self._peak_at, self._gone_since_peak = 0, blocks
 
     def now(self) -> list[Block]:
         self.sweep()

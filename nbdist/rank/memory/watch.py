@@ -1,7 +1,8 @@
 """Plugs the limit and the counter into a rank, and answers for its memory."""
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
@@ -46,6 +47,8 @@ class MemoryWatch(Observer):
         self._stages: list[Breakdown] = []
         self._growth = GrowthWatch()
         self._gpus: list[int] = []
+        self._earlier_peak = 0  # on the GPU, from before a trial reset torch's own
+        self._requested_before = 0
         self._begun: set[str] = set()  # stages
         self._buckets: set[tuple[int, int]] = set()  # DDP's, by address and size
 
@@ -108,10 +111,15 @@ class MemoryWatch(Observer):
             self._growth.after_step(Reading(count, held, step), None)
 
     def failed(self, error: BaseException) -> None:
+        if note := self.holdings_at(error):
+            self.runtime.emit(note)
+
+    def holdings_at(self, error: BaseException) -> OutOfMemory | None:
+        """None unless memory ran out."""
         described = cause = describe_error(error)
         while "out of memory" not in cause.message and "ALLOC_FAILED" not in cause.message:
             if cause.cause is None or "torch" not in sys.modules:
-                return
+                return None
             cause = cause.cause
         from nbdist.rank.memory.footprint import footprint_of
 
@@ -124,7 +132,7 @@ class MemoryWatch(Observer):
         about, build = error_key(described.type, described.message), footprint_of(snapshot.training)
         held = replace(held, holdings=())
         growth, gpus = self._growth.growth, self._refusing_gpus(error)
-        self.runtime.emit(OutOfMemory(held, build, growth, read_allocator(), gpus, about=about))
+        return OutOfMemory(held, build, growth, read_allocator(), gpus, about=about)
 
     def _refusing_gpus(self, error: BaseException) -> tuple[str, ...]:
         if self.runtime.plan.device != "cuda":
@@ -138,7 +146,7 @@ class MemoryWatch(Observer):
         watch = self.runtime.plan.watch
         memory = replace(memory, limit=self.limit)
         if self.runtime.plan.device == "cuda":
-            return memory
+            return self._with_earlier_peak(memory)
         if self._counter is None:
             to_count = watch.track_memory or watch.memory_limit is not None
             if to_count and "torch" not in sys.modules:
@@ -162,13 +170,42 @@ class MemoryWatch(Observer):
             return ()
         return tuple(self._counter.ledger.profile)
 
+    @property
+    def requested(self) -> int | None:
+        """All bytes that were allocated, freed since or not. No rounding or timing changes it."""
+        if self.runtime.plan.device == "cuda":
+            total = sum(statistics(gpu, "requested_bytes")["allocated"] for gpu in gpus_in_use())
+            return (total - self._requested_before) or None  # cudaMallocAsync does not count it
+        if self._counter is None:
+            return None
+        return self._counter.ledger.requested
+
     def reset_peak(self) -> None:
-        """Measure the peak and the profile from here on."""
-        reset_peaks()
+        """Measure the peak, the profile and the requests from here on."""
+        self._reset_gpu_peak(0)
+        self._requested_before += self.requested or 0
         if self._counter is not None:
             self._counter.settle()
             with self._counter.ledger.lock:
                 self._counter.ledger.reset_peak(self.runtime.stages.position())
+
+    @contextmanager
+    def keeping_peak(self) -> Iterator[None]:
+        """Around a trial: afterwards the peak is the run's own again."""
+        with ExitStack() as undo:
+            undo.callback(self._reset_gpu_peak, self._on_gpu().peak or 0)
+            if self._counter is not None:
+                undo.enter_context(self._counter.ledger.keeping_peak())
+            yield
+
+    def _reset_gpu_peak(self, earlier: int) -> None:
+        self._earlier_peak = earlier
+        reset_peaks()
+
+    def _with_earlier_peak(self, memory: RankMemory) -> RankMemory:
+        if memory.peak is None:
+            return memory
+        return replace(memory, peak=max(memory.peak, self._earlier_peak))
 
     @question
     def memory_report(self) -> RankReport:
@@ -214,5 +251,5 @@ class MemoryWatch(Observer):
 
     def _on_gpu(self) -> RankMemory:
         if self.runtime.plan.device == "cuda":
-            return self.runtime.device.memory()
+            return self._with_earlier_peak(self.runtime.device.memory())
         return RankMemory()

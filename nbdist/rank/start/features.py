@@ -15,6 +15,8 @@ from nbdist.rank.stepping.setup_hooks import SetupHooks
 from nbdist.rank.stepping.spawning import SpawnWatch
 from nbdist.rank.stepping.training_hooks import TrainingHooks
 from nbdist.rank.trials import TrialObserver
+from nbdist.rank.trials.batch_size import BatchSizeWatch
+from nbdist.rank.trials.configs import ConfigReads
 from nbdist.rank.trials.sandbox import Sandbox
 
 FEATURES: tuple[type[Observer], ...] = (
@@ -36,4 +38,6 @@ FEATURES: tuple[type[Observer], ...] = (
     NonFiniteTracing,
     Sandbox,
     TrialObserver,
+    ConfigReads,
+    BatchSizeWatch,
 )

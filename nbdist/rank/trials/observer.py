@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from nbdist.errors import NbdistError
 from nbdist.protocol.records import Error, Group
-from nbdist.protocol.trials import CellTrial, ModelFootprint, Usage
+from nbdist.protocol.trials import CellTrial, Usage
 from nbdist.rank.core.groups import LONG_TIMEOUT
 from nbdist.rank.core.hooks import question
 from nbdist.rank.core.observer import Observer
@@ -23,11 +23,12 @@ from nbdist.rank.trials.votes import AbortVote
 
 if TYPE_CHECKING:
     from nbdist.rank.memory.training_state import Training
+    from nbdist.rank.trials.preserving import Copies
 
 _PHASES = {
-    "/torch/optim/": "the optimizer step",
     "/torch/autograd/": "backward",
     "/torch/nn/": "forward",
+    "/torch/optim/": "the optimizer step",  # last, since it may call the model back
 }
 
 
@@ -49,11 +50,10 @@ class TrialObserver(Observer):
         memory, room = self.runtime.memory(), self._room_on_gpu()
         limit = min((limit for limit in (memory.limit, room) if limit is not None), default=None)
         recorded, self._allocations = self._allocations, None
-        if recorded:
-            profile = recorded.profile()
-        else:
-            profile = self.runtime.feature(MemoryWatch).profile
-        return Usage(memory.peak, limit, profile, room is not None and limit == room)
+        watch = self.runtime.feature(MemoryWatch)
+        profile = recorded.profile() if recorded else watch.profile
+        all_of_the_gpu = room is not None and limit == room
+        return Usage(memory.peak, limit, profile, all_of_the_gpu, watch.requested)
 
     def _room_on_gpu(self) -> int | None:
         gpu = current_gpu()
@@ -73,8 +73,8 @@ class TrialObserver(Observer):
         shares: list[int | None],
     ) -> CellTrial:
         """Every rank runs this at once. Afterwards it is as if none had."""
-        from nbdist.rank.memory.training_state import preserved
         from nbdist.rank.trials import wrappers
+        from nbdist.rank.trials.preserving import Copies, preserved
 
         training = self._training()
         if obstacle := wrappers.obstacle(training):
@@ -82,32 +82,24 @@ class TrialObserver(Observer):
                 f"A trial could not be undone under {obstacle}; use %dist_bisect with one %."
             )
         wrappers.reset(training)
-        with preserved(training, self.runtime.plan.world_size):
+        copies, share = Copies(self.runtime.plan.world_size), shares[self.runtime.plan.rank]
+        with self.runtime.feature(MemoryWatch).keeping_peak(), preserved(training, copies):
             try:
-                self._start_measuring()
-                share = shares[self.runtime.plan.rank]
                 with (
                     wrappers.same_buckets(training),
                     self._leaving_room(leave_room, share) as limit,
                     self._voting(key) as votes,
                 ):
-                    error = self._run(code, name, value, repeats)
-                usage = self.trial_usage()
-                if limit:
-                    usage = replace(usage, limit=limit, all_of_the_gpu=False)
+                    result = self._run(code, name, value, repeats, copies)
             finally:
                 wrappers.reset(training)
                 gc.collect()
-        if error is None or (votes is not None and votes.called_off):
-            return CellTrial(usage)
-        ran_out = error.type == "OutOfMemoryError" or "CUDA error: out of memory" in error.message
-        return CellTrial(usage, error, ran_out, _phase(error))
-
-    @question
-    def trial_build(self) -> ModelFootprint:
-        from nbdist.rank.memory.footprint import footprint_of
-
-        return footprint_of(self._training())
+        usage = result.usage
+        if limit:
+            usage = replace(usage, limit=limit, all_of_the_gpu=False)
+        if votes is not None and votes.called_off:
+            result = CellTrial(usage)
+        return replace(result, usage=usage, not_restored=tuple(copies.not_restored))
 
     def _training(self) -> "Training":
         from nbdist.rank.memory.training_state import Training
@@ -140,15 +132,30 @@ class TrialObserver(Observer):
         finally:
             hold_to(own, gpu)
 
-    def _run(self, code: str, name: str, value: int, repeats: int) -> Error | None:
+    def _run(self, code: str, name: str, value: int, repeats: int, copies: "Copies") -> CellTrial:
+        from nbdist.rank.trials.variables import variables_preserved
+
         cells = self.runtime.cells
-        try:
-            with cells.as_cell() as namespace, _assigned(namespace, name, value):
+        with (
+            cells.as_cell() as namespace,
+            variables_preserved(code, namespace, copies),
+            _assignments_undone(namespace, name),
+        ):
+            self._start_measuring()
+            try:
+                exec(f"{name} = {value}", namespace)
                 for _ in range(repeats):
                     cells.execute(code, namespace)
-        except (Exception, SystemExit) as error:
-            return describe_error(error)  # as text: its frames hold the activations
-        return None
+            except (Exception, SystemExit) as error:
+                return self._failure(error)
+            return CellTrial(self.trial_usage())
+
+    def _failure(self, raised: BaseException) -> CellTrial:
+        usage, error = self.trial_usage(), describe_error(raised)  # its frames hold the activations
+        if error.type != "OutOfMemoryError" and "CUDA error: out of memory" not in error.message:
+            return CellTrial(usage, error, stage=_phase(error))
+        held = self.runtime.feature(MemoryWatch).holdings_at(raised)
+        return CellTrial(usage, error, out_of_memory=True, stage=_phase(error), held=held)
 
     @contextmanager
     def _voting(self, key: str) -> Iterator[AbortVote | None]:
@@ -172,8 +179,8 @@ class TrialObserver(Observer):
 
 
 @contextmanager
-def _assigned(namespace: dict[str, Any], name: str, value: int) -> Iterator[None]:
-    """Set a variable, or an attribute such as `args.batch_size`, and undo all assignments."""
+def _assignments_undone(namespace: dict[str, Any], name: str) -> Iterator[None]:
+    """Those to variables, and that to NAME if it is an attribute such as `args.batch_size`."""
     before = dict(namespace)
     owner, _, attribute = name.rpartition(".")
     holder = earlier = None
@@ -181,10 +188,9 @@ def _assigned(namespace: dict[str, Any], name: str, value: int) -> Iterator[None
         holder = eval(owner, namespace)
         earlier = getattr(holder, attribute)
     try:
-        exec(f"{name} = {value}", namespace)
         yield
     finally:
-        if owner:
+        if owner and getattr(holder, attribute) is not earlier:
             setattr(holder, attribute, earlier)
         for added in namespace.keys() - before.keys():
             del namespace[added]

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any, TextIO
 
 from nbdist.bisection.search import BisectionCore
-from nbdist.bisection.strategy import Trial, where_it_broke
+from nbdist.bisection.trial import Trial, where_it_broke
 from nbdist.common.units import duration, size
 from nbdist.views import html
 from nbdist.views.markup import Html, joined, prose, spaced, tag
@@ -32,9 +32,11 @@ def print_trials(search: BisectionCore, stream: TextIO) -> None:
     printed: set[object] = set()
 
     def catch_up() -> None:
-        trials = [trial_text(search.subject.range.name, trial) for trial in search.trials]
+        name = search.subject.range.name
         lines: list[tuple[object, str]] = [(notice, notice) for notice in search.notices]
-        for key, line in [*lines, *enumerate(trials)]:
+        # Not by position: the trials start again if the value turns out to be in a config.
+        lines += [(trial.seconds, trial_text(name, trial)) for trial in search.trials]
+        for key, line in lines:
             if key not in printed:
                 printed.add(key)
                 print(line, file=stream, flush=True)

@@ -2,6 +2,7 @@
 
 import argparse
 import os
+import re
 from contextlib import suppress
 from pathlib import Path
 
@@ -19,7 +20,11 @@ parser.add_argument("--bug-above", type=int, default=10**9)
 parser.add_argument("--stall-above", type=int, default=10**9)
 parser.add_argument("--output-dir")
 parser.add_argument("--save")
+parser.add_argument("--in-folder", help="that has a config, which the command does not name")
 args = parser.parse_args()
+if args.in_folder:
+    config = Path(args.in_folder, "config").read_text()
+    args.batch_size = int(re.search(r"\d+", config)[0])
 
 on_gpu = torch.cuda.is_available()
 device = torch.device("cuda", int(os.environ["LOCAL_RANK"])) if on_gpu else torch.device("cpu")

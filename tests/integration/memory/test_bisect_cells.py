@@ -9,6 +9,7 @@ import nbdist
 from nbdist import NbdistError
 from nbdist.launching import LaunchOptions, resolve
 from nbdist.magics.bisect import BisectMagics
+from nbdist.operations.memory import memory_report
 from tests.support import launch
 
 SCRIPT = Path(__file__).with_name("bisected.py")
@@ -45,6 +46,10 @@ def start(cluster, wrap, limits, stage):
     cluster.restart(stage, spec=resolve([str(SCRIPT), "--wrap", wrap], options))
 
 
+def peaks_of(cluster):
+    return [(own.peak_bytes, own.peak) for own in memory_report(cluster).ranks.values()]
+
+
 def final_losses(cluster):
     cluster.resume()
     return cluster.eval("losses")
@@ -58,25 +63,71 @@ def test_one_small_rank_hangs_nobody_and_training_goes_on_unchanged(ranks, wrap,
 
     start(ranks, wrap, limits, stage)
     assert not ranks.execute(FINGERPRINT).errors
-    before = ranks.eval("fingerprint()")
+    before, peaks = ranks.eval("fingerprint()"), peaks_of(ranks)
     search = nbdist.bisect("size=1..256", cell=CELL)
     assert search.status == "done", search.findings()
+    assert peaks_of(ranks) == peaks
     fits, trials = search.fits, len(search.trials)
     # A GPU's memory grows in jumps, so just beyond the boundary a size may fit again.
     near = range(1, fits + 3) if ranks.spec.device == "cpu" else (1, fits, fits + 1)
     # Twice the boundary cannot get through the forward, and at 256 the batch alone is too large.
-    for size in sorted({*near, 2 * fits, 256}):
+    for size in sorted({*near, search.recommended, 2 * fits, 256}):
         search.try_value(size)
     exhaustive = search.wait().trials[trials:]
     assert all(trial.outcome == ("ok" if trial.value <= fits else "oom") for trial in exhaustive)
     assert {tuple(trial.ranks) for trial in exhaustive} == {(), (1,)}
     assert {trial.stage for trial in exhaustive} >= {"forward"}
+    roomy = next(trial.usage[1] for trial in exhaustive if trial.value == search.recommended)
+    assert roomy.peak <= 0.9 * roomy.limit
     first, again = (trial for trial in search.trials if trial.value == fits)
     assert first.usage[1].profile == again.usage[1].profile  # no trial leaves memory to the next
 
     assert ranks.eval("fingerprint()") == before
     assert ranks.eval("{'size', 'scratch'} & set(globals())") == [set(), set()]
     assert final_losses(ranks) == undisturbed
+
+
+KEPT_BY_HAND = """
+import collections, itertools, numpy
+ema = {name: weight.detach().clone() for name, weight in model.named_parameters()}
+history, total = [0.5], torch.zeros((), device=device)
+counts, batches = numpy.zeros(2), itertools.count()
+class Meter:
+    made = 0
+    def __init__(self):
+        self.last = collections.deque([1], maxlen=2)
+    def add(self, value):
+        Meter.made += 1
+        self.last.append(value)
+        self.latest = value
+meter = Meter()
+def by_hand():
+    return repr([[w.sum() for w in ema.values()], history, total, counts, vars(meter), Meter.made])
+"""
+CHANGING = """
+history.append(train_step(1))
+for name, weight in model.named_parameters():
+    ema[name].data.lerp_(weight.data, 0.1)
+total += model.module(torch.ones(size, 64, 256, device=device)).sum()
+counts[0] += next(batches)
+meter.add(size)
+"""
+
+
+def test_changes_in_place_are_undone_or_reported_and_an_unused_value_is_noticed(ranks):
+    start(ranks, "ddp", {None: 64 * MIB}, "optimizer_step")
+    assert not ranks.execute(KEPT_BY_HAND).errors
+    before = ranks.eval("by_hand()")
+    assert (
+        nbdist.bisect("unused=1..2", cell="train_step(1)")
+        .findings()[0]
+        .startswith("unused had no effect")
+    )
+    search = nbdist.bisect("size=1..2", cell=CHANGING)
+    assert search.findings()[0].startswith("Everything fits")
+    assert ranks.eval("by_hand()") == before
+    (notice,) = search._core.notices
+    assert notice.startswith("Not restored after a trial: `batches` is an iterator")
 
 
 def test_an_error_on_one_rank_stops_the_search_and_frees_the_others(ranks):

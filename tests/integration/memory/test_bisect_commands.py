@@ -12,6 +12,7 @@ from nbdist.errors import NbdistError
 from nbdist.launching import LaunchSpec
 from nbdist.launching.sandbox import in_sandbox
 from nbdist.protocol.program import Program
+from nbdist.protocol.trials import FilesRead
 
 
 @pytest.fixture
@@ -78,6 +79,44 @@ def test_a_json_config_is_edited_and_a_data_file_is_not(launch, tmp_path):
     )
     assert json.loads(Path(config).read_text()) == {"a": {"batch_size": 5}, "b": 1}
     assert data == "data.json"
+
+
+CONFIGS = {
+    "large.yaml": ("batch_size: 8\n" + "# padding\n" * 120_000, "utf-8"),
+    "WIDE.YML": ("\ufeff# é\r\ntrain:\r\n  batch_size: 8\r\n", "utf-16-be"),
+    "unmarked.json": ('{"batch_size": 8}', "utf-16-le"),
+    "legacy.yaml": ("# é €\nbatch_size: 8\n", "cp1252"),
+    "config": ("\ufeffbatch-size: 8", "utf-8"),
+    "run.toml": ("[train]\nbatch_size = 8  # per GPU: é\n", "utf-8"),
+    "run.jsonc": ('{\n  // a: b\n  "batch_size": 8,\n}', "utf-8"),
+    "run.py": ("lr = 1e-3\nbatch_size: int = 8\n", "utf-8"),
+    "run.env": ('export BATCH_SIZE="8"\n', "utf-8"),
+    "args.txt": ("--batch-size\n8\n", "utf-8"),
+}
+
+
+@pytest.mark.parametrize("name", CONFIGS)
+def test_only_the_number_changes_whatever_the_size_encoding_and_suffix(launch, tmp_path, name):
+    text, encoding = CONFIGS[name]
+    (tmp_path / name).write_bytes(text.encode(encoding))
+    parameter = SearchParameter(launch(name), "batch_size")
+    (copy,) = parameter.set(512, tmp_path / "copies").program.args
+    assert Path(copy).read_bytes() == text.replace("8", "512").encode(encoding)
+    assert parameter.current == 8
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "<batch_size>8</batch_size>",
+        "a = dict(\nbatch_size=8,\n)\nb = dict(\nbatch_size=1)\nc = dict(\nbatch_size=2,\n)",
+    ],
+)
+def test_a_config_that_cannot_be_edited_is_known_by_name(launch, tmp_path, text):
+    (tmp_path / "run.cfg").write_text(text)
+    parameter = SearchParameter(launch("run.cfg"), "batch_size")
+    assert parameter.appended
+    assert parameter.out_of_reach(FilesRead()) == [tmp_path / "run.cfg"]
 
 
 def test_the_command_line_wins_over_its_config(launch, tmp_path):

@@ -98,6 +98,11 @@ def test_the_last_launch_is_searched_harmlessly_and_a_failure_opens(tmp_path):
     assert [path.name for path in tmp_path.iterdir()] == ["last.pt"]
     assert checkpoint.read_text() == "a week of training"
 
+    with launch(SCRIPT, warm=False) as later:
+        with pytest.raises(NbdistError, match=r"would end bisected\.py.*%dist_stop"):
+            search.open()
+        assert not later.state.stopped
+
     with search.open() as opened:
         assert opened is nbdist.current()
         verdict = opened.why()
@@ -135,24 +140,38 @@ def test_another_failure_stops_the_search_with_its_verdict():
     assert "Trackers and hub pushes are off" in done.stderr
 
 
-def test_a_value_that_makes_no_difference_is_pointed_out():
-    search = bisect("unused=1..256")
-    assert (search.fits, search.fails) == (256, None)
-    everything, difference = search.findings()
-    assert everything.startswith("Everything fits") and "makes no difference" in difference
+@pytest.mark.parametrize(("batch_size", "outcome"), [(1, "ok"), (64, "oom")])
+def test_a_value_without_effect_gets_no_boundary(batch_size, outcome):
+    search = bisect("unused=1..256", "--batch-size", batch_size)
+    assert set(outcomes(search).values()) == {outcome}
+    assert (search.status, search.fits, search.fails) == ("failed", None, None)
+    assert search.findings()[0].startswith("unused had no effect")
+
+
+def test_a_config_that_the_command_does_not_name_is_edited_or_refused(tmp_path):
+    config = tmp_path / "config"
+    config.write_text("[train]\nbatch_size = 3\n")
+    search = bisect("batch_size=1..64", "--in-folder", tmp_path)
+    assert (search.status, search.fails) == ("done", search.fits + 1), search.findings()
+    assert any(str(config) in notice for notice in search._core.notices)
+    assert config.read_text() == "[train]\nbatch_size = 3\n"
+
+    config.write_text("<rows>3</rows>")  # and the script has no such option
+    with pytest.raises(NbdistError, match=f"rows cannot be passed .* {config}, where"):
+        bisect("rows=1..64", "--in-folder", tmp_path)
 
 
 def test_when_nothing_fits_it_says_what_would():
     search = bisect("batch_size=1..8", memory_limit=4 * MIB)
     assert (search.status, search.fits, search.fails) == ("done", None, 1)
-    answer, _, *remedies = search.findings()
-    assert answer.startswith("Nothing fits")
     # Weights, buckets, gradients and two moments of 1 MiB each, and hardly any activations.
-    assert remedies == [
-        "Gradient checkpointing would not help.",
-        "Half precision: about 2.5 MiB, which may fit.",
-        "FSDP over 2 ranks: about 2.3 MiB, which may fit.",
-    ]
+    answer, need, *remedies = search.findings()
+    assert answer.startswith("Nothing fits")
+    assert need == "It needs at least 5.0 MiB, against the 4.0 MiB that it has."
+    told = " ".join(remedies)
+    assert "FSDP: that saves about 2.8 MiB." in told
+    assert "bf16 instead of fp32: that saves 2.5 MiB." in told
+    assert "checkpointing" not in told and "Halve" not in told
 
 
 @pytest.mark.parametrize(

@@ -27,7 +27,7 @@ def test_counting_changes_no_loss_and_the_limit_is_exact(trainings, wrapper):
     assert len(first.profile) > 100
 
     assert trainings.run(wrapper, limit=first.peak).outcome == "ok"
-    again = Usage(first.peak, first.peak, first.profile)
+    again = Usage(first.peak, first.peak, first.profile, requested=first.requested)
     assert cluster.ask("trial_usage", Usage) == {0: again, 1: again}
     assert trainings.run(wrapper, limit=first.peak - 1).cause == "device-oom"
 

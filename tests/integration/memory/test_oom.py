@@ -23,6 +23,7 @@ def test_too_large_a_batch(trainings):
     assert "16.0 MiB limit on tensor bytes" in verdict.summary
     assert verdict.evidence[0].startswith("Held then: activations 10.0 MiB")
     assert verdict.fixes[0].startswith("Halve the batch size")
+    assert "`%dist_bisect batch_size=1..2048`" in verdict.fixes[0]
     assert all(re.search(r"saves [a-z ]*[\d.]+ [KM]iB", fix) for fix in verdict.fixes)
     assert "no_grad" not in advice(verdict)
 
@@ -35,6 +36,14 @@ def test_no_batch_helps_when_the_optimizer_does_not_fit(trainings):
     assert "Halve" not in advice(verdict)
     assert "with FSDP" in advice(verdict)
     assert trainings.run("fsdp2", batch=8, limit=limit).outcome == "ok"  # the advice is good
+
+
+def test_the_optimizer_steps_own_temporaries_are_not_put_down_to_the_batch(trainings):
+    peak = trainings.report(batch=8).ranks[0].peak_bytes
+    verdict = trainings.run(batch=8, limit=peak - 1)
+    assert "in the optimizer step" in verdict.summary
+    assert "fused=True" in verdict.fixes[0]
+    assert not re.search("Halve|checkpointing|dist_bisect", advice(verdict))
 
 
 def test_no_batch_helps_when_the_weights_do_not_fit(trainings):

@@ -5,7 +5,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from nbdist.bisection.strategy import GUIDED_TRIALS, Trial, bracket, next_value, with_headroom
+from nbdist.bisection.findings import SearchTarget, findings
+from nbdist.bisection.headroom import with_headroom
+from nbdist.bisection.parameter import Range
+from nbdist.bisection.strategy import CONFIRMING_TRIALS, GUIDED_TRIALS, next_value
+from nbdist.bisection.trial import Trial, bracket
 from nbdist.protocol.trials import Usage
 from nbdist.rank.trials.allocations import live_bytes
 
@@ -139,3 +143,57 @@ def test_a_trial_that_left_headroom_counts_whatever_the_curves_say():
     }
     trials = [Trial(value, "ok", [usage]) for value, usage in usages.items()]
     assert with_headroom(1, trials) == 2
+
+
+@seeded
+@given(
+    st.lists(points, min_size=1, max_size=4),
+    st.integers(10**5, 3 * 10**6),
+    ranges,
+    st.sampled_from(["all", "none", "without the peak"]),
+)
+def test_the_recommended_value_leaves_what_is_claimed(points, limit, ends, recorded):
+    exact = machine(points, [limit])
+
+    def run(value):
+        trial = exact(value)
+        (usage,) = trial.usage
+        profiles = {"all": usage.profile, "none": (), "without the peak": [1000] * 5}
+        return Trial(value, trial.outcome, [Usage(usage.peak, limit, profiles[recorded])])
+
+    trials = search(run, *ends)
+    assert len(trials) <= GUIDED_TRIALS + log2(ends[1]) + 2 + CONFIRMING_TRIALS
+    if recommended := with_headroom(ends[0], trials):
+        assert exact(recommended).usage[0].peak <= 0.9 * limit
+
+
+def conclusion(run, name="batch_size", high=256, current=None):
+    return findings(SearchTarget(Range(name, 1, high), "", 0, current), search(run, 1, high))
+
+
+@pytest.mark.parametrize("high", [2, 256])
+@pytest.mark.parametrize(("per_sample", "answer"), [(0, "had no effect"), (4, "Everything fits")])
+def test_a_flat_peak_is_not_yet_a_value_without_effect(high, per_sample, answer):
+    def run(value):
+        return Trial(value, "ok", [Usage(500, 1000, requested=10**6 + per_sample * value)])
+
+    assert answer in conclusion(run, high=high)[0]
+
+
+@pytest.mark.parametrize(
+    ("name", "current", "advice"),
+    [
+        ("batch_size", 64, "keep the effective batch of batch_size=64, use batch_size=8 and"),
+        ("batch_size", 113, "close to the effective batch of batch_size=113, use batch_size=9 and"),
+        ("batch_size", 1024, "slow way back"),
+        ("batch_size", None, None),
+        ("batch_size", 8, None),
+        ("eval_batch_size", 64, None),
+        ("seq_len", 64, None),
+    ],
+)
+def test_accumulation_is_advised_only_to_keep_the_users_own_batch(name, current, advice):
+    lines = conclusion(machine([(0, 1000, 0)], [10_000]), name, current=current)
+    assert f"Recommended: {name}=9" in lines[1]
+    told = [line for line in lines if "accumulation" in line]
+    assert [advice in line for line in told] == ([True] if advice else [])

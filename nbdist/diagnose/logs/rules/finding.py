@@ -40,6 +40,7 @@ class Finding:
     summary: str = ""  # one worked out from the figures
     notes: list[str] = field(default_factory=list)
     fixes: list[str] = field(default_factory=list)
+    usual_advice: bool = True  # the cause's own fixes and next step follow these
     outcome: Outcome | None = None
     stage: str | None = None  # the one that its words imply
     offset: int | None = None  # in the squashed text, of the words to quote

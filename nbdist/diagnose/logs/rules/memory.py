@@ -6,9 +6,23 @@ from nbdist.common.units import size
 from nbdist.diagnose.logs.parse.frames import in_step, passes_through
 from nbdist.diagnose.logs.parse.parsed_run import ParsedRun
 from nbdist.diagnose.logs.rules.finding import Finding
-from nbdist.diagnose.shared.oom import SURELY, others_hold_much, parse_allocator_error
+from nbdist.diagnose.shared.oom import (
+    SURELY,
+    fragmentation_fixes,
+    in_optimizer_step,
+    is_fragmented,
+    others_hold_much,
+    parse_allocator_error,
+)
 
 _SURELY_OWN = 0.12  # of the GPU; if others hold less, they play no part
+_IN_THE_OPTIMIZER = (
+    "Shard the model and the optimizer's state with FSDP or ZeRO: DDP keeps a whole copy on every "
+    "GPU.",
+    "Pass `fused=True` to Adam, which spares its temporaries, or use an 8-bit Adam.",
+    "Train a LoRA adapter instead of every weight, or load the weights in bf16.",
+    "Next: `%dist_estimate --help` shows how to work out what each of these needs.",
+)
 
 
 class Usage(NamedTuple):
@@ -17,6 +31,7 @@ class Usage(NamedTuple):
     total: float
     free: float
     own: float
+    unused: float  # of its own, in torch's cache
 
     @property
     def others(self) -> float:
@@ -32,6 +47,13 @@ def weigh_memory(finding: Finding, evidence: ParsedRun) -> None:
         finding.proven = False  # the figures are cut off
     elif "outofmemory" in text[:300] and "cudaoutofmemory" not in text[:300]:
         _judge_by_moment(finding, evidence)
+    stack = [f"{frame.file}:{frame.function}" for frame in finding.frames]
+    if finding.cause == "device-oom" and in_optimizer_step(stack):
+        finding.notes.append(
+            "It ran out in the optimizer step, whose memory does not depend on the batch."
+        )
+        finding.fixes += _IN_THE_OPTIMIZER
+        finding.usual_advice = False
 
 
 def _blame(finding: Finding, usage: Usage) -> None:
@@ -61,6 +83,17 @@ def _blame(finding: Finding, usage: Usage) -> None:
             f"One tensor of {size(usage.wanted)} exceeds the whole GPU: check the shapes at that "
             "line, since more GPUs will not help."
         )
+    elif is_fragmented(usage.unused, usage.own + usage.free):
+        _blame_fragmentation(finding, usage)
+
+
+def _blame_fragmentation(finding: Finding, usage: Usage) -> None:
+    unused = f"{size(usage.unused)} was reserved but unallocated"
+    if usage.unused >= usage.wanted:
+        finding.summary += f" That points to fragmentation: {unused}, in smaller pieces."
+    else:
+        finding.notes.append(f"Fragmentation played a part: {unused}.")
+    finding.fixes += fragmentation_fixes(usage.unused, expandable=False)
 
 
 def _judge_by_moment(finding: Finding, evidence: ParsedRun) -> None:
@@ -89,4 +122,4 @@ def _usage(text: str) -> Usage | None:
         gpu = "the GPU"
     else:
         gpu = f"GPU {said.gpu}"
-    return Usage(gpu, said.wanted, said.total, said.free, said.own)
+    return Usage(gpu, said.wanted, said.total, said.free, said.own, said.unused or 0)

@@ -28,6 +28,9 @@ def tell(finding: Finding, evidence: ParsedRun, *, name_sources: bool) -> Verdic
     ranks = finding.ranks or []
     on_culprit = finding.rank in (None, *ranks) and cause.id != "collective-timeout"
     quotes = [_quote(index, finding, evidence, name_sources) for index in finding.lines]
+    fixes = list(finding.fixes)
+    if finding.usual_advice:
+        fixes += [*cause.fixes, f"Next: {cause.next_step}"]
     return Verdict(
         outcome=_outcome(finding, evidence),
         cause=cause.id,
@@ -37,7 +40,7 @@ def tell(finding: Finding, evidence: ParsedRun, *, name_sources: bool) -> Verdic
         location=frames.location(finding.frames) if on_culprit else None,
         summary=_summary(finding),
         evidence=[*quotes, *finding.notes, *_victims(ranks, evidence)],
-        fixes=[*finding.fixes, *cause.fixes, f"Next: {cause.next_step}"],
+        fixes=fixes,
     )
 
 

@@ -8,9 +8,9 @@ from nbdist.diagnose.live.failures import failure_verdict
 from nbdist.diagnose.shared.memory import beside_tensors
 from nbdist.protocol import events as ev
 from nbdist.protocol.evidence import error_key
-from nbdist.protocol.memory import Allocator, Breakdown, OutOfMemory
+from nbdist.protocol.memory import Allocator, Breakdown, ModelFootprint, OutOfMemory
 from nbdist.protocol.records import KERNEL, Gpu, GpuProcess, RankMemory
-from nbdist.protocol.trials import ModelFootprint
+from nbdist.protocol.trials import BatchSize
 from tests.unit.diagnose.live.figures import adds_up
 from tests.unit.views.runs import GIB, complete, fail, sample, send, started
 
@@ -54,9 +54,7 @@ def judge(message, now, *, before=None, held=(), weights=7, stage="first_forward
         send(state, ev.RankStatus(None, 0, memory), to=[0])
         loaded = min(gib(weights), allocated)
         parts = {"trainable parameters": loaded, "activations and temporaries": allocated - loaded}
-        build = ModelFootprint(
-            gib(weights), 0, gib(weights), loaded, 2, 32, GIB, False, False, False
-        )
+        build = ModelFootprint(gib(weights), 0, gib(weights), 2, 32, GIB, False, False, False)
         torch = Allocator("GPU-0", allocated, reserved, 0, more.get("expandable", False))
         note = OutOfMemory(
             Breakdown(stage, parts), build, None, torch, about=error_key(kind, message)
@@ -222,7 +220,7 @@ def test_the_gpu_that_refused_is_blamed_and_not_the_fullest(candidates, confiden
     state = started(device="cuda")
     held = [gpu(1, GpuProcess(11, gib(47.8), "a")), gpu(3, GpuProcess(33, gib(47.9), "b"))]
     sample(state, GIB, [gpu(0), held[0], gpu(2), held[1]])
-    build = ModelFootprint(0, 0, 0, 0, None, 0, 0, False, False, False)
+    build = ModelFootprint(0, 0, 0, None, 0, 0, False, False, False)
     note = OutOfMemory(Breakdown("startup", {}), build, about=error_key("RuntimeError", DRIVER))
     send(state, replace(note, candidates=tuple(f"GPU-{index}" for index in candidates)), to=[1])
     fail(state, 1, "RuntimeError", DRIVER, "startup")
@@ -263,3 +261,49 @@ def test_one_error_has_one_cause_live_and_in_a_log(others, cause):
     now = [gpu(0, ours(0, allocated + 0.6), GpuProcess(7, gib(others), "python other.py")), gpu(1)]
     live = judge(message, now, held=(allocated, allocated + 0.1))
     assert live.cause == explain(text=f"torch.OutOfMemoryError: {message}").cause == cause
+
+
+@pytest.mark.parametrize(
+    ("batch", "step", "advice_ends"),
+    [
+        (8, 1, "`%dist_bisect micro_batch=1..8` finds the largest that fits."),
+        (8, 4, "`%dist_bisect micro_batch=1..8 --steps 5` finds the largest that fits."),
+        (8, 900, "at this point."),
+        (1, 0, "at this point."),
+    ],
+)
+def test_the_search_offered_is_one_that_can_find_something(batch, step, advice_ends):
+    def at_step(state):
+        send(state, BatchSize("micro_batch", batch), to=[0])
+        send(state, ev.RankStatus(None, step, state.ranks[0].memory), to=[0])
+
+    message, now = allocator_error(2, 0.5, 46.5), [gpu(0, ours(0, 47.5))]
+    fix = judge(message, now, held=(46.5, 46.6), before_failing=at_step).fixes[0]
+    assert fix.endswith(advice_ends)
+    assert fix.startswith("Halve the batch") == (batch > 1)
+
+
+@pytest.mark.parametrize(
+    ("wanted", "unused", "fragmented"), [(2, 12, True), (14, 12, True), (2, 1, False)]
+)
+def test_fragmentation_is_named_live_and_in_a_log(wanted, unused, fragmented):
+    message, now = allocator_error(wanted, 0.5, 47 - unused, unused), [gpu(0, ours(0, 47.5))]
+    live = judge(message, now, held=(47 - unused, 47))
+    for verdict in (live, explain(text=f"torch.OutOfMemoryError: {message}")):
+        assert ("fragmentation" in advice(verdict)) == fragmented
+
+
+@pytest.mark.parametrize(
+    ("innermost", "in_optimizer"),
+    [("optim/adam.py:_multi_tensor_adam", True), ("nn/modules/linear.py:forward", False)],
+    ids=["its own tensors", "in a closure"],
+)
+def test_a_log_of_the_optimizer_step_gets_advice_on_that(innermost, in_optimizer):
+    places = [place.split(":") for place in ("optim/optimizer.py:wrapper", innermost)]
+    stack = [
+        f'  File "/env/site-packages/torch/{file}", line 9, in {name}' for file, name in places
+    ]
+    error = f"torch.OutOfMemoryError: {allocator_error(1, 0.5, 47)}"
+    verdict = explain(text="\n".join(["Traceback (most recent call last):", *stack, error]))
+    assert ("fused=True" in advice(verdict)) == in_optimizer
+    assert ("checkpointing" in advice(verdict)) != in_optimizer

@@ -6,7 +6,8 @@ from nbdist.common.masking import mask_text
 from nbdist.common.units import size
 from nbdist.common.wording import name_ranks
 from nbdist.diagnose.live.failures.case import Case, Explanation
-from nbdist.diagnose.live.failures.oom.advice import OomFacts
+from nbdist.diagnose.live.failures.oom.advice import offer_a_search
+from nbdist.diagnose.live.failures.oom.savings import OomFacts
 from nbdist.diagnose.shared.memory import Occupancy, name_holders, use_gpus, ways_to_free
 from nbdist.diagnose.shared.oom import SURELY
 from nbdist.protocol.devices import CUDA_CONTEXT_BYTES
@@ -15,16 +16,12 @@ from nbdist.protocol.records import Gpu, GpuProcess
 IDLE = 0.05
 
 NO_SMALLER_BATCH = "A smaller batch will not fix this."
-SMALLER_BATCH = (
-    "Or lower the batch size: `%dist_bisect batch_size=1..64` finds the largest that fits in what "
-    "is free."
-)
 
 
 def blame_other_processes(
     case: Case, seen: Occupancy | None, held: int, total: int, facts: OomFacts | None
 ) -> Explanation:
-    """`held` is what is neither free nor this rank's. `plight` is the rank's in what is left."""
+    """`held` is what is neither free nor this rank's. `facts` are the rank's in what is left."""
     batch_matters = facts is not None and facts.batch_matters
     if seen is not None and not case.state.shares_gpus and sum(seen.peers.values()) >= held / 2:
         return _piling(case, seen, batch_matters=batch_matters)
@@ -45,7 +42,7 @@ def blame_other_processes(
     if batch_matters and not proven:
         evidence.append(f"Whether this batch would fit in all of {name} is not known")
     if batch_matters:
-        fixes.append(SMALLER_BATCH)
+        fixes.append(f"Or lower the batch size to what is free. {offer_a_search(case)}".rstrip())
     else:
         fixes[-1] += f" {NO_SMALLER_BATCH}"
     return Explanation(

@@ -2,29 +2,37 @@
 
 from nbdist.common.units import size
 from nbdist.diagnose.live.failures.case import Case, Explanation
-from nbdist.diagnose.live.failures.oom.advice import OomFacts, advise
+from nbdist.diagnose.live.failures.oom.advice import advise, batch_size_of, offer_a_search
 from nbdist.diagnose.live.failures.oom.figures import Figures
+from nbdist.diagnose.live.failures.oom.savings import OomFacts
 from nbdist.diagnose.shared.memory import describe_growth
+from nbdist.diagnose.shared.oom import fragmentation_fixes, in_optimizer_step
 from nbdist.protocol.memory import Breakdown, OutOfMemory
 
 _RUNNING = ("generate", "first_forward", "first_backward", "optimizer_step")
 
 
-def plight_of(case: Case, figures: Figures, capacity: int | None) -> OomFacts | None:
-    """None unless the rank has said what it held."""
-    note = case.note(OutOfMemory)
+def facts_of(
+    case: Case, figures: Figures, capacity: int | None, note: OutOfMemory | None = None
+) -> OomFacts | None:
+    """None unless the rank has said what it held. `note` is for an error in a cell."""
+    note = note or case.note(OutOfMemory)
     if note is None or capacity is None:
         return None
+    batch = batch_size_of(case)
+    stack = [f"{frame.file}:{frame.function}" for frame in case.frames]
     return OomFacts(
         note,
         figures.wanted or 0,
         capacity,
-        case.stage,
         building=case.stage == "model_load" or case.passes("/torch/nn/modules/"),
         computing=any(stage in _RUNNING for stage in (case.stage, *case.rank.completed)),
+        in_optimizer=in_optimizer_step(stack),
+        steps=case.rank.step,
         ranks=len(case.state.ranks),
         trainer=case.framework == "trainer",
         on_gpu=figures.refuser != "counter",
+        batch_size=batch.value if batch else None,
     )
 
 
@@ -32,13 +40,11 @@ def own_tensors(
     case: Case, figures: Figures, capacity: int | None, held: str | None
 ) -> Explanation:
     """`held` says how full the memory was, in words that follow `with`."""
-    facts, what_happened = (
-        plight_of(case, figures, capacity),
-        f"ran out of memory{_asking(figures, held)}",
-    )
+    facts = facts_of(case, figures, capacity)
+    what_happened = f"ran out of memory{_asking(figures, held)}"
     if facts is None:
         return Explanation("device-oom", f"{what_happened}.")
-    evidence, fixes = _holdings(facts.note.held), advise(facts)
+    evidence, fixes = _holdings(facts.note.held), advise(facts, offer_a_search(case))
     if facts.note.growth is not None:
         evidence.append(describe_growth(facts.note.growth))
     if facts.wanted > facts.capacity:
@@ -55,13 +61,9 @@ def fragmentation(case: Case, figures: Figures, held: str) -> Explanation:
         f"piece while {unused} was unused in smaller ones."
     )
     evidence = [f"It had {held}"]
-    fixes = [
-        "Launch with `--env PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True`: that recovers up "
-        f"to {unused}.",
-        f"Pad batches to a few lengths, so that blocks are reused: that recovers up to {unused}.",
-    ]
-    tried = note is not None and note.allocator is not None and note.allocator.expandable
-    return Explanation("device-oom", what_happened, evidence, fixes[tried:], kind="fragmentation")
+    expandable = note is not None and note.allocator is not None and note.allocator.expandable
+    fixes = fragmentation_fixes(figures.unused or 0, expandable=expandable)
+    return Explanation("device-oom", what_happened, evidence, fixes, kind="fragmentation")
 
 
 def _asking(figures: Figures, held: str | None) -> str:
@@ -87,6 +89,8 @@ def _upshot(facts: OomFacts) -> str:
         else:
             what = "The weights and their gradients"
         return f" {what} alone need {size(facts.fixed)}."
+    if facts.in_optimizer:
+        return " That was in the optimizer step, whose memory does not depend on the batch."
     return ""
 
 

@@ -4,19 +4,20 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from nbdist.common.units import size
+from nbdist.diagnose.causes import CAUSES
 from nbdist.diagnose.live.failures.case import Case, Explanation, chain
 from nbdist.diagnose.live.failures.oom.figures import Figures, figures_of
 from nbdist.diagnose.live.failures.oom.other_processes import blame_other_processes
-from nbdist.diagnose.live.failures.oom.own import fragmentation, own_tensors, plight_of
+from nbdist.diagnose.live.failures.oom.own import facts_of, fragmentation, own_tensors
+from nbdist.diagnose.live.failures.oom.savings import OomFacts
 from nbdist.diagnose.live.failures.oom.shares import Shares, shares_of
 from nbdist.diagnose.shared.memory import Occupancy, occupancy
-from nbdist.diagnose.shared.oom import others_hold_much
+from nbdist.diagnose.shared.oom import is_fragmented, others_hold_much
 from nbdist.protocol.devices import CUDA_CONTEXT_BYTES
 from nbdist.protocol.memory import OutOfMemory
 from nbdist.protocol.records import Error, Gpu
 
 NEARLY_FULL = 0.1  # of a GPU is free
-FRAGMENTED = 0.1  # of the capacity lies unused in torch's cache
 
 
 def out_of_memory(case: Case) -> Explanation | None:
@@ -35,6 +36,14 @@ def out_of_memory(case: Case) -> Explanation | None:
     return own_tensors(case, figures, limit, held)
 
 
+def facts_on(case: Case, capacity: int | None, note: OutOfMemory | None = None) -> OomFacts | None:
+    """For a search to advise from. `note` is for an error in a cell."""
+    figures = _figures(case.error)
+    if figures is None:
+        return None
+    return facts_of(case, figures, capacity, note)
+
+
 def _allocator(case: Case, figures: Figures) -> Explanation:
     seen, wanted, limit = _occupancy(case), figures.wanted or 0, case.rank.memory.limit
     shares = _shares(case, figures, seen)
@@ -47,7 +56,7 @@ def _allocator(case: Case, figures: Figures) -> Explanation:
     crowded = others_hold_much(shares.others, shares.total)
     if crowded and not _too_large_alone(case, figures, shares):
         found = blame_other_processes(
-            case, seen, shares.others, shares.total, plight_of(case, figures, room)
+            case, seen, shares.others, shares.total, facts_of(case, figures, room)
         )
         asked = f"It asked for {size(wanted)} more with {shares.of_the_gpu()}"
         return replace(found, evidence=[asked, *found.evidence])
@@ -59,14 +68,20 @@ def _allocator(case: Case, figures: Figures) -> Explanation:
 
 
 def _own_memory(case: Case, figures: Figures, capacity: int, held: str) -> Explanation:
-    if (figures.unused or 0) >= max(figures.wanted or 0, FRAGMENTED * capacity):
-        return fragmentation(case, figures, held)
-    return own_tensors(case, figures, capacity, held)
+    unused = figures.unused or 0
+    if not is_fragmented(unused, capacity):
+        return own_tensors(case, figures, capacity, held)
+    fragments = fragmentation(case, figures, held)
+    if unused >= (figures.wanted or 0):
+        return fragments
+    found = own_tensors(case, figures, capacity, held)
+    fixes = found.fixes or CAUSES[found.cause].fixes
+    return replace(found, fixes=[*fixes, fragments.fixes[0]])
 
 
 def _too_large_alone(case: Case, figures: Figures, shares: Shares) -> bool:
     """By this rank's own figures, or by another rank that ran out of as much on an unshared GPU."""
-    facts = plight_of(case, figures, shares.capacity)
+    facts = facts_of(case, figures, shares.capacity)
     fixed = facts.fixed if facts else 0
     if max(shares.tensors + (figures.wanted or 0), fixed) > shares.capacity:
         return True
@@ -113,7 +128,7 @@ def _driver(case: Case) -> Explanation:
         return Explanation("host-oom", what_happened, evidence, fixes, "likely")
     figures = Figures("driver", None)
     if others_hold_much(others, total):
-        facts = plight_of(case, figures, total - others - CUDA_CONTEXT_BYTES)
+        facts = facts_of(case, figures, total - others - CUDA_CONTEXT_BYTES)
         found = blame_other_processes(case, seen, others, total, facts)
         if not certain:
             evidence.append("The error does not say which GPU it is about, and several are full")
