@@ -33,6 +33,7 @@ def train(args, **place):
         for optimizer in optimizers:
             optimizer.step()
         weight.grad = None
+    weight.sum().item()  # which waits for the GPU
     print("trained on rank", rank)
     dist.destroy_process_group()
 
