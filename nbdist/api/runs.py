@@ -1,7 +1,7 @@
 """Launching from Python, and the cluster that the magics act on."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal
 
@@ -9,6 +9,7 @@ from nbdist.api.cluster import Cluster, core_of, handle_for
 from nbdist.cluster import ClusterCore
 from nbdist.errors import NbdistError
 from nbdist.launching import LaunchOptions, LaunchSpec, parse_size, resolve
+from nbdist.launching.functions import with_function
 from nbdist.launching.multinode import attachment
 from nbdist.operations.doctor import examine
 from nbdist.protocol.devices import DeviceChoice
@@ -20,8 +21,9 @@ _current: ClusterCore | None = None
 
 
 def launch(
-    command: str | Sequence[str] = (),
+    command: str | Sequence[str] | Callable[..., object] = (),
     *,
+    args: Sequence[object] = (),
     nproc: int | None = None,
     device: DeviceChoice = "auto",
     env: Mapping[str, str] | None = None,
@@ -38,8 +40,8 @@ def launch(
     """Start ranks in the background, held before the script's first line.
 
     `command` is a script with its arguments, `-m module`, or a whole launcher line, as one string
-    or as words. Without one, the ranks are idle with their group ready. The other arguments are
-    the options of `%dist_launch`.
+    or as words. It may also be a function, which each rank calls with `args`. Without one, the
+    ranks are idle with their group ready. The other arguments are the options of `%dist_launch`.
 
         with nbdist.launch("train.py --batch-size 8", nproc=2) as cluster:
             cluster.step("first_forward")
@@ -59,6 +61,10 @@ def launch(
         srun=srun,
         share_gpu=share_gpu,
     )
+    if callable(command):
+        return handle_for(start(with_function(resolve((), options), command, args)))
+    if args:
+        raise NbdistError("args is for a function: put a script's arguments in its command.")
     return handle_for(start(resolve(command, options)))
 
 
@@ -128,9 +134,17 @@ def start_instead(spec: LaunchSpec, *, cold: bool = False) -> ClusterCore:
     if _current is not None and _current.can_carry(spec):
         _current.restart(spec=spec, cold=cold, wait=False)
         return _current
+    if _current is not None and _is_edited_cell(_current, spec):
+        _current.restart(spec=spec, wait=False)
+        return _current
     if _current is not None:
         _current.end()
     return start(spec)
+
+
+def _is_edited_cell(earlier: ClusterCore, spec: LaunchSpec) -> bool:
+    both_cells = earlier.spec.program.kind == spec.program.kind == "cell"
+    return both_cells and not earlier.state.stopped and spec.on_this_machine
 
 
 def latest() -> ClusterCore | None:

@@ -2,7 +2,6 @@
 
 import atexit
 import functools
-import pickle
 import signal
 import threading
 import warnings
@@ -23,6 +22,7 @@ from nbdist.common.wording import name_ranks, ranks_that, sentence
 from nbdist.diagnose.live import DISAGREEMENTS, verdict_so_far
 from nbdist.errors import NbdistError, RankError
 from nbdist.launching import LaunchOptions, LaunchSpec
+from nbdist.launching.functions import dumps, redefined
 from nbdist.launching.jobs import whole_job
 from nbdist.launching.resolution import with_options
 from nbdist.protocol import commands as cmd
@@ -36,6 +36,11 @@ Answer = TypeVar("Answer")
 STACKS_DEADLINE = 1.0
 RELEASE_DEADLINE = 30.0
 LAST_READING_DEADLINE = 5.0  # for the GPU bars of a run that is stopped
+
+SAME_TEXT = (
+    "This is the %%dist_launch cell as it was when it was last run. If you have edited it, run the "
+    "cell again, which is as fast."
+)
 
 
 class ClusterCore:
@@ -167,7 +172,8 @@ class ClusterCore:
         spec: LaunchSpec | None = None,
     ) -> None:
         """With `spec`, these nodes carry another launch, if they can."""
-        spec = spec or self.spec
+        same_text = spec is None and self.spec.program.kind == "cell"
+        spec = spec or redefined(self.spec)
         check_stage(stage, spec, self.state)
         planning.check_ours(spec, "restart")
         if env:
@@ -188,6 +194,8 @@ class ClusterCore:
             self._session.start(spec, warm=False)
         else:
             self._start_again(spec)
+        if same_text:
+            self._session.tell(SAME_TEXT)
         if stage is not None:
             self.step(stage, wait=wait)
         elif wait:
@@ -260,13 +268,7 @@ class ClusterCore:
         return [unpack(value) for value in values.values()]
 
     def push(self, ranks: Iterable[int] | None = None, /, **variables: Any) -> None:
-        try:
-            pickled = pickle.dumps(variables, protocol=4)
-        except (pickle.PicklingError, TypeError, AttributeError) as error:
-            raise NbdistError(
-                f"This value cannot be sent ({error}); define it in %%dist."
-            ) from None
-        self.ask("assign", type(None), ranks, pickled=pickled)
+        self.ask("assign", type(None), ranks, pickled=dumps(variables, variables))
 
     def ask(
         self,

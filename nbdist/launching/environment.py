@@ -129,6 +129,6 @@ def _watch(spec: LaunchSpec, rank: int) -> Watch:
         memory_limit=limits.get(rank, limits.get(None)),
         track_memory=spec.options.track_memory,
         sandboxed=spec.sandboxed,
-        may_spawn=not (spec.names_launcher or spec.is_job or spec.remote),
+        may_spawn=not (spec.names_launcher or spec.is_job or spec.remote or spec.call),
         leave_room=spec.leave_room,
     )

@@ -130,7 +130,10 @@ def with_options(spec: LaunchSpec, given: LaunchOptions) -> LaunchSpec:
         cell = None
         if spec.program.kind == "cell":
             cell = spec.program.target
-        return resolve(whole_job(spec).command, options, cell=cell)
+        again = resolve(whole_job(spec).command, options, cell=cell)
+        if spec.call is None:
+            return again
+        return replace(again, program=spec.program, call=spec.call, pickled=spec.pickled)
     if not spec.is_job:
         check_count(spec.nproc, options, spec.machines)
     return replace(spec, options=options, env=spec.env | given.env)

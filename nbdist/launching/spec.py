@@ -100,6 +100,8 @@ class LaunchSpec:
     leave_room: bool = False  # see Watch
     remote: Remote | None = None
     names_launcher: bool = True
+    call: Any = None  # a function of the notebook, and its arguments
+    pickled: bytes = b""  # those, as they were at the launch
     # A job is run as it is, and `nproc` is 0 until it has started ranks; see `launching.jobs`.
     is_job: bool = False
     at_launcher: Any = None  # for a trial, a function that changes the launch of its launcher
@@ -141,4 +143,6 @@ class LaunchSpec:
         if kind == "command":
             scripts = (word for word in (target, *self.program.args) if _SCRIPT.fullmatch(word))
             return Path(next(scripts, target)).name
-        return {"script": Path(target).name, "module": target, "cell": "cell", "idle": "idle"}[kind]
+        if kind in ("cell", "idle"):
+            return kind
+        return Path(target).name

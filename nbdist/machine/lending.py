@@ -8,7 +8,7 @@ from importlib.util import find_spec
 from pathlib import Path
 
 # What a rank imports. The compiled ones load only in the same version of Python.
-RANK_PACKAGES = ("nbdist", "msgspec", "psutil")
+RANK_PACKAGES = ("nbdist", "msgspec", "psutil", "cloudpickle")
 
 
 def link_packages(folder: Path, names: Iterable[str] = RANK_PACKAGES) -> None:

@@ -21,7 +21,7 @@ from nbdist.node.sandbox import Sandbox
 from nbdist.node.spawning import spawn
 from nbdist.protocol import events as ev
 from nbdist.protocol.commands import Assignment, Start
-from nbdist.protocol.program import Program, RankPlan
+from nbdist.protocol.program import FUNCTION_FILE, Program, RankPlan
 from nbdist.protocol.records import Stack
 from nbdist.protocol.sandbox import Confinement
 
@@ -52,6 +52,8 @@ class RankSupervisor:
         """Start the ranks, warm if there is a `source` and it can."""
         order = self.order
         self.folder.mkdir(exist_ok=True)
+        if order.pickled:
+            (self.folder / FUNCTION_FILE).write_bytes(order.pickled)
         os.chdir(order.interpreter.cwd)
         if sandbox and order.sandbox and self._confinement is None:
             self._confinement = sandbox.prepare(order, order.sandbox, self.folder)

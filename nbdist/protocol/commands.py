@@ -81,6 +81,7 @@ class Start(NodeCommand, frozen=True):
     prewarm: bool  # prepare warm restarts while the ranks are idle
     sandbox: SandboxRequest | None = None
     grace: float = GRACE
+    pickled: bytes = b""  # for a program that is a function, that and its arguments
     # For jobs; see `protocol.jobs`.
     in_job: bool = False  # the running job stays
     job_options: bytes | None = None  # the one plan's program is a new job's command

@@ -5,11 +5,24 @@ from typing import Literal
 from nbdist.protocol.devices import DeviceKind
 from nbdist.protocol.records import Record
 
+FUNCTION_FILE = "function.pickle"  # in a run's folder
+
 
 class Program(Record, frozen=True):
-    kind: Literal["script", "module", "cell", "idle", "command"]  # the last is not Python
-    target: str = ""  # a path as the user wrote it, a module's name, or a cell's source
+    kind: Literal["script", "module", "cell", "idle", "function", "command"]
+    target: str = (
+        ""  # a path as the user wrote it, a module's or a function's name, a cell's source
+    )
     args: tuple[str, ...] = ()
+
+
+class Pickled(Record, frozen=True):
+    """Objects of the notebook, on their way to the ranks."""
+
+    data: bytes
+    sources: dict[str, str]  # of the cells that define them, by the name that their code has
+    search_path: tuple[str, ...]  # the kernel's, for the modules that they refer to
+    python: tuple[int, int]
 
 
 class Watch(Record, frozen=True):

@@ -113,7 +113,8 @@ class Session:
         start = cmd.Start(
             self._run, interpreter, plans, port, warm, self._prewarm, spec.sandbox, spec.grace
         )
-        self._send(0, msgspec.structs.replace(start, in_job=self.state.job is not None))
+        in_job = self.state.job is not None
+        self._send(0, msgspec.structs.replace(start, pickled=spec.pickled, in_job=in_job))
         check_beside(spec, self.state, self.lock, functools.partial(self._checked, self._run))
 
     def _checked(self, number: int, warnings: list[Verdict]) -> None:

@@ -207,6 +207,7 @@ class RemoteSession(NetworkedSession):
                 self._prewarm,
                 spec.sandbox,
                 spec.grace,
+                spec.pickled,
             )
             self._send(node, RemoteStart(start, default_variables(spec)))
         self._started = True

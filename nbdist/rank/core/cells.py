@@ -6,7 +6,6 @@ import ctypes
 import itertools
 import linecache
 import os
-import pickle
 import threading
 from collections.abc import Iterator
 from types import ModuleType
@@ -18,6 +17,7 @@ from nbdist.protocol.records import Stack
 from nbdist.protocol.values import pack
 from nbdist.rank.core.context import Context
 from nbdist.rank.core.hooks import Hooks, question, side_question
+from nbdist.rank.core.notebook_code import loads
 from nbdist.rank.core.patching import wrap
 from nbdist.rank.core.side_stream import never_stuck
 from nbdist.rank.core.stages import Stages
@@ -145,7 +145,7 @@ class Cells(Hooks):
     @question
     def assign(self, pickled: bytes) -> None:
         with self.as_cell() as namespace:
-            namespace.update(pickle.loads(pickled))
+            namespace.update(loads(pickled))
 
     @side_question
     def stacks(self) -> list[Stack]:

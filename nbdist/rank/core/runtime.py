@@ -102,7 +102,7 @@ class Runtime(Context):
         if self.plan.program.kind != "idle":
             self.pauses.hold_at_start()
         try:
-            script.run(self.plan.program, self.plan.device)
+            script.run(self.plan.program, self.plan.device, self.assignment.folder)
             if self.connected:
                 self.device.settle(SETTLE_WHEN_PASSING)  # its last kernels may yet fail
         except BaseException as error:

@@ -14,7 +14,8 @@ from pathlib import Path
 from typing import Any
 
 from nbdist.protocol import user_code
-from nbdist.protocol.program import Program
+from nbdist.protocol.program import FUNCTION_FILE, Program
+from nbdist.rank.core.notebook_code import loads
 from nbdist.rank.core.open_files import close_files
 
 IDLE_PROGRAM = """\
@@ -43,7 +44,7 @@ def search_path(program: Program) -> str:
     return str(script if script.is_dir() else script.parent)
 
 
-def run(program: Program, device: str) -> None:
+def run(program: Program, device: str, folder: str) -> None:
     main = sys.modules["__main__"] = types.ModuleType("__main__")
     main.__dict__.update(__builtins__=builtins, __annotations__={})
     sys.argv = [program.target, *program.args]
@@ -52,6 +53,11 @@ def run(program: Program, device: str) -> None:
     if program.kind == "idle":
         source = IDLE_PROGRAM.format(cuda=device == "cuda")
         exec(compile(source, "<nbdist idle>", "exec"), vars(main))
+    elif program.kind == "function":
+        function, args = loads(Path(folder, FUNCTION_FILE).read_bytes())
+        # The notebook's classes belong to `__main__`, where pickle and `torch.save` look for them.
+        vars(main).update(getattr(function, "__globals__", {}))
+        function(*args)
     elif program.kind == "module":
         _run_module(program.target)
     elif Path(program.target).is_dir():
