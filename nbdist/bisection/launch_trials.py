@@ -14,6 +14,7 @@ from typing import TypeVar
 
 from nbdist.bisection.effect import has_no_effect
 from nbdist.bisection.findings import SearchTarget
+from nbdist.bisection.job_trials import launch_within, trial_of
 from nbdist.bisection.parameter import Range, SearchParameter
 from nbdist.bisection.safety import beside_others, capped
 from nbdist.bisection.trial import Trial
@@ -22,6 +23,7 @@ from nbdist.diagnose.live.failures.case import Case
 from nbdist.diagnose.live.failures.oom import facts_on
 from nbdist.errors import NbdistError
 from nbdist.launching import LaunchSpec
+from nbdist.launching.jobs import whole_job
 from nbdist.launching.sandbox import in_sandbox
 from nbdist.protocol.trials import FilesRead, Usage
 
@@ -49,8 +51,23 @@ class Relaunches:
         """
         if spec.program.kind == "idle":
             raise NbdistError("These ranks have no script; bisect a cell with %%dist_bisect.")
+        of_variable = span.name.startswith("env:")
+        if spec.call is not None and not of_variable:
+            raise NbdistError(
+                f"A function has no options: let it read a variable and search env:{span.name}, or "
+                "bisect a cell with %%dist_bisect."
+            )
+        # An opened trial may outlive the search, and read its config from here.
+        self._folder = Path(tempfile.mkdtemp(prefix="nbdist-trials-"))
+        atexit.register(shutil.rmtree, self._folder, ignore_errors=True)
+        self._job = None  # if each trial has to run all of it, to get to its launcher
+        if spec.is_job and not spec.nproc:
+            self._job, spec = spec, launch_within(spec, self._folder)
+        elif spec.job is not None and of_variable:  # the job may put it into the launcher's line
+            self._job = whole_job(spec)
         options = replace(capped(spec).options, warm=spec.options.warm is not False)
-        self._parameter = SearchParameter(replace(spec, options=options), span.name)
+        self._spec = replace(spec, options=options)
+        self._parameter = SearchParameter(self._spec, span.name)
         self._subject = SearchTarget(span, spec.title, steps)
         self._files = FilesRead()  # those that the last trial read
         self.tell: Callable[[Sequence[str]], None] = lambda notices: None
@@ -58,9 +75,6 @@ class Relaunches:
         self._cluster: ClusterCore | None = None
         self._lent_for: LaunchSpec | None = None
         self._handed_back: int | None = None  # the borrowed cluster's `pause_id` at that moment
-        # An opened trial may outlive the search, and read its config from here.
-        self._folder = Path(tempfile.mkdtemp(prefix="nbdist-trials-"))
-        atexit.register(shutil.rmtree, self._folder, ignore_errors=True)
 
     @property
     def subject(self) -> SearchTarget:
@@ -111,10 +125,15 @@ class Relaunches:
     def open(self, trial: Trial, wait: bool) -> ClusterCore:
         self._make_room(self._untouched(), True)
         folder = self._folder / "opened"
-        spec = beside_others(in_sandbox(self._parameter.set(trial.value, folder), folder))
+        spec = self._as_trial(self._parameter.set(trial.value, folder), folder)
         cluster = self._debug(replace(spec, notices=(*spec.notices, _OPENED)))
         cluster.resume(until_step=self._subject.steps, wait=wait)
         return cluster
+
+    def _as_trial(self, spec: LaunchSpec, folder: Path) -> LaunchSpec:
+        if self._job is None or spec.is_job:
+            return beside_others(in_sandbox(spec, folder))
+        return trial_of(self._job, self._spec, spec, folder)
 
     def _untouched(self) -> ClusterCore | None:
         """The borrowed cluster, if the user has done nothing with it since."""
@@ -132,7 +151,7 @@ class Relaunches:
         return unchanged is not None and unchanged.outcome in ("ok", "oom")
 
     def _run(self, spec: LaunchSpec, value: int, cancelled: threading.Event) -> Trial | None:
-        spec, began = beside_others(in_sandbox(spec, self._folder)), time.monotonic()
+        spec, began = self._as_trial(spec, self._folder), time.monotonic()
         if self._cluster is None:
             self._cluster = ClusterCore(spec)
         else:
@@ -169,7 +188,7 @@ def _run_steps(cluster: ClusterCore, steps: int, cancelled: threading.Event) -> 
 def _judge(cluster: ClusterCore, value: int, seconds: float) -> Trial:
     usage, verdict = _usage(cluster), cluster.why()
     if verdict.outcome in ("ok", "suspect"):
-        steps = max(rank.step for rank in cluster.state.ranks)
+        steps = max((rank.step for rank in cluster.state.ranks), default=0)
         return Trial(value, "ok", usage, seconds=seconds, steps=steps)
     outcome = "oom" if verdict.cause == "device-oom" else verdict.outcome
     trial = Trial(value, outcome, usage, verdict.stage, verdict.ranks, seconds, verdict=verdict)

@@ -48,6 +48,7 @@ class BisectionCore:
         self.trials: tuple[Trial, ...] = ()
         self.trying: int | None = None
         self.error: Exception | None = None  # what kept a trial from being made
+        self.interrupted = False  # the last wait was ended by the kernel's interrupt
         self._runner = trials
         self._told: dict[str, None] = dict.fromkeys(self.subject.notes)
         trials.tell = self._tell
@@ -146,9 +147,11 @@ class BisectionCore:
             self._start()
 
     def wait(self) -> None:
+        self.interrupted = False
         try:
             self._idle.wait()
         except KeyboardInterrupt:
+            self.interrupted = True
             self.stop()
         if self.error is not None:
             raise self.error

@@ -6,6 +6,7 @@ import sys
 from typing import TextIO
 
 from nbdist.api import searches
+from nbdist.cli.advice import for_terminal, in_terminal_terms
 from nbdist.cli.options import Parser, add_bisect_options, launch_options, parse
 from nbdist.errors import NbdistError
 from nbdist.views.bisection.content import conclusion_text, print_trials
@@ -30,7 +31,10 @@ def main(words: list[str]) -> int:
     print_trials(search, out)
     search.resume()
     search.wait()
-    print(conclusion_text(search), file=out)
+    findings = list(filter(None, map(in_terminal_terms, search.findings())))
+    verdict = search.verdict and for_terminal(search.verdict)
+    print(conclusion_text(findings, verdict), file=out)
     if options.json:
-        print(json.dumps(search.to_dict()))
+        own = {"findings": findings, "verdict": verdict and verdict.to_dict()}
+        print(json.dumps(search.to_dict() | own))
     return int(search.status != "done")

@@ -308,7 +308,11 @@ class ClusterCore:
         """What the nodes said before they started the ranks. None if that takes longer."""
 
         def spawned(state: RunState) -> bool:
-            return state.status != "starting" or all(rank.pid for rank in state.ranks)
+            if state.status != "starting":
+                return True
+            if state.job is not None and not state.ranks:
+                return bool(state.notices)
+            return all(rank.pid for rank in state.ranks)
 
         with self.lock:
             if self.wait_for(spawned, timeout) or self.state.stopped:

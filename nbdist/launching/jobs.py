@@ -40,7 +40,7 @@ def job_environment(spec: LaunchSpec) -> dict[str, str]:
     env.setdefault("PYTHONUNBUFFERED", "1")
     if spec.options.device == "cpu":
         env |= ON_THE_CPU
-    return env | {"PWD": spec.cwd} | spec.env
+    return env | {"PWD": spec.cwd} | spec.env | spec.run_env
 
 
 def without_hook(environment: Mapping[str, str]) -> dict[str, str]:

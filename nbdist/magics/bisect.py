@@ -6,7 +6,7 @@ from nbdist.api import runs, searches
 from nbdist.api.bisection import Bisection
 from nbdist.cli.options import add_bisect_options, launch_options
 from nbdist.cluster import ClusterCore
-from nbdist.errors import NbdistError
+from nbdist.errors import Interrupted, NbdistError
 from nbdist.launching import LaunchOptions
 from nbdist.magics.base import DistMagics, documented_by, magic_parser
 from nbdist.views.bisection.display import BisectionDisplay, run_and_show
@@ -39,6 +39,8 @@ class BisectMagics(DistMagics):
             replace=options.replace,
         )
         run_and_show(search, background=options.background)
+        if not options.background and search.interrupted:
+            raise Interrupted("The search was stopped; Resume carries on with it.")
         return Bisection(search)
 
 

@@ -17,8 +17,8 @@ CAUSES = (
             "Turn on gradient checkpointing, use bf16 or 4-bit weights, or shard the model with "
             "FSDP or ZeRO-3: DDP keeps a whole copy on every GPU.",
         ),
-        next_step="`%dist_memory` shows what the memory holds, and "
-        "`%dist_bisect --help` how to find the largest batch that fits.",
+        next_step="`%dist_memory` shows what the memory holds. "
+        "`%dist_bisect --help` shows how to find the largest batch that fits.",
         signs=(
             proof(
                 "CUDA out of memory. Tried to allocate",

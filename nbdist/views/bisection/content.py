@@ -6,6 +6,7 @@ from typing import Any, TextIO
 from nbdist.bisection.search import BisectionCore
 from nbdist.bisection.trial import Trial, where_it_broke
 from nbdist.common.units import duration, size
+from nbdist.protocol.verdict import Verdict
 from nbdist.views import html
 from nbdist.views.markup import Html, joined, prose, spaced, tag
 from nbdist.views.phrases import SYMBOLS, Tone
@@ -45,10 +46,10 @@ def print_trials(search: BisectionCore, stream: TextIO) -> None:
     search.watch(catch_up)
 
 
-def conclusion_text(search: BisectionCore) -> str:
-    lines = list(search.findings())
-    if search.verdict:
-        lines.append(verdict_text(search.verdict))
+def conclusion_text(findings: list[str], verdict: Verdict | None) -> str:
+    lines = list(findings)
+    if verdict:
+        lines.append(verdict_text(verdict))
     return "\n".join(lines)
 
 
@@ -56,7 +57,8 @@ def bisection_text(search: BisectionCore) -> str:
     subject = search.subject
     trials = [trial_text(subject.range.name, trial) for trial in search.trials]
     heading = f"{subject.range} · {subject.title} · {search.status.upper()}"
-    return "\n".join([heading, *search.notices, *trials, conclusion_text(search)])
+    conclusion = conclusion_text(search.findings(), search.verdict)
+    return "\n".join([heading, *search.notices, *trials, conclusion])
 
 
 def sections(search: BisectionCore, *, live: bool) -> dict[str, Html]:

@@ -27,7 +27,7 @@ def run_and_show(search: BisectionCore, *, background: bool) -> None:
         search.resume()
         if not background:
             search.wait()
-            print(content.conclusion_text(search))
+            print(content.conclusion_text(search.findings(), search.verdict))
         return
     shown = BisectionDisplay(search, kernel_busy=not background)
     search.resume()

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 
-from nbdist.common.masking import mask_text
 from nbdist.common.units import size
 from nbdist.common.wording import name_ranks
 from nbdist.diagnose.live.failures.case import Case, Explanation
@@ -99,7 +98,7 @@ def _strangers(case: Case, seen: Occupancy) -> tuple[GpuProcess, ...]:
 
 
 def _describe(process: GpuProcess, older: tuple[GpuProcess, ...]) -> str:
-    who = mask_text(process.command or "not visible from here")
+    who = process.command or "not visible from here"
     if process.used is None:
         amount = "an unknown amount"
     else:
