@@ -69,10 +69,14 @@ def launch(
 
 
 def watch(
-    *, nproc: int | None = None, listen: str | None = None, hang_timeout: float | None = None
+    *,
+    nproc: int | None = None,
+    listen: str | None = None,
+    hang_timeout: float | None = None,
+    hold: bool = False,
 ) -> Cluster:
     """Wait for processes that something else starts, as `%dist_attach` does."""
-    options = LaunchOptions(nproc, listen=listen, hang_timeout=hang_timeout)
+    options = LaunchOptions(nproc, listen=listen, hang_timeout=hang_timeout, hold=hold)
     return handle_for(start(attachment(options)))
 
 

@@ -34,6 +34,10 @@ def waiting_notebook(named: str | None = None) -> Endpoint | None:
     """The one that is named here or in the variable, else the last of this user's to wait."""
     if named := named or os.environ.get(ADDRESS_VARIABLE):
         return parse_endpoint(named, needs_port=True)
+    return posted_notebook()
+
+
+def posted_notebook() -> Endpoint | None:
     try:
         address, host, pid = _note().read_text().split()
         if host == socket.gethostname():

@@ -1,5 +1,7 @@
 """`%dist_attach`: watch processes that something else starts."""
 
+from dataclasses import replace
+
 from IPython.core.magic import line_magic, magics_class
 
 from nbdist.cli.options import add_attach_options, attach_options
@@ -9,10 +11,11 @@ from nbdist.magics.base import DistMagics, documented_by, magic_parser
 ATTACH = magic_parser(
     "%dist_attach [OPTIONS]",
     "Wait for processes that something else starts, such as Ray or mp.spawn. They join through "
-    "`nbdist attach -- COMMAND` or nbdist.attach(), and nbdist never holds or ends them.",
+    "`nbdist attach -- COMMAND` or nbdist.attach(), and nbdist never ends them.",
     "%dist_attach --listen 10.0.0.5",
 )
 add_attach_options(ATTACH)
+ATTACH.add_argument("--hold", action="store_true", help="hold processes as they join or fail")
 ATTACH.add_argument("--replace", action="store_true", help="end a run that is still training")
 
 
@@ -24,4 +27,5 @@ class AttachMagics(DistMagics):
         options = self.parse(ATTACH, line)
         assert self.shell is not None
         stepping = self.shell.magics_manager.registry["SteppingMagics"]
-        stepping.begin(attachment(attach_options(options)), replace=options.replace)
+        given = replace(attach_options(options), hold=options.hold)
+        stepping.begin(attachment(given), replace=options.replace)

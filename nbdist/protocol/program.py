@@ -31,6 +31,9 @@ class Watch(Record, frozen=True):
     memory_limit: int | None = None
     track_memory: bool = False
     sandboxed: bool = False  # nbdist started this run by itself, so it must do no harm
+    # Only an attached process can do without these.
+    hold_at_start: bool = True
+    hold_on_failure: bool = True
     may_spawn: bool = False  # no launcher was named, so the script may start ranks of its own
     leave_room: bool = False  # it fills GPUs that others use, so it must stop short of full
 

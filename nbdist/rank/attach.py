@@ -17,7 +17,7 @@ _armed = False
 
 
 def attach(address: str | None = None, *, rank: int | None = None) -> bool:
-    """Let the notebook that ran `%dist_attach` watch this process. It is never held or ended.
+    """Let the notebook that ran `%dist_attach` watch this process. It is never ended.
 
     `address` is the HOST:PORT that the notebook shows. The default is NBDIST_ADDRESS, else the
     last notebook of this user to wait. `rank` is the number to show the process under, if it has

@@ -12,8 +12,9 @@ from nbdist.launching.engines.base import Engine
 from nbdist.machine.addresses import Endpoint
 from nbdist.protocol import events as ev
 from nbdist.protocol import run_events as run
+from nbdist.protocol.commands import Goal
 from nbdist.protocol.nodes import Admit, AttachRequested, Caller, ExitedUnobserved, GroupPosition
-from nbdist.protocol.program import RankPlan
+from nbdist.protocol.program import RankPlan, Watch
 from nbdist.protocol.verdict import Verdict
 from nbdist.state import RankState
 
@@ -115,8 +116,13 @@ class AttachedSession(NetworkedSession):
             self.tell(
                 f"Rank {index} is pid {request.pid} on {host}, whose own rank is {request.rank}."
             )
-        plan = RankPlan(index, len(state.ranks), state.device, self.spec.program, {})
+        hold, goal = self.spec.options.hold, self._goal
+        to_pause = goal not in (None, Goal())  # which was asked for before this process came
+        watch = Watch(hold_at_start=hold or to_pause, hold_on_failure=hold)
+        plan = RankPlan(index, len(state.ranks), state.device, self.spec.program, {}, watch)
         self._send(node, Admit(request.pid, plan))
+        if goal is not None:
+            self.move([index], goal)
 
     def _make_way(self) -> None:
         """Once every process has gone, the next to attach begins a new job."""

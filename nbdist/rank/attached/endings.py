@@ -10,9 +10,10 @@ from typing import Any
 from nbdist.protocol import events as ev
 from nbdist.protocol.records import Collective, Error
 from nbdist.rank.core.observer import Observer
-from nbdist.rank.core.runtime import Runtime
+from nbdist.rank.core.runtime import Runtime, place_of
 from nbdist.rank.introspect.device import is_sticky
-from nbdist.rank.introspect.frames import describe_error, describe_stack
+from nbdist.rank.introspect.frames import describe_error, describe_stack, user_frame
+from nbdist.rank.introspect.paused_frame import PausedFrame
 
 
 class Endings(Observer):
@@ -71,7 +72,8 @@ class Endings(Observer):
         if runtime.in_script and not self._failed:
             self._failed = True
             if isinstance(error, Error):
-                runtime.emit(ev.Failed(error, runtime.stages.position()))
+                failed = ev.Failed(error, runtime.stages.position())
+                self._report(failed, PausedFrame(user_frame(sys._getframe())))
                 return
             failed = ev.Failed(describe_error(error), runtime.stages.position(error))
             if isinstance(error, Exception) and is_sticky(error):
@@ -79,7 +81,13 @@ class Endings(Observer):
                 runtime.notify("failed", error)
                 return
             runtime.notify("failed", error)
-            runtime.emit(failed)
+            self._report(failed, place_of(error))
+
+    def _report(self, failed: ev.Failed, place: PausedFrame) -> None:
+        if self.runtime.plan.watch.hold_on_failure:
+            self.runtime.pauses.serve(place, failed)  # until the notebook has gone
+        else:
+            self.runtime.emit(failed)
 
     def _finish(self) -> None:
         if self.runtime.connected and not (self._failed or self._for_good):

@@ -11,6 +11,8 @@ from collections.abc import Callable
 from datetime import timedelta
 from typing import Any
 
+from msgspec.structs import replace
+
 from nbdist.protocol.nodes import GroupPosition
 from nbdist.protocol.records import Group
 from nbdist.rank.core.groups import Groups, Membership, _default_timeout
@@ -103,8 +105,11 @@ class AttachedGroups(Groups):
     ) -> Group:
         self._met[token] += 1
         key = f"{name}/{token}/{self._met[token]}"
-        group = Group(key, name, (), "" if backend == "undefined" else backend, timeout)
-        self._context.emit(GroupPosition(group, position, size, earlier_calls))
+        group = Group(
+            key, name, tuple(range(size)), "" if backend == "undefined" else backend, timeout
+        )
+        # Its members are counted by position here. The kernel finds out which ranks they are.
+        self._context.emit(GroupPosition(replace(group, ranks=()), position, size, earlier_calls))
         self._context.notify("group_joined")
         return group
 

@@ -1,4 +1,4 @@
-"""The runtime of a process that is only watched: never held, never ended, and free to leave."""
+"""The runtime of a process that is only watched: held only on request, never ended."""
 
 import contextlib
 import functools
@@ -13,13 +13,16 @@ from msgspec.structs import replace
 
 from nbdist.errors import NbdistError
 from nbdist.machine.address_file import waiting_notebook
+from nbdist.machine.addresses import Endpoint
 from nbdist.protocol import events as ev
 from nbdist.protocol.commands import Assignment
 from nbdist.protocol.nodes import AttachRequested
+from nbdist.protocol.silent import FirstSteps
 from nbdist.rank.attached.connect import ask_to_attach
 from nbdist.rank.attached.endings import Endings
 from nbdist.rank.attached.groups import AttachedGroups, arguments_of, place_asked_for
 from nbdist.rank.attached.probes import AttachedFailureProbe, Callers, GroupSettings
+from nbdist.rank.attached.rejoining import new_notebooks
 from nbdist.rank.core.dispatch import CollectiveInterceptor
 from nbdist.rank.core.nccl import NcclWaits
 from nbdist.rank.core.runtime import Runtime
@@ -29,6 +32,7 @@ from nbdist.rank.introspect.cuda import cuda_is_started
 from nbdist.rank.memory import MemoryWatch
 from nbdist.rank.probes.cuda import CudaProbe
 from nbdist.rank.probes.software import SecretsProbe, VersionsProbe
+from nbdist.rank.silent import FirstStepsWatch, NonFiniteWatch
 from nbdist.rank.stepping.compare import Comparing
 from nbdist.rank.stepping.setup_hooks import SetupHooks
 from nbdist.rank.stepping.training_hooks import TrainingHooks
@@ -36,7 +40,12 @@ from nbdist.rank.stepping.training_hooks import TrainingHooks
 # Set in a process that has attached, whose helpers inherit its LOCAL_RANK without being ranks.
 _PARENT_ATTACHED = "NBDIST_ATTACHED"
 
-# Only what looks on. The rest takes over the script, or assumes that all ranks run the same one.
+_TOO_LATE = (
+    "The job had made its process group before it attached, so it is checked for NaN but not for "
+    "other silent faults."
+)
+
+# Only what looks on. The rest takes over the script.
 FEATURES = (
     CollectiveInterceptor,
     MemoryWatch,
@@ -45,6 +54,8 @@ FEATURES = (
     SetupHooks,
     TrainingHooks,
     Comparing,
+    FirstStepsWatch,
+    NonFiniteWatch,
     SecretsProbe,
     VersionsProbe,
     AttachedFailureProbe,
@@ -58,6 +69,7 @@ class AttachedRuntime(Runtime):
 
     def __init__(self) -> None:
         self._joining = threading.RLock()
+        self._late = False  # it joined after its group was made, so its first steps were not seen
         self._waiting = False  # it is to join as soon as it makes a group
         endings = functools.partial(Endings, join_if_waiting=self.join_if_waiting)
         super().__init__([*FEATURES, endings], AttachedGroups)
@@ -102,21 +114,39 @@ class AttachedRuntime(Runtime):
             try:
                 if notebook is None:
                     raise NbdistError("No notebook is waiting; run %dist_attach first.")
-                link, assignment = ask_to_attach(notebook, _introduce(rank, world_size))
+                self._join(notebook, _introduce(rank, world_size), can_hold=True)
             except NbdistError as error:
                 return _run_unwatched(error)
-            os.environ[_PARENT_ATTACHED] = "1"
-            self.collectives.forget()
-            self.attach(link, _with_own_place(assignment), self._leave)
-            self.emit(ev.Resumed())
-            self.groups.announce_existing()
-            return True
+        if self.plan.watch.hold_at_start:
+            self.pauses.hold_at_start()
+        return True
 
-    def _leave(self) -> None:
-        """The notebook is gone, and the job runs on."""
+    def _join(self, notebook: Endpoint, who: AttachRequested, *, can_hold: bool) -> None:
+        link, assignment = ask_to_attach(notebook, who)
+        os.environ[_PARENT_ATTACHED] = "1"
+        self._late = C10D in sys.modules and sys.modules[C10D].is_initialized()
+        self.collectives.forget()
+        self.attach(link, _with_own_place(assignment), functools.partial(self._leave, notebook))
+        if not (can_hold and self.plan.watch.hold_at_start):
+            self.emit(ev.Resumed())
+        if self._late:
+            self.emit(ev.Notice(_TOO_LATE))
+        self.groups.announce_existing()
+
+    def emit(self, event: ev.Event) -> None:
+        if not (self._late and isinstance(event, FirstSteps)):
+            super().emit(event)
+
+    def _leave(self, notebook: Endpoint) -> None:
+        """The notebook is gone, and the job runs on. This is on the agent's thread."""
         self._waiting = False
         self._detach()
         self.pauses.resume_freely()
+        for another in new_notebooks(notebook):
+            with self._joining, contextlib.suppress(NbdistError):
+                if not self.connected:
+                    self._join(another, _introduce(None, None), can_hold=False)
+                return
 
     def _forked(self) -> None:
         """The child may attach in its turn, and threads that it lacks may have held these locks."""

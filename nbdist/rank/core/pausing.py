@@ -138,14 +138,14 @@ class PauseController:
         self._untrace()
         self._progress.before_pause()
         place = PausedFrame(frame)
-        self._serve(place, ev.Paused(reason, place.where))
+        self.serve(place, ev.Paused(reason, place.where))
 
     def stop(self, place: PausedFrame, event: ev.Event) -> NoReturn:
         """Answer questions until the node ends this process."""
         self._untrace()
         self.final, self._progress.in_backward = True, False
         while True:
-            self._serve(place, event)
+            self.serve(place, event)
 
     def stop_if_broken_off(self) -> None:
         if (place := self._broken_off) is not None and not self._on_autograds_thread():
@@ -157,7 +157,7 @@ class PauseController:
         on_main = threading.get_ident() == threading.main_thread().ident
         return self._progress.in_backward and not on_main
 
-    def _serve(self, place: PausedFrame, event: ev.Event) -> None:
+    def serve(self, place: PausedFrame, event: ev.Event) -> None:
         self._context.device.note()
         with self._lock:
             if self.place is not None and not self.final:

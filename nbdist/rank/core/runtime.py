@@ -111,7 +111,7 @@ class Runtime(Context):
             signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # torch's raises when a worker has died
             self.pauses.stop_if_broken_off()
             if isinstance(error, SystemExit) and error.code in (None, 0):
-                self._finish(_place_of(error))
+                self._finish(place_of(error))
             self.fail(error)
         if self.connected:
             self._finish(PausedFrame(None))
@@ -130,9 +130,9 @@ class Runtime(Context):
         failed = ev.Failed(describe_error(error), self.stages.position(error))
         self.notify("failed", error)
         sys.last_value = error
-        self.pauses.stop(_place_of(error), failed)
+        self.pauses.stop(place_of(error), failed)
 
 
-def _place_of(error: BaseException) -> PausedFrame:
+def place_of(error: BaseException) -> PausedFrame:
     frames = [frame for frame, _ in raised_in(error) if is_users(frame.f_code.co_filename)]
     return PausedFrame(frames[-1] if frames else None, error)

@@ -27,6 +27,9 @@ PUPPET = """
     from torch.distributed import init_process_group
 
     import nbdist
+    from nbdist.rank.attached import rejoining
+
+    rejoining.INTERVAL = 1e6  # it joins a notebook only when it is told to
 
     def obey(line):
         try:
@@ -240,3 +243,13 @@ def test_with_no_notebook_the_terminal_gives_the_verdict(tmp_path):
     verdict = json.loads(done.stdout.splitlines()[-1])
     assert (done.returncode, verdict["cause"], verdict["ranks"]) == (1, "user-error", [1])
     assert "their own hook ran" in done.stderr
+
+
+def test_a_job_joins_the_next_notebook(puppets):
+    (puppet,) = puppets(1)
+    with core_of(nbdist.watch()) as first:
+        together((puppet, "kept = 7; rejoining.INTERVAL = 0.1; assert nbdist.attach()"))
+        until(first, lambda state: state.ranks[0].phase == "running")
+    with core_of(nbdist.watch()) as second:
+        until(second, lambda state: state.ranks[0].phase == "running")
+        assert second.eval("kept") == [7]

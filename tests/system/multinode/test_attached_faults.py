@@ -39,8 +39,9 @@ def train(rank, fault, device):
             dist.distributed_c10d._set_pg_timeout(timedelta(seconds=3))
         if due == "aborts":
             os.abort()
-        token = 8 if due == "indexes" else rank
-        loss = model(torch.tensor([token], device=device)).sum()
+        token = 8 if due == "indexes" else (rank + 2 * step) % 8
+        forward = model.module if fault == "bypasses" else model
+        loss = forward(torch.tensor([token], device=device)).sum()
         loss.backward()
         optimizer.step()
         loss.item()
@@ -75,7 +76,7 @@ def watched(script, device, tmp_path, monkeypatch):
         monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
 
     @contextlib.contextmanager
-    def watched(fault):
+    def watched(fault, **options):
         command = [
             BIN / "nbdist",
             "attach",
@@ -85,7 +86,7 @@ def watched(script, device, tmp_path, monkeypatch):
             tmp_path / "store",
             fault,
         ]
-        with core_of(nbdist.watch()) as cluster, subprocess.Popen(command) as job:
+        with core_of(nbdist.watch(**options)) as cluster, subprocess.Popen(command) as job:
             try:
                 yield cluster, job
             finally:
@@ -162,3 +163,23 @@ def test_the_rank_that_times_out_is_the_victim(watched, script):
         verdict = verdict_at_the_end(cluster, job)
     assert (verdict.cause, verdict.ranks) == ("collective-timeout", [1]), verdict
     assert verdict.location.line == marked_line(script, "# <- sleeps")
+
+
+@pytest.mark.exhaustive
+def test_a_silent_fault_is_found(watched):
+    with watched("bypasses") as (cluster, job):
+        verdict = verdict_at_the_end(cluster, job)
+    assert (job.returncode, verdict.cause) == (0, "replicas-diverged")
+
+
+@pytest.mark.exhaustive
+def test_held_processes_are_stepped_and_keep_their_failed_frame(watched):
+    with watched("raises", nproc=2, hold=True) as (cluster, job):
+        cluster.step("distribute")  # before any has joined
+        until(cluster, lambda state: all(r.completed[-1:] == ["distribute"] for r in state.ranks))
+        assert cluster.eval("rank") == [0, 1]
+        cluster.resume()
+        assert cluster.why().ranks == [1]
+        assert (cluster.eval("step", [1]), job.poll()) == ([2], None)
+        cluster.stop()
+        assert job.wait(PATIENCE) == 1

@@ -42,7 +42,7 @@ def silent_verdicts(state: RunState) -> list[Verdict]:
 def _findings(state: RunState) -> Iterator[Verdict | None]:
     yield non_finite_verdict(state)
     reports = _reports(state)
-    if not reports:
+    if not reports or not _is_one_job(state):
         return
     lone = divergence = None
     if not any(_may_yet_average(state.ranks[rank], report) for rank, report in reports.items()):
@@ -52,6 +52,14 @@ def _findings(state: RunState) -> Iterator[Verdict | None]:
     yield from (lone, divergence, neglect_verdict(state, reports, divergence))
     if not lone:
         yield duplicates_verdict(state, reports)
+
+
+def _is_one_job(state: RunState) -> bool:
+    """Attached processes may belong to several, as a trainer's and an inference server's do."""
+    if state.abilities.owns_ranks:
+        return True
+    unseen = state.join_status is not None and any(state.join_status.unseen.values())
+    return not unseen and any(len(g.ranks) == len(state.ranks) for g in state.groups.values())
 
 
 def _reports(state: RunState) -> dict[int, FirstSteps]:
