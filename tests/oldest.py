@@ -6,6 +6,8 @@ from importlib.metadata import version
 _TOO_OLD = {
     "torch 2.6 runs neither FSDP2 nor a pipeline schedule on the CPU": [
         "fsdp2]",
+        "-offloaded_shards]",
+        "-sharded_checkpoint]",
         "FSDP2]",
         "[cpu-fully_shard",
         "-pipeline]",
@@ -15,6 +17,7 @@ _TOO_OLD = {
         "test_no_batch_helps_when_the_optimizer_does_not_fit",
         "test_tensor_parallel_ranks_share_a_batch_under_fsdp",
     ],
+    "torch 2.6 cannot change the timeout of a gloo group": ["-caught_timeout]"],
     "torch 2.6 does not show a collective's reduce operation": ["reduce operations]"],
     "torch 2.6 does not say whether a loss's target is safe to read": ["one fixed batch, and"],
     "these compare nbdist with the newest accelerate's and trl's settings": [

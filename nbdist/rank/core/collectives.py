@@ -21,6 +21,7 @@ from nbdist.rank.introspect.frames import describe_error, main_frame
 from nbdist.rank.introspect.handlers import caught_timeout
 from nbdist.rank.introspect.signatures import Signature
 from nbdist.rank.introspect.syntax import depends_on_rank
+from nbdist.rank.introspect.tracing import is_tracing
 
 UNSENT = 256  # between two reports; of a faster stream on gloo, only the latest calls are compared
 
@@ -93,8 +94,8 @@ class Collectives(Hooks):
         asynchronous = signature.asynchronous
         if asynchronous is None:
             asynchronous = _called_asynchronously(entry)
-        position, gives_up_after = "", None
-        if self._context.in_script:
+        position, gives_up_after, in_script = "", None, self._context.in_script
+        if in_script:
             position = stages.position()
             if not stages.in_backward and origin not in _IN_A_STEP and op not in MEETINGS:
                 timeout = signature.timeout or group.timeout
@@ -120,7 +121,7 @@ class Collectives(Hooks):
         self.unsent.append(call)
         thread = None if stages.in_backward else threading.get_ident()
         self.last, self.last_thread = call, thread
-        if self._context.observing:
+        if in_script and (stages.in_backward or not is_tracing()):
             self._note_exception(call)
             self._context.notify("before_collective", call, signature.tensors)
         return call

@@ -6,11 +6,17 @@ and leaves `torch.distributed` itself unpatched for torch.compile to recognise.
 """
 
 import functools
+from collections import deque
+from collections.abc import Callable
+from datetime import timedelta
 from types import ModuleType
 from typing import Any
 
 from nbdist.rank.core.observer import Observer
+from nbdist.rank.core.patching import wrap
 from nbdist.rank.introspect.signatures import OPERATORS, Signature, signature_of
+
+MOST_LIMITED = 256
 
 
 class CollectiveRefused(RuntimeError):
@@ -20,9 +26,11 @@ class CollectiveRefused(RuntimeError):
 class CollectiveInterceptor(Observer):
     def install(self) -> None:
         self._blind = False
+        self._limited: deque[tuple[Any, float]] | None = None  # messages, with their timeouts
         self.runtime.imports.when_imported("torch", self._intercept, "Diagnosis of hangs")
 
     def _intercept(self, torch: ModuleType) -> None:
+        self._dist = torch.distributed
         self._unbox = torch.distributed.ProcessGroup.unbox
         self._below = torch._C._dispatch_keyset_full_after(torch._C.DispatchKey.BackendSelect)
         self._library = torch.library.Library("c10d", "IMPL")
@@ -58,7 +66,18 @@ class CollectiveInterceptor(Observer):
                 with self.runtime.device.queue.issuing(call, signature.gpu):
                     self.runtime.device.refresh()
                     return operator.redispatch(keys & self._below, *given.values())
+            if limited and signature.op in ("send", "recv"):
+                work = operator.redispatch(keys & self._below, *given.values())
+                self._limit_wait(work, member.group.timeout)
+                return work
         return operator.redispatch(keys & self._below, *given.values())
+
+    def _limit_wait(self, work: Any, seconds: float) -> None:
+        """gloo's sends and recvs keep the timeout that their group was made with."""
+        if self._limited is None:
+            self._limited = deque(maxlen=MOST_LIMITED)
+            wrap(self._dist, "Work.wait", functools.partial(_wait, self._limited))
+        self._limited.append((self._dist.Work.unbox(work), seconds))
 
     def _signature(self, name: str, given: dict[str, Any]) -> Signature:
         try:
@@ -68,3 +87,13 @@ class CollectiveInterceptor(Observer):
                 self._blind = True
                 self.runtime.switch_off("Comparing the arguments of collectives", error)
             return Signature(OPERATORS[name][0])
+
+
+def _wait(
+    limited: deque[tuple[Any, float]], call: Callable[..., Any], work: Any, timeout: Any = None
+) -> Any:
+    for entry in list(limited):
+        if entry[0] is work:
+            limited.remove(entry)
+            timeout = timeout or timedelta(seconds=entry[1])
+    return call(work, timeout or timedelta(0))  # 0 leaves it to the group

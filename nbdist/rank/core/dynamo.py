@@ -26,6 +26,8 @@ def uncompiled(function: Callable[Arguments, Result]) -> Callable[Arguments, Res
         if switch is None:
             return function(*args, **kwargs)
         callback = switch(None)
+        if callback is None:  # as it is outside compiled code
+            return function(*args, **kwargs)
         try:
             return function(*args, **kwargs)
         finally:

@@ -1,12 +1,16 @@
 """The moments at which the parts of a rank are called, and the questions that they answer."""
 
-from collections.abc import Callable
+import contextlib
+import weakref
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from nbdist.protocol.records import Collective, RankMemory
 
 Method = TypeVar("Method", bound=Callable[..., Any])
+
+_KEPT = ("model", "optimizer")
 
 
 @dataclass
@@ -18,6 +22,18 @@ class StageObjects:
     optimizer: Any = None
     inputs: Any = None  # of the first forward, kept only while paused there
     output: Any = None
+
+    @contextlib.contextmanager
+    def letting_go(self) -> Iterator[None]:
+        """While the script makes room: a model that only we still hold must not take any."""
+        refs = {n: weakref.ref(v) for n, v in vars(self).items() if n in _KEPT and v is not None}
+        self.model = self.optimizer = None
+        try:
+            yield
+        finally:
+            for name, ref in refs.items():
+                if getattr(self, name) is None:
+                    setattr(self, name, ref())
 
     def __repr__(self) -> str:
         shown = {key: type(value).__name__ for key, value in vars(self).items() if key != "name"}

@@ -58,10 +58,8 @@ class Stages:
 
     def position(self, error: BaseException | None = None) -> str:
         """Where the rank is, or was when it raised `error`."""
-        for _ in range(10):
-            if error is None or hasattr(error, _RAISED_IN):
-                break
-            error = cause_of(error)
+        if error is not None:
+            error = _first_with_stage(error)
         current = None
         if self._open:
             current = self._open[-1].name
@@ -203,6 +201,14 @@ class Stages:
             return allocated
         on_gpu = self._context.plan.device == "cuda" or cuda_is_started()
         return 0 if on_gpu else resident_bytes()
+
+
+def _first_with_stage(error: BaseException | None) -> BaseException | None:
+    for _ in range(10):
+        if error is None or hasattr(error, _RAISED_IN):
+            break
+        error = cause_of(error)
+    return error
 
 
 def _direct_caller(frame: FrameType) -> FrameType | None:

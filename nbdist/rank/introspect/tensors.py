@@ -1,24 +1,31 @@
 """Looking at the script's tensors without being noticed."""
 
-import contextlib
 import sys
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 
-@contextlib.contextmanager
-def unobserved() -> Iterator[None]:
-    """Keep our own arithmetic out of autograd, profiles, and modes such as the memory counter."""
-    torch = sys.modules["torch"]
-    with torch.no_grad(), torch._C._DisableTorchDispatch():
-        if not torch._C._autograd._profiler_enabled():
-            yield
-            return
-        torch._C._autograd._enable_record_function(False)
-        try:
-            yield
-        finally:
-            torch._C._autograd._enable_record_function(True)
+class unobserved:
+    """Keep our own arithmetic out of autograd, profiles, and modes such as the memory counter.
+
+    It is entered at every step, so it sets torch's switches directly.
+    """
+
+    def __enter__(self) -> None:
+        native = self._native = sys.modules["torch"]._C
+        self._had_grad = native.is_grad_enabled()
+        self._profiled = native._autograd._profiler_enabled()
+        self._without_modes = native._DisableTorchDispatch()
+        self._without_modes.__enter__()
+        native._set_grad_enabled(False)
+        if self._profiled:
+            native._autograd._enable_record_function(False)
+
+    def __exit__(self, *_: object) -> None:
+        if self._profiled:
+            self._native._autograd._enable_record_function(True)
+        self._native._set_grad_enabled(self._had_grad)
+        self._without_modes.__exit__(None, None, None)
 
 
 def operators_are_watched() -> bool:

@@ -13,6 +13,7 @@ from nbdist.rank.silent import sources
 from nbdist.rank.silent.async_reader import AsyncReader
 from nbdist.rank.silent.batches import BatchWatch
 from nbdist.rank.silent.origins import Origins, users_line
+from nbdist.rank.silent.tensor_refs import swap_tensors
 from nbdist.rank.silent.traffic import Traffic
 from nbdist.rank.silent.trained_parameters import (
     Entry,
@@ -51,6 +52,7 @@ class FirstStepsWatch(Observer):
         self.runtime.patch(
             "torch.optim.optimizer", "Optimizer.add_param_group", self._hold, FEATURE
         )
+        self.runtime.patch("torch.utils", "swap_tensors", swap_tensors, "Moving a sharded model")
         join = "torch.distributed.algorithms.join"
         self.runtime.patch(join, "Join.__exit__", self._leave_join, "Allowing for DDP's join()")
 

@@ -8,7 +8,6 @@ import ctypes
 import functools
 import math
 import sys
-import weakref
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -21,6 +20,7 @@ from nbdist.rank.introspect.cuda import capturing
 from nbdist.rank.introspect.frames import user_frame
 from nbdist.rank.introspect.tensors import operators_are_watched, plain, tensors_in, unobserved
 from nbdist.rank.silent.async_reader import AsyncReader
+from nbdist.rank.silent.tensor_refs import TensorRef
 from nbdist.rank.silent.trained_parameters import leaves_of, parameters_of
 
 # Gradients are read whole while there is credit, in elements, and sampled when there is none.
@@ -57,8 +57,8 @@ class NonFiniteWatch(Observer):
         self._suspects: list[_Backward] = []
         self._streak: list[_Backward] = []
         self._forward: tuple[Spot, str] | None = None  # the first, if its output had a NaN
-        self._parameters: list[weakref.ref[Any]] = []
-        self._witness: weakref.ref[Any] | None = None  # a parameter that had a gradient
+        self._parameters: list[TensorRef] = []
+        self._witness: TensorRef | None = None  # a parameter that had a gradient
         self._credit, self._cursor, self._harmless = FIRST_CREDIT, 0, 0
 
     def stage_ended(self, stage: str, objects: StageObjects) -> None:
@@ -93,7 +93,7 @@ class NonFiniteWatch(Observer):
             return
         outputs = list(tensors_in(tensors))
         if now.number == 1 and stages.objects.model is None:
-            self._parameters = list(map(weakref.ref, leaves_of(outputs)))
+            self._parameters = list(map(TensorRef, leaves_of(outputs)))
         with unobserved():
             loss = None
             if outputs and outputs[0].numel() == 1:
@@ -132,7 +132,7 @@ class NonFiniteWatch(Observer):
             return
         now = self._latest
         if now.number & (now.number - 1) == 0:  # ever more rarely
-            self._parameters = list(map(weakref.ref, self._weights()))
+            self._parameters = list(map(TensorRef, self._weights()))
             self._witness = next((p for p in self._parameters if _gradient(p) is not None), None)
         if now.group is None:
             with unobserved():
@@ -298,7 +298,7 @@ def _worst(values: list[Any]) -> Value | None:
     return worst
 
 
-def _gradient(parameter: "weakref.ref[Any]") -> Any:
+def _gradient(parameter: TensorRef) -> Any:
     return getattr(parameter(), "grad", None)
 
 

@@ -9,6 +9,7 @@ from typing import Any
 from nbdist.protocol.records import Frame
 from nbdist.protocol.silent import UnupdatedParameters
 from nbdist.rank.introspect.tensors import is_sharded
+from nbdist.rank.silent.tensor_refs import TensorRef
 
 NAMED = 4
 MAX_NODES = 100_000
@@ -19,14 +20,14 @@ _WRAPPING = {"module", "_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped
 @dataclass(eq=False)
 class Entry:
     name: str
-    tensor: "weakref.ref[Any]"
+    tensor: TensorRef
     shape: tuple[int, ...]
     sharded: bool
     model: int  # the id of its outermost module, or 0
     meant_to_learn: bool  # False for a teacher that merely was not frozen
     had_gradient: bool = False
     steps_with_news: int = 0  # steps at which its gradient was not that of the step before
-    gradient_seen: "tuple[weakref.ref[Any], int] | None" = None  # with its version
+    gradient_seen: tuple[TensorRef, int] | None = None  # with its version
     moved: bool = False
     exchanged: bool = False  # its value was averaged with another rank's, or sent to one
     reduced: bool = False  # its gradient was given to a collective by hand
@@ -36,7 +37,7 @@ class Entry:
         seen, version = self.gradient_seen, gradient._version
         if seen is None or seen[0]() is not gradient or seen[1] != version:
             self.steps_with_news += 1
-            self.gradient_seen = weakref.ref(gradient), version
+            self.gradient_seen = TensorRef(gradient), version
 
 
 @dataclass(eq=False)
@@ -122,7 +123,7 @@ class TrainedParameters:
         if name in self._names:
             name = f"{name} (#{len(self.entries) + 1})"
         shape, sharded = tuple(tensor.shape), is_sharded(tensor)
-        entry = Entry(name, weakref.ref(tensor), shape, sharded, model, meant_to_learn)
+        entry = Entry(name, TensorRef(tensor), shape, sharded, model, meant_to_learn)
         self._names.add(name)
         self._by_id[id(tensor)] = entry
         self.entries.append(entry)

@@ -60,8 +60,10 @@ class Updates:
         then(changed)
 
     def look_for_update_by_hand(self, averaged: bool) -> None:
+        comparable = self.in_lockstep
+
         def note(changed: list[Entry]) -> None:
-            if changed:
+            if changed and comparable:
                 self._by_hand.append(_Step(self._latest, {"averaged": averaged}))
 
         self.read(note)

@@ -17,6 +17,8 @@ ENCLOSING_CALLS = [
     ("accelerate.state", "PartialState.__init__"),
     ("torch.distributed.device_mesh", "init_device_mesh"),
 ]
+# Calls with which a script frees a model that it is done with.
+FREEING_CALLS = [("gc", "collect"), ("torch.cuda.memory", "empty_cache")]
 
 
 class SetupHooks(Observer):
@@ -28,6 +30,8 @@ class SetupHooks(Observer):
                 self.runtime.patch(module, path, around, f"The stage {stage.name}")
         for module, path in ENCLOSING_CALLS:
             self.runtime.patch(module, path, self._enclose, f"Pausing after {path}")
+        for module, path in FREEING_CALLS:
+            self.runtime.patch(module, path, self._free, "Freeing a deleted model")
         # `to`, `cuda`, `half` and the like all end in this.
         self.runtime.patch(
             "torch.nn.modules.module", "Module._apply", self._convert, "A stage's facts"
@@ -39,11 +43,22 @@ class SetupHooks(Observer):
         stages = self.runtime.stages
         if not self.runtime.observing or stages.is_open(stage):
             return call(*args, **kwargs)
+        self._drop_deleted_model()
         with stages.running(stage):
             result = call(*args, **kwargs)
             self._keep_model(stage, result, args)
         stages.pause_with_result()
         return result
+
+    def _free(self, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        if not self.runtime.in_script:
+            return call(*args, **kwargs)
+        with self.runtime.stages.objects.letting_go():
+            return call(*args, **kwargs)
+
+    def _drop_deleted_model(self) -> None:
+        """Before another takes up memory."""
+        self._free(lambda: None)
 
     def _keep_model(self, stage: str, result: Any, args: tuple[Any, ...]) -> None:
         torch = sys.modules.get("torch")
@@ -61,8 +76,10 @@ class SetupHooks(Observer):
                 return
 
     def _convert(self, call: Callable[..., Any], /, module: Any, *args: Any, **kwargs: Any) -> Any:
-        result = call(module, *args, **kwargs)
         stages = self.runtime.stages
+        if stages.step:
+            self._drop_deleted_model()
+        result = call(module, *args, **kwargs)
         last = STAGES.get(stages.objects.name or "")
         building = last is not None and last.builds_the_run
         if module is stages.objects.model and building and self.runtime.in_script:

@@ -132,6 +132,8 @@ class TrainingHooks(Observer):
 
 
 def _any_fake(value: Any) -> bool:
+    if type(value) is sys.modules["torch"].Tensor:  # a loss, at every step
+        return bool(value.is_meta)
     return any(map(is_fake, tensors_in(value)))
 
 

@@ -12,16 +12,12 @@ from tests.support import cases_on_devices, gpu_count, rerun, shared_clusters
 SCRIPTS = Path(__file__).with_name("scripts")
 NAMES = sorted({path.stem for path in SCRIPTS.glob("*.py")} - {"job", "libraries"})
 
-CORE = [
-    "caught_timeout",
-    "compiled_fullgraph",
-    "exported",
-    "flops_on_meta",
-    "traced",
-    "uneven_join",
-]
-# The simulated GPUs cannot run the first two, and torch has the last for GPUs only.
-ONLY_ON = dict.fromkeys(["profiled", "sparse_gradients"], "cpu") | {"optimizer_in_backward": "cuda"}
+CORE = ["caught_timeout", "exported", "flops_on_meta", "offloaded_shards", "traced", "uneven_join"]
+ONLY_ON = {
+    # The simulated GPUs cannot run these, with or without nbdist.
+    **dict.fromkeys(["profiled", "scripted", "sparse_gradients"], "cpu"),
+    "optimizer_in_backward": "cuda",
+}
 # These run again while tensor bytes are counted, since they meet that mode of torch's dispatcher.
 COUNTED = {
     *("activation_checkpointing", "comm_hooks", "compiled_fullgraph", "control_flow", "exported"),
@@ -75,6 +71,9 @@ def test_a_healthy_script_is_neither_changed_nor_accused(cluster, torchrun, tmp_
     assert statuses == [0, 0]
     assert expected["rank0.txt"]
     assert files_in(tmp_path / "nbdist") == expected
+    # nbdist has kept watching. It cannot see a forward that is inside a compiled function.
+    assert "first_backward" in cluster.state.common_stages
+    assert "first_forward" in cluster.state.common_stages or name == "compiled_fullgraph"
     if name in COUNTED:
         counting = {"memory_limits": {None: 2**30}, "track_memory": True}
         run_unaccused(cluster, script, tmp_path / "counted", **counting)

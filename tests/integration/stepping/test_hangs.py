@@ -303,6 +303,14 @@ dist.all_gather_object([None, None], "x" * 100 * rank)
 received, sent = torch.ones(2 + 2 * rank, device=device), torch.ones(3, device=device)
 dist.all_to_all_single(received, sent, [1 + rank] * 2, [1, 2])
 """,
+    "a recv whose timeout is caught, from a rank that has finished": """
+on_cpu = dist.new_group(backend="gloo", timeout=timedelta(seconds=1.5))
+if rank == 0:
+    try:
+        dist.recv(t.cpu(), 1, group=on_cpu)
+    except RuntimeError as error:
+        assert "Timed out waiting 1500ms" in str(error)
+""",
     "a recv from any rank": """
 on_cpu = dist.new_group(backend="gloo")  # NCCL cannot
 if rank == 0:

@@ -9,6 +9,7 @@ from job import (
 )
 
 model, optimizer = replica()
+train(model, optimizer, 1)
 with ThreadPoolExecutor(1) as pool:
     for _ in range(3):
         snapshot = copy.deepcopy(model.module).requires_grad_(False)
