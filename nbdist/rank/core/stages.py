@@ -222,5 +222,6 @@ def _direct_caller(frame: FrameType) -> FrameType | None:
 
 
 _FORWARDING = frozenset(
-    {"from_pretrained", "from_config", "generate", "__call__", "wrapper", "decorate_context"}
+    {"from_pretrained", "from_config", "generate", "wrapper", "decorate_context"}
+    | {"__call__", "_wrapped_call_impl"}
 )
