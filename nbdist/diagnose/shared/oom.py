@@ -97,10 +97,12 @@ def is_fragmented(unused: float, capacity: float) -> bool:
     return unused >= FRAGMENTED * capacity
 
 
-def fragmentation_fixes(unused: float, *, expandable: bool) -> list[str]:
-    recovers = f"that recovers up to {size(unused)} lost to fragmentation"
-    fixes = [f"Pad batches to a few lengths, so that blocks are reused: {recovers}."]
-    if expandable:
-        return fixes
-    setting = "`--env PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True`"
-    return [f"Launch with {setting}: {recovers}.", *fixes]
+def fragmentation_fixes(unused: float, *, expandable: bool, in_optimizer: bool) -> list[str]:
+    changes = []
+    if not expandable:
+        changes.append("Launch with `--env PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True`")
+    if not in_optimizer:
+        changes.append("Pad batches to a few lengths, so that blocks are reused")
+    return [
+        f"{text}: that recovers up to {size(unused)} lost to fragmentation." for text in changes
+    ]

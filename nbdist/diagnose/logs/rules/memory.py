@@ -47,13 +47,16 @@ def weigh_memory(finding: Finding, evidence: ParsedRun) -> None:
         finding.proven = False  # the figures are cut off
     elif "outofmemory" in text[:300] and "cudaoutofmemory" not in text[:300]:
         _judge_by_moment(finding, evidence)
-    stack = [f"{frame.file}:{frame.function}" for frame in finding.frames]
-    if finding.cause == "device-oom" and in_optimizer_step(stack):
+    if finding.cause == "device-oom" and _in_optimizer(finding):
         finding.notes.append(
             "It ran out in the optimizer step, whose memory does not depend on the batch."
         )
         finding.fixes += _IN_THE_OPTIMIZER
         finding.usual_advice = False
+
+
+def _in_optimizer(finding: Finding) -> bool:
+    return in_optimizer_step(f"{frame.file}:{frame.function}" for frame in finding.frames)
 
 
 def _blame(finding: Finding, usage: Usage) -> None:
@@ -93,7 +96,9 @@ def _blame_fragmentation(finding: Finding, usage: Usage) -> None:
         finding.summary += f" That points to fragmentation: {unused}, in smaller pieces."
     else:
         finding.notes.append(f"Fragmentation played a part: {unused}.")
-    finding.fixes += fragmentation_fixes(usage.unused, expandable=False)
+    finding.fixes += fragmentation_fixes(
+        usage.unused, expandable=False, in_optimizer=_in_optimizer(finding)
+    )
 
 
 def _judge_by_moment(finding: Finding, evidence: ParsedRun) -> None:

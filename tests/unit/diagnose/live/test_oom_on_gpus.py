@@ -106,6 +106,12 @@ def test_fragmentation(expandable):
     assert "12.0 GiB" in advice(verdict)
 
 
+def test_fragmentation_is_not_the_cause_if_the_model_would_not_fit_anyway():
+    message, now = allocator_error(2, 0.5, 35, unused=12), [gpu(0, ours(0, 47.5))]
+    verdict = judge(message, now, held=(35, 47), weights=20)
+    assert "optimizer state alone need 80.0 GiB" in verdict.summary
+
+
 @pytest.mark.parametrize("command", ["python serve.py", None])
 @pytest.mark.parametrize("still_there", [True, False])
 def test_another_process(command, still_there):

@@ -1,6 +1,9 @@
 """Verdicts on memory that the rank itself holds."""
 
+from dataclasses import replace
+
 from nbdist.common.units import size
+from nbdist.diagnose.causes import CAUSES
 from nbdist.diagnose.live.failures.case import Case, Explanation
 from nbdist.diagnose.live.failures.oom.advice import advise, batch_size_of, offer_a_search
 from nbdist.diagnose.live.failures.oom.figures import Figures
@@ -20,14 +23,13 @@ def facts_of(
     if note is None or capacity is None:
         return None
     batch = batch_size_of(case)
-    stack = [f"{frame.file}:{frame.function}" for frame in case.frames]
     return OomFacts(
         note,
         figures.wanted or 0,
         capacity,
         building=case.stage == "model_load" or case.passes("/torch/nn/modules/"),
         computing=any(stage in _RUNNING for stage in (case.stage, *case.rank.completed)),
-        in_optimizer=in_optimizer_step(stack),
+        in_optimizer=_in_optimizer(case),
         steps=case.rank.step,
         ranks=len(case.state.ranks),
         trainer=case.framework == "trainer",
@@ -54,16 +56,30 @@ def own_tensors(
     return Explanation("device-oom", f"{what_happened}.{_upshot(facts)}", evidence, fixes)
 
 
-def fragmentation(case: Case, figures: Figures, held: str) -> Explanation:
-    note, unused = case.note(OutOfMemory), size(figures.unused or 0)
+def fragmentation(case: Case, figures: Figures, capacity: int, held: str) -> Explanation:
+    """It is the cause only if the tensors would have fitted without it."""
+    facts, note, unused = (
+        facts_of(case, figures, capacity),
+        case.note(OutOfMemory),
+        figures.unused or 0,
+    )
+    expandable = note is not None and note.allocator is not None and note.allocator.expandable
+    in_optimizer = _in_optimizer(case)
+    fixes = fragmentation_fixes(unused, expandable=expandable, in_optimizer=in_optimizer)
+    tensors = own_tensors(case, figures, capacity, held)
+    if unused < (figures.wanted or 0) or (facts and facts.fixed > capacity):
+        return replace(tensors, fixes=[*(tensors.fixes or CAUSES[tensors.cause].fixes), *fixes[:1]])
+    if in_optimizer:
+        fixes += tensors.fixes
     what_happened = (
         f"ran out of memory through fragmentation, asking for {size(figures.wanted or 0)} in one "
-        f"piece while {unused} was unused in smaller ones."
+        f"piece while {size(unused)} was unused in smaller ones."
     )
-    evidence = [f"It had {held}"]
-    expandable = note is not None and note.allocator is not None and note.allocator.expandable
-    fixes = fragmentation_fixes(figures.unused or 0, expandable=expandable)
-    return Explanation("device-oom", what_happened, evidence, fixes, kind="fragmentation")
+    return Explanation("device-oom", what_happened, [f"It had {held}"], fixes, kind="fragmentation")
+
+
+def _in_optimizer(case: Case) -> bool:
+    return in_optimizer_step(f"{frame.file}:{frame.function}" for frame in case.frames)
 
 
 def _asking(figures: Figures, held: str | None) -> str:

@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from nbdist.common.units import size
-from nbdist.diagnose.causes import CAUSES
 from nbdist.diagnose.live.failures.case import Case, Explanation, chain
 from nbdist.diagnose.live.failures.oom.figures import Figures, figures_of
 from nbdist.diagnose.live.failures.oom.other_processes import blame_other_processes
@@ -68,15 +67,9 @@ def _allocator(case: Case, figures: Figures) -> Explanation:
 
 
 def _own_memory(case: Case, figures: Figures, capacity: int, held: str) -> Explanation:
-    unused = figures.unused or 0
-    if not is_fragmented(unused, capacity):
-        return own_tensors(case, figures, capacity, held)
-    fragments = fragmentation(case, figures, held)
-    if unused >= (figures.wanted or 0):
-        return fragments
-    found = own_tensors(case, figures, capacity, held)
-    fixes = found.fixes or CAUSES[found.cause].fixes
-    return replace(found, fixes=[*fixes, fragments.fixes[0]])
+    if is_fragmented(figures.unused or 0, capacity):
+        return fragmentation(case, figures, capacity, held)
+    return own_tensors(case, figures, capacity, held)
 
 
 def _too_large_alone(case: Case, figures: Figures, shares: Shares) -> bool:
