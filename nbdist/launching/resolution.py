@@ -260,7 +260,7 @@ def _check_interpreter(request: ParsedCommand, program: Program) -> Interpreter:
     interpreter = inspect_interpreter(python, request.environment, *names)
     if program.kind == "command":  # its ranks may have another interpreter
         return interpreter
-    if "nbdist" not in interpreter.packages and "torch" in interpreter.packages:
+    if "torch" in interpreter.packages and not interpreter.packages.keys() >= set(RANK_PACKAGES):
         interpreter = _with_nbdist_lent(request, interpreter)
     for name in ("torch", "nbdist"):
         if name not in interpreter.packages:
