@@ -121,6 +121,28 @@ def launches(repeats: int) -> Iterator[Row]:
             yield "Empty cell: the last 200 of 1,000 against the first", f"{growth:.2f} x"
 
 
+def shell_launches(repeats: int) -> Iterator[Row]:
+    """From the command's start until a rank prints, in a terminal."""
+    Path("job.py").write_text(f"{INIT}\n{SUM}\nprint('summed')")
+    Path("job.sh").write_text(f"{BIN}/torchrun --nproc-per-node 2 job.py | tee job.log")
+
+    def until_summed(*command: object) -> float:
+        began, words = time.perf_counter(), list(map(str, command))
+        with subprocess.Popen(words, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as run:
+            assert run.stdout is not None and b"summed" in run.stdout.readline()
+            seconds = time.perf_counter() - began
+            run.stdout.read()
+        return seconds
+
+    plain, ours = ["bash", "job.sh"], [BIN / "nbdist", "run", "--device", "cpu", "bash", "job.sh"]
+    pairs = [(until_summed(*plain), until_summed(*ours)) for _ in range(repeats)]
+    alone, watched = map(statistics.median, zip(*pairs, strict=True))
+    yield (
+        "A shell script, to its first all_reduce",
+        f"{watched:.2f} s against {alone:.2f} s without nbdist, {watched / alone:.2f} x",
+    )
+
+
 def empty_cells(kernel: Kernel, prefix: str, count: int) -> tuple[list[float], float]:
     """The cells' times, and the median of a plain kernel's, which runs one between each two."""
     with Kernel() as plain:
@@ -208,7 +230,10 @@ def wait_until_quiet(kernel: Kernel) -> None:
             return
 
 
-MEASURES = {measure.__name__: measure for measure in (launches, restarts, overhead, responses)}
+MEASURES = {
+    measure.__name__: measure
+    for measure in (launches, shell_launches, restarts, overhead, responses)
+}
 
 
 def main() -> None:

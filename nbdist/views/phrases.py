@@ -87,6 +87,8 @@ def subtitle(state: RunState) -> str:
         parts.append(f"{state.backend} on CPU")
     else:
         parts.append(state.backend)
+    if state.job is not None and state.job.title != state.title:
+        parts.append(f"in {state.job.title}")
     return " · ".join(parts)
 
 
