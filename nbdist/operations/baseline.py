@@ -19,6 +19,10 @@ def with_baseline(cluster: ClusterCore, tell: Tell = print) -> Verdict:
         reference = reference_of(cluster.state, verdict)
     if cluster.spec.nproc == 1:
         raise NbdistError("This run has one rank, so it is its own baseline; launch with -n 2.")
+    if cluster.spec.is_job:
+        raise NbdistError(
+            f"{cluster.spec.title} decides how many ranks it starts: launch it with one yourself."
+        )
     if verdict.outcome == "ok" and not reference.stages:
         raise NbdistError("The run has not completed a stage yet; %dist_step first.")
     with rerun(cluster, replace(cluster.spec, nproc=1), tell) as single:

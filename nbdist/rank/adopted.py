@@ -101,6 +101,7 @@ class AdoptedRuntime(Runtime):
         if not fds:  # it belongs to another group of processes than the one that is watched
             return False
         link, stdout, stderr = fds
+        own_output = os.dup(1), os.dup(2)
         for fd, standard in ((stdout, 1), (stderr, 2)):
             os.dup2(fd, standard)
             os.close(fd)
@@ -112,8 +113,19 @@ class AdoptedRuntime(Runtime):
         names = ("LOCAL_RANK", "LOCAL_WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
         own = {name: os.environ[name] for name in names if os.environ.get(name)}
         plan = replace(assignment.plan, env={"LOCAL_RANK": str(rank)} | own | store)
-        self.attach(Link(stream), replace(assignment, plan=plan), _die)
+        leave = functools.partial(self._leave, *own_output)
+        self.attach(Link(stream), replace(assignment, plan=plan), leave)
         return True
+
+    def _leave(self, stdout: int, stderr: int) -> None:
+        """If the job goes on, this process was no part of its training, but such as a server."""
+        with socket.socket(socket.AF_UNIX) as node:
+            if node.connect_ex(str(self._folder / SOCKET_FILE)) != 0:
+                os.kill(os.getpid(), signal.SIGKILL)
+        os.dup2(stdout, 1)
+        os.dup2(stderr, 2)
+        self._detach()
+        self.pauses.resume_freely()
 
 
 def _count(call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -129,8 +141,3 @@ def _device_for(backend: object) -> DeviceKind:
     if backend != "gloo" and sys.modules["torch"].cuda.device_count():
         return "cuda"
     return "cpu"
-
-
-def _die() -> None:
-    """The node is gone."""
-    os.kill(os.getpid(), signal.SIGKILL)

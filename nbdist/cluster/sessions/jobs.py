@@ -126,6 +126,8 @@ class JobSession(Session):
         if state.ranks or state.verdict:
             super()._review()
             before = "finished"
+            if any(rank.phase != "finished" for rank in state.ranks):
+                before = "goes on, and is no longer watched"
             if state.verdict is not None:
                 self._earlier += (state.verdict,)
                 before = f"ended as follows: {state.verdict.summary}"

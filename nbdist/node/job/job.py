@@ -133,9 +133,16 @@ class Job:
 
     def begin_run(self, adopting: RankSupervisor | None) -> None:
         self._adopting, self._asked_for_run = adopting, False
+        self._let_adopted_go()
         self._held.clear()
         self._in_cell.clear()
         self.adopt_waiting()
+
+    def _let_adopted_go(self) -> None:
+        while self._adopted:
+            self._adopted.popitem()[1].close()
+        while self._exits:
+            os.close(self._exits.popitem()[0])
 
     def adopt_waiting(self) -> None:
         """Those that do not fit this run wait for the next, unless its ranks may need them."""
@@ -144,7 +151,7 @@ class Job:
             fits = run is not None and len(run.order.plans) == appeared.world_size
             if run is not None and fits and appeared.rank not in run.ranks:
                 self._adopt(run, appeared.rank, caller)
-            elif any(process.activity.phase != "ended" for process in self._exits.values()):
+            elif self._launchers or any(p.activity.phase != "ended" for p in self._exits.values()):
                 caller.close()
                 self._tell(f"Process {caller.pid} joins another group, and is not watched.")
             else:
@@ -210,12 +217,13 @@ class Job:
             self._told.add(notice)
             self._emit(None, ev.Notice(notice))
 
+    def stop_listening(self) -> None:
+        """From this, ranks that are not the node's descendants know that they have to exit."""
+        self._listener.close()
+
     def close(self) -> None:
         """Its processes have been killed."""
-        waiting = [caller for caller, _ in (*self._launchers, *self._appeared)]
-        for caller in (*waiting, *self._adopted.values()):
+        for caller, _ in (*self._launchers, *self._appeared):
             caller.close()
-        for fd in self._exits:
-            os.close(fd)
-        self._listener.close()
+        self._let_adopted_go()
         self.process.close()

@@ -36,6 +36,8 @@ class JobNode(Node):
     def _drop_job(self, command: cmd.NodeCommand) -> None:
         """The command ends its processes, since they are no longer spared."""
         job, self._job = self._job, None
+        if job is not None:
+            job.stop_listening()
         super()._obey(command)
         if job is not None:
             job.close()

@@ -47,3 +47,22 @@ def test_a_shell_loop_is_freed_from_a_deadlock(folder):
         cluster.interrupt()
         cluster.execute("total = torch.ones(1); dist.all_reduce(total)")
         assert cluster.eval("total.item()") == [2, 2]
+
+
+def test_a_server_with_a_group_of_its_own_is_left_running_for_the_training(folder):
+    server = (
+        "import torch.distributed as dist\n"
+        "dist.init_process_group('gloo', store=dist.HashStore(), rank=0, world_size=1)\n"
+        "open('ready', 'w').close()\n"
+        "print('served', open('request').read(), flush=True)\n"
+        "open('reply', 'w').close()\n"
+    )
+    (folder / "server.py").write_text(server)
+    (folder / "client.py").write_text(
+        "with open('request', 'w') as f: f.write('it')\nopen('reply')"
+    )
+    line = "mkfifo ready request reply; python server.py & cat ready; torchrun client.py; wait"
+    verdict, printed = run(line)
+    assert verdict["outcome"] == "ok"
+    assert "served it" in printed
+    assert "is no longer watched" in printed
