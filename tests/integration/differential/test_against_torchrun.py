@@ -12,7 +12,7 @@ from tests.support import cases_on_devices, gpu_count, rerun, shared_clusters
 SCRIPTS = Path(__file__).with_name("scripts")
 NAMES = sorted({path.stem for path in SCRIPTS.glob("*.py")} - {"job", "libraries"})
 
-CORE = ["caught_timeout", "exported", "flops_on_meta", "offloaded_shards", "traced", "uneven_join"]
+CORE = ["caught_timeout", "flops_on_meta", "offloaded_shards", "traced", "uneven_join"]
 ONLY_ON = {
     # The simulated GPUs cannot run these, with or without nbdist.
     **dict.fromkeys(["profiled", "scripted", "sparse_gradients"], "cpu"),
