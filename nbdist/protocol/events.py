@@ -46,6 +46,11 @@ class GroupJoined(Event, frozen=True):
     group: Group
 
 
+class GroupNamed(Event, frozen=True):
+    group: str
+    dimension: str
+
+
 class TimeoutChanged(Event, frozen=True):
     group: str
     seconds: float

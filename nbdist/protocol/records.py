@@ -49,6 +49,7 @@ class Group(Record, frozen=True):
     ranks: tuple[int, ...]
     backend: str
     timeout: float  # the script's own, in seconds; the real one is raised to allow for pauses
+    dimension: str = ""  # its name in a DeviceMesh, such as "tp"
 
 
 # A large run keeps so many of these that tracking them would take a third of the kernel's time.

@@ -238,6 +238,8 @@ class RunState:
                 self.matcher = CollectiveMatcher()
             case ev.GroupJoined():
                 self.groups.setdefault(event.group.key, event.group)
+            case ev.GroupNamed() if (group := self.groups.get(event.group)) and not group.dimension:
+                self.groups[event.group] = replace(group, dimension=event.dimension)
             case ev.TimeoutChanged() if event.group in self.groups:
                 self.groups[event.group] = replace(self.groups[event.group], timeout=event.seconds)
             case ev.StageEnded() | ev.StageAmended():

@@ -32,6 +32,15 @@ CAUSES = (
         outcome="suspect",
     ),
     Cause(
+        id="data-coverage",
+        group=GROUP,
+        symptom="With tensor parallelism, the loss falls more slowly than on one GPU",
+        explanation="Ranks that split one model between them are fed different batches.",
+        fixes=("Seed and shard the data by the data-parallel rank, and not by the global rank.",),
+        next_step="`%dist_step first_forward`, then `%dist_compare batch`.",
+        outcome="suspect",
+    ),
+    Cause(
         id="optimizer-detached",
         group=GROUP,
         symptom="The loss does not fall",

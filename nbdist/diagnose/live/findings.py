@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from nbdist.common.wording import at, sentence
 from nbdist.diagnose.causes import CAUSES
-from nbdist.protocol.records import MEETINGS, Collective, Frame
+from nbdist.protocol.records import MEETINGS, Collective, Frame, Group
 from nbdist.protocol.verdict import Confidence, Location, Outcome, Verdict
 from nbdist.state import RunState
 
@@ -57,6 +57,11 @@ def describe_call(state: RunState, call: Collective) -> str:
         text = f"{call.op} #{call.seq}"
     if call.origin:
         text += f" (from {call.origin})"
-    if group is not None and group.name not in ("0", "init"):
-        text += f" in the group of ranks {list(group.ranks[:16])}"
+    if group is not None and (group.dimension or group.name not in ("0", "init")):
+        text += f" in {name_group(group)}"
     return text + at(call.where)
+
+
+def name_group(group: Group) -> str:
+    kind = f"{group.dimension} group".lstrip()
+    return f"the {kind} of ranks {list(group.ranks[:16])}"

@@ -22,6 +22,7 @@ from nbdist.diagnose.live.hangs import (
 from nbdist.diagnose.live.jobs import job_verdict
 from nbdist.diagnose.live.mismatches import first_mismatch, mismatch_verdict
 from nbdist.diagnose.live.nodes import difference_verdict, node_verdict, raised_by_itself
+from nbdist.diagnose.live.pipelines import microbatch_verdict
 from nbdist.diagnose.live.silent import SilentFaults
 from nbdist.diagnose.live.standstills import standstill_verdict
 from nbdist.diagnose.live.waits import CERTAIN_AFTER, find_waits, left_unmatched
@@ -69,6 +70,7 @@ class Judge:
         if state.job is not None and not state.ranks:
             yield attempt(job_verdict, state)
             return
+        yield attempt(microbatch_verdict, state)
         machines = attempt(node_verdict, state) or attempt(attached_verdict, state, limit)
         if machines and (
             machines.cause == "collective-timeout" or not attempt(raised_by_itself, state)

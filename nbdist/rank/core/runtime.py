@@ -26,7 +26,7 @@ from nbdist.rank.core.link import Link
 from nbdist.rank.core.module_calls import ModuleCalls
 from nbdist.rank.core.stages import SETTLE_WHEN_PASSING, Stages
 from nbdist.rank.core.status import StatusReporter
-from nbdist.rank.introspect.frames import describe_error, raised_in
+from nbdist.rank.introspect.frames import describe_error, raised_in, unwrapped
 from nbdist.rank.introspect.paused_frame import PausedFrame
 
 Feature = Callable[["Runtime"], Hooks]
@@ -127,6 +127,7 @@ class Runtime(Context):
         self.pauses.stop(PausedFrame(place.frame), ev.Finished(where))
 
     def fail(self, error: BaseException) -> NoReturn:
+        error = unwrapped(error)
         failed = ev.Failed(describe_error(error), self.stages.position(error))
         self.notify("failed", error)
         sys.last_value = error

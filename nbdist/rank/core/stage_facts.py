@@ -129,8 +129,12 @@ def _wrapper(objects: StageObjects, _: bool) -> Facts:
     sharded = any(hasattr(parameter, "_local_tensor") for parameter in parameters)
     if sharded and "FSDPModule" in bases:
         wrapper_name = "fully_shard"
-    else:
+    elif not bases.isdisjoint(_WRAPPERS):
         wrapper_name = type(model).__name__
+    elif sharded:
+        wrapper_name = "parallelize_module"
+    else:
+        wrapper_name = "PipelineStage"
     return {
         "wrapper": wrapper_name,
         "parameters on this rank": f"{sum(shard_of(p).numel() for p in parameters):,}",

@@ -5,7 +5,7 @@ import sys
 import threading
 import traceback
 from collections.abc import Iterator
-from types import FrameType
+from types import FrameType, TracebackType
 
 from nbdist.protocol.records import Error, Frame, Stack
 from nbdist.protocol.user_code import frame_at, is_plumbing, is_users
@@ -14,6 +14,7 @@ MAX_MESSAGE = 8000
 MAX_FRAMES = 200
 MAX_CAUSES = 5
 
+_PIPELINING = "/torch/distributed/pipelining/"
 _QUOTED_FRAME = re.compile(r'^ +File "(.+)", line (\d+), in (\S+)$', re.MULTILINE)
 
 
@@ -83,6 +84,24 @@ def cause_of(error: BaseException) -> BaseException | None:
     if error.__suppress_context__:
         return None
     return error.__context__
+
+
+def unwrapped(error: BaseException) -> BaseException:
+    """A pipeline raises its own error from the model's. This gives that one, with both stacks."""
+    cause, entries = error.__cause__, list(_entries(error.__traceback__))
+    if cause is None or not entries or _PIPELINING not in entries[-1].tb_frame.f_code.co_filename:
+        return error
+    joined = cause.__traceback__
+    for entry in reversed(entries[:-1]):
+        joined = TracebackType(joined, entry.tb_frame, entry.tb_lasti, entry.tb_lineno)
+    vars(cause).update(vars(error) | vars(cause))  # such as the stage in which it was raised
+    return unwrapped(cause.with_traceback(joined))
+
+
+def _entries(entry: TracebackType | None) -> Iterator[TracebackType]:
+    while entry is not None:
+        yield entry
+        entry = entry.tb_next
 
 
 def describe_error(error: BaseException, depth: int = 0) -> Error:

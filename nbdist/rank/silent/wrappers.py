@@ -17,6 +17,8 @@ class Wrappers:
 
     def add(self, wrapper: Any) -> None:
         """Call at once: DDP covers only the parameters that are trainable when it is made."""
+        if wrapper not in self._runtime.wrappers:  # it is only split, by layers or within them
+            return
         if wrapper in ddp_wrappers(self._runtime):
             self._add_ddp(wrapper)
             return

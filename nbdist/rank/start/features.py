@@ -10,6 +10,7 @@ from nbdist.rank.start.preload import Preloader
 from nbdist.rank.stepping.compare import Comparing
 from nbdist.rank.stepping.debugger import Debugger
 from nbdist.rank.stepping.ending import Ending
+from nbdist.rank.stepping.parallelism import Parallelism
 from nbdist.rank.stepping.recovery import Recovery
 from nbdist.rank.stepping.setup_hooks import SetupHooks
 from nbdist.rank.stepping.spawning import SpawnWatch
@@ -25,6 +26,7 @@ FEATURES: tuple[type[Observer], ...] = (
     Recovery,
     MemoryWatch,
     SetupHooks,
+    Parallelism,
     TrainingHooks,
     NcclWaits,
     NcclEnding,

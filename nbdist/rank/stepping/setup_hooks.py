@@ -38,6 +38,14 @@ class SetupHooks(Observer):
         )
         fsdp2 = "torch.distributed.fsdp._fully_shard._fully_shard"
         self.runtime.patch(fsdp2, "fully_shard", self._shard, "The stage distribute")
+        tensor_parallel = "torch.distributed.tensor.parallel.api"
+        self.runtime.patch(
+            tensor_parallel, "parallelize_module", self._split, "The stage distribute"
+        )
+        pipeline = "torch.distributed.pipelining.stage"
+        self.runtime.patch(
+            pipeline, "_PipelineStageBase.__init__", self._pipe, "The stage distribute"
+        )
 
     def _run(self, stage: str, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         stages = self.runtime.stages
@@ -98,7 +106,25 @@ class SetupHooks(Observer):
         return result
 
     def _shard(self, call: Callable[..., Any], /, module: Any, *args: Any, **kwargs: Any) -> Any:
-        """`fully_shard` is called layer by layer; the stage lasts until it gets the root."""
+        return self._layer_by_layer(call, module, args, kwargs, wraps=True)
+
+    def _split(self, call: Callable[..., Any], /, module: Any, *args: Any, **kwargs: Any) -> Any:
+        return self._layer_by_layer(call, module, args, kwargs, wraps=False)
+
+    def _pipe(self, call: Callable[..., Any], /, stage: Any, *args: Any, **kwargs: Any) -> None:
+        stages = self.runtime.stages
+        if not self.runtime.observing or stages.is_open("distribute"):
+            call(stage, *args, **kwargs)
+            return
+        with stages.running("distribute"):
+            call(stage, *args, **kwargs)
+            stages.objects.model = stage.submod
+        stages.pause_with_result()
+
+    def _layer_by_layer(
+        self, call: Callable[..., Any], module: Any, args: Any, kwargs: Any, *, wraps: bool
+    ) -> Any:
+        """The stage lasts until the call gets the root. A wrapper averages gradients."""
         stages = self.runtime.stages
         if not self.runtime.observing:
             return call(module, *args, **kwargs)
@@ -108,7 +134,9 @@ class SetupHooks(Observer):
         with stages.guard():
             result = call(module, *args, **kwargs)
         if not isinstance(module, list):
-            self._keep_model("distribute", module, ())
+            stages.objects.model = module
+            if wraps:
+                self.runtime.wrappers.add(module)
             if module not in self._children:
                 stages.end()
                 stages.pause_with_result()

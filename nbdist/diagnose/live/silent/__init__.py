@@ -9,6 +9,7 @@ from nbdist.diagnose.live.silent.ineffective_training import (
     neglect_verdict,
 )
 from nbdist.diagnose.live.silent.non_finite import non_finite_verdict
+from nbdist.diagnose.live.silent.shared_batches import split_batch_verdict
 from nbdist.protocol.silent import FirstSteps
 from nbdist.protocol.verdict import Verdict
 from nbdist.state import RankState, RunState
@@ -44,6 +45,7 @@ def _findings(state: RunState) -> Iterator[Verdict | None]:
     reports = _reports(state)
     if not reports or not _is_one_job(state):
         return
+    yield split_batch_verdict(state, reports)
     lone = divergence = None
     if not any(_may_yet_average(state.ranks[rank], report) for rank, report in reports.items()):
         lone = lone_verdict(state, reports)

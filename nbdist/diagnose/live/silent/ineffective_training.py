@@ -4,6 +4,7 @@ from nbdist.common.grouping import group_by_value
 from nbdist.common.wording import name_ranks
 from nbdist.diagnose.live.findings import finding
 from nbdist.diagnose.live.silent.replicas import Reports, listed, replica_sets, step_stage
+from nbdist.diagnose.live.silent.shared_batches import data_parallel_fix, splits_the_model
 from nbdist.protocol.silent import BatchFingerprint, FirstSteps, NonFinite, UnupdatedParameters
 from nbdist.protocol.verdict import Verdict
 from nbdist.state import RunState
@@ -73,7 +74,7 @@ def duplicates_verdict(state: RunState, reports: Reports) -> Verdict | None:
         ranks,
         f"{summary}, so all but one add nothing.",
         evidence=evidence,
-        fixes=[_sharding_fix(first)],
+        fixes=[_sharding_fix(state, first)],
         where=lines.loader or lines.forward or lines.backward,
         stage="first_forward" if lines.forward else "first_backward",
     )
@@ -108,7 +109,9 @@ def _marks(feeds: tuple[BatchFingerprint, ...]) -> tuple[object, ...]:
     return inputs + losses
 
 
-def _sharding_fix(report: FirstSteps) -> str:
+def _sharding_fix(state: RunState, report: FirstSteps) -> str:
+    if splits_the_model(state, report):
+        return data_parallel_fix(state, report)
     loader = report.lines.loader
     if loader is None:
         return (

@@ -1,0 +1,19 @@
+"""What ranks report of tensor and pipeline parallelism."""
+
+from nbdist.protocol.events import Note
+from nbdist.protocol.records import Frame
+
+
+class TensorParallel(Note, frozen=True):
+    """A module is split over this group. A later note on the group replaces it."""
+
+    group: str
+    shares_input: bool  # its plan takes the model's input to be the same on every member
+
+
+class Microbatches(Note, frozen=True):
+    """The rank has made a schedule for the pipeline in this group."""
+
+    group: str
+    count: int
+    where: Frame | None
