@@ -16,32 +16,35 @@ _NAME_HINTS = (
 _SHAPE_HINTS = (
     *("bearer", "://", "curl", "hf_", "api_org", "ghp_", "gho_", "ghu_", "ghs_", "ghr_", "pat_"),
     *("pat-", "wandb_v1", "sk-", "xox", "pypi-", "akia", "asia", "aiza", "dapi", "eyj", "--begin"),
-    "hooks",
+    *("hooks", "login", "gsk_", "nvapi-"),
 )
+# Which of several it is, as in API_KEY_2 and HF_TOKEN_WRITE.
+_VARIANT = r"(?:_?\d+|_(?:prod|production|staging|dev|test|base|read|write|old|backup))?"
 _NAME_ENDING = re.compile(
-    r"""(?: pass(?:word|wd|phrase)? | pwd? | pat | secret | auth(?:orization)? | cookie | dsn
+    rf"""(?: pass(?:word|wd|phrase)? | pwd? | pat | secret | auth(?:orization)? | cookie | dsn
           | webhook(?:.?url)? | key(?:.?id)? | token | credentials? | sig(?:nature)?
-          | connection.?string ) (?:_?\d+)? (?![\w-])""",
+          | connection.?string ) {_VARIANT} (?![\w-])""",
     re.VERBOSE | re.IGNORECASE,
 )
 _START_OF_WORD = re.compile(r"[\w-]*\Z")
 
 # A name is a secret's by its last word: HF_TOKEN and --api-key, but not HF_TOKEN_PATH.
 _CERTAIN_NAME = re.compile(
-    r"""(?: password | passwd | passphrase | secret | authorization | cookie | webhook(?:_url)?
+    rf"""(?: password | passwd | passphrase | secret | authorization | cookie | webhook(?:_url)?
           | (?:api|access|secret|private|auth|hf|hub|wandb|github|refresh|session)_?(?:key|token)
-          | (?:^|_) (?:pwd?|credentials?|dsn) | connection_string | access_key_id
-        ) (?:_?\d+)? $""",
+          | (?:^|_) (?:pwd|credentials?|dsn) | db_pw | connection_string | access_key_id
+        ) {_VARIANT} $""",
     re.VERBOSE,
 )
 # In training code, most tokens belong to a tokenizer and most keys to a dictionary.
-_POSSIBLE_NAME = re.compile(r"(?:^|_)(?:token|key|pass|pat|auth|sig|signature)(?:_?\d+)?$")
+_POSSIBLE_NAME = re.compile(rf"(?:^|_)(?:token|key|pass|pw|pat|auth|sig|signature){_VARIANT}$")
 _HARMLESS_NAME = re.compile(
     r"""(?:^|_) (?:
           (?: pad|padding|eos|bos|unk|sep|cls|mask|eot|start|stop|end|special|image|video|audio
             | next|last|first|new|per|placeholder|instance|class|initializer )_token
         | (?: text|label|prompt|input|output|target|image|answer|response|data|column|metric
-            | sort|cache|dispatch|missing|unexpected|primary|public|rdzv )_key
+            | sort|cache|dispatch|missing|unexpected|primary|public|rdzv
+            | model|checkpoint|ckpt|state|split|class|reward|monitor )_key
         | (?:forward|backward|single|first|second)_pass
         ) $""",
     re.VERBOSE,
@@ -51,7 +54,12 @@ _HARMLESS_VALUE = re.compile(
       | [a-z_.]+[(\[] | [a-z_]+\.[a-z_.]*(?:key|token|password|secret)  # source code""",
     re.VERBOSE,
 )
-_SMALL_NUMBER = re.compile(r"\d{1,6}(?:\.\d+)?")
+# Under a name that is only possibly a secret's: a measurement, a call or a parameter's name.
+_OF_TRAINING = re.compile(
+    r"""[-+]? (?: \d{1,6}(?:,\d{3})*(?:\.\d+)?(?:e[-+]?\d+)?(?:[kKMB%s]|ms)? | (?i:nan|inf) )
+      | [A-Za-z_][\w.]{0,30}=?[(\[].* | [\w.]+\.(?:weight|bias)""",
+    re.VERBOSE,
+)
 _PATH = re.compile(r"[~.]{0,2}(?:/[\w.-]*){2,}")
 _RANDOM = re.compile(
     r"(?=[A-Za-z]*\d)(?=\d*[A-Za-z])[A-Za-z0-9%+=]{12}|[0-9a-f]{8}(?:-[0-9a-f]{4}){3}"
@@ -60,21 +68,23 @@ _RANDOM = re.compile(
 _NAME = re.compile(
     r"""(?<![\w-]) (?P<flag>--?)? (?P<name>[A-Za-z_][\w-]{0,80}) (?![\w-])
         (?(flag) (?: = | [ \t]+(?![-\s]) | ['"],[ ]?(?=['"][^-]) )
-        | (?: \\?['"]?\]? [ \t]{0,80} (?: => | -> | [=:] ) [ \t]{0,80}
+        | (?: :[ ](?:str|Optional\[str\]|str[ ]\|[ ]None) [ ]=[ ]
+            | \\?['"]?\]? [ \t]{0,80} (?: => | -> | [=:] ) [ \t]{0,80}
+            | (?P<pair> ['"],[ ]?(?=['"]) )
             | (?P<aligned> [ \t]{0,80}[|│┃][ \t]{0,80} | [ ]\.{2,80}[ ] | [ \t]{2,80} | \t )
             | (?P<prose> [ ](?:is[ ])? ) ) )""",
     re.VERBOSE,
 )
 _VALUE = re.compile(
-    r"""\\?" (?P<double>[^"\n]*?) \\?" | ' (?P<single>[^'\n]*) '
+    r"""(?:[bfr]|SecretStr\()? (?: \\?" (?P<double>[^"\n]*?) \\?" | ' (?P<single>[^'\n]*) ' )
       | ['"]? (?i: (?:bearer|basic|token|digest|negotiate|api-?key)[ ]+ )?
         (?P<bare>[^\s'"=:{(\[|│┃] [^\s'"]*)""",
     re.VERBOSE,
 )
 _KNOWN_SHAPES = re.compile(
     r"""(?<![A-Za-z0-9]) (?:
-          (?:hf|api_org|gh[pousr])_[A-Za-z0-9]{20,} | (?:github_pat|wandb_v1)_\w{20,}
-        | (?:sk|glpat|xox[abprs]|pypi)-(?=[\w-]{0,60}[A-Za-z0-9]{16})[\w-]{20,}
+          (?:hf|api_org|gsk|gh[pousr])_[A-Za-z0-9]{20,} | (?:github_pat|wandb_v1)_\w{20,}
+        | (?:sk|glpat|xox[abprs]|pypi|nvapi)-(?=[\w-]{0,60}[A-Za-z0-9]{16})[\w-]{20,}
         | A[KS]IA[A-Z0-9]{16} | AIza[\w-]{35} | dapi[0-9a-f]{32}
         | (?<![_-])eyJ[\w-]{8,}\.[\w-]{8,}\.[\w-]{8,} )
       | (?<=Bearer[ ]) [\w.~+/=-]{12,}
@@ -84,7 +94,8 @@ _KNOWN_SHAPES = re.compile(
 )
 _AFTER_A_USER = re.compile(
     r"""://[^\s/:@]*:([^\s/]+)(?=@) | ://([^\s/:@]{20,})(?=@)
-      | \bcurl\b.{0,200}?[ ](?:-u|--user)[ ]['"]?[^\s:]+:([^\s'"]+)""",
+      | \bcurl\b.{0,200}?[ ](?:-u|--user)[ ]['"]?[^\s:]+:([^\s'"]+)
+      | \b(?:wandb|docker)[ ]login\b.{0,80}?[ ](?:-p[ ]['"]?([^\s'"$]+) | ['"]?([0-9a-f]{40}))""",
     re.VERBOSE,
 )
 _HOME = re.compile(r"""(/(?:home\d?|Users)/|\\Users\\{1,2})[^\s/\\'":,;)<]+""")
@@ -141,7 +152,7 @@ def is_secret(name: str, value: str) -> bool:
         return False
     if name.lower() == "pwd" and value.startswith("/"):  # the working directory
         return False
-    return _is_certain(name) or (_is_possible(name) and not _SMALL_NUMBER.fullmatch(value))
+    return _is_certain(name) or (_is_possible(name) and not _OF_TRAINING.fullmatch(value))
 
 
 def is_distinctive(name: str, value: str, *, explicit: bool) -> bool:
@@ -191,13 +202,14 @@ def _named_values(text: str) -> Iterator[Found]:
 
 
 def _could_be_prose(named: re.Match[str]) -> bool:
-    """As in `Missing key: x` and `the password is wrong`."""
+    """As in `Missing key: x`, `the password is wrong` and `best_token = guess`."""
     name = named["name"]
-    if named["prose"]:
+    if named["prose"] or named["pair"]:
         return True
     if named["flag"] or name.isupper() or _is_certain(name):
         return False
-    return bool(named["aligned"]) or "_" not in _words(name)
+    is_source = named[0].endswith(" = ") and not named.string.startswith(("'", '"'), named.end())
+    return is_source or bool(named["aligned"]) or "_" not in _words(name)
 
 
 def _value_span(text: str, start: int, stop: int) -> tuple[int, int]:

@@ -52,6 +52,11 @@ SECRET = "s3cr3tValue99x"
         "Your API key is {}",
         "curl -s -u ada:{} https://example.com",
         "https://hooks.slack.com/services/{}",
+        "os.environ.setdefault('WANDB_API_KEY', '{}')",
+        "    api_key: str = '{}'",
+        "Settings(password=b'{0}', api_key=SecretStr('{0}'))",
+        "OPENAI_API_KEY_PROD={}",
+        "docker login -u ada -p {}",
     ],
 )
 def test_named_secrets_are_masked(template):
@@ -61,6 +66,10 @@ def test_named_secrets_are_masked(template):
 @pytest.mark.parametrize("prefix", ["hf_", "ghp_", "sk-", "sk-proj-", "glpat-", "xoxb-"])
 def test_tokens_of_a_known_shape_need_no_name(prefix):
     assert mask_text(f"using {prefix}{'aB3' * 12} now") == "using *** now"
+
+
+def test_a_login_that_a_shell_echoes_is_masked():
+    assert mask_text(f"+ wandb login --relogin {'a1' * 20}") == "+ wandb login --relogin ***"
 
 
 def test_a_private_key_is_masked_whole():
@@ -105,6 +114,13 @@ def test_a_secret_in_a_query_is_masked():
         "login(hub_token=args.hub_token)",
         'HF_TOKEN = os.environ["HF_TOKEN"]',
         "password = getpass()",
+        "loss_token: nan, lr_token=1.5e-05, log_sig=-2.3, ms_token: 12.5ms",
+        "pred_token = logits.argmax(-1); best_token = guess",
+        "(conv_pw): Conv2d(3, 4) conv_pw=Conv2d(3, 4) pw=0.5",
+        "Missing key: module.layer4.downsample1conv.weight",
+        "hf_token: Optional[str] = None",
+        "columns ['token', 'label'], os.getenv('HF_TOKEN', 'unset')",
+        "--model_key llama3_8b_v2",
         "commit 3f786850e387550fdab836ed7e6dc881de23001b",
     ],
 )
@@ -153,7 +169,7 @@ def test_a_secret_of_the_launch_is_masked_without_its_name(environment, words, p
     [
         ("train.py --key input_ids", "KeyError: 'input_ids'"),
         ("password: required", "an argument is required"),
-        ("param_key: model.layers.0.weight", "model.layers.0.weight has no gradient"),
+        ("param_key: model.layers.0.scale", "model.layers.0.scale has no gradient"),
         ("GOOGLE_CREDENTIALS=/etc/keys/sa1.json", "No such file: /etc/keys/sa1.json"),
     ],
 )
