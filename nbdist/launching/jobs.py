@@ -3,6 +3,7 @@
 import ast
 import contextlib
 import os
+import re
 import sys
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
@@ -10,11 +11,12 @@ from pathlib import Path
 
 from nbdist.launching.environment import ON_THE_CPU, inherited_environment
 from nbdist.launching.spec import LaunchSpec, Stamps
+from nbdist.machine.imports import always_run
 from nbdist.protocol.jobs import HOOK_VARIABLE
 from nbdist.protocol.program import Program
 
 _MAKEFILES = ("GNUmakefile", "makefile", "Makefile")
-_SPAWNERS = ("spawn", "start_processes", "notebook_launcher")
+_SPAWN = re.compile(r"(?:[\w.]*(?:mp|multiprocessing)\.)?(?:spawn|start_processes)")
 _RANK_VARIABLES = ("RANK", "LOCAL_RANK")
 _LAUNCHERS = ("torchrun", "torch.distributed.run", "accelerate launch")
 
@@ -80,15 +82,16 @@ def starts_own_ranks(program: Program) -> bool:
     """Whether its source shows that it does so always. Otherwise that is found out as it runs."""
     try:
         if program.kind == "cell":
-            nodes = list(ast.walk(ast.parse(program.target)))
+            tree = ast.parse(program.target)
         else:
-            nodes = list(ast.walk(ast.parse(Path(program.target).read_bytes())))
+            tree = ast.parse(Path(program.target).read_bytes())
     except (OSError, SyntaxError, ValueError, RecursionError):
         return False
+    nodes = list(ast.walk(tree))
     if any(map(_reads_its_rank, nodes)):  # so it can also be one of a launcher's ranks
         return False
     calls = [node for node in nodes if isinstance(node, ast.Call)]
-    if any(_name_of(call) in _SPAWNERS and len(call.args + call.keywords) > 1 for call in calls):
+    if any(map(_spawns, always_run(tree, is_script=True))):
         return True
     if any(map(_runs_a_launcher, calls)):
         return True
@@ -114,6 +117,15 @@ def _reads_its_rank(node: ast.AST) -> bool:
     return False
 
 
+def _spawns(statement: ast.stmt) -> bool:
+    match statement:
+        case ast.Expr(ast.Call(function)) | ast.Assign(value=ast.Call(function)):
+            return _SPAWN.fullmatch(ast.unparse(function)) is not None
+    return False
+
+
 def _runs_a_launcher(call: ast.Call) -> bool:
+    if _name_of(call) == "notebook_launcher":
+        return True
     runs = _name_of(call) in ("system", "run", "call", "check_call", "Popen")
     return runs and any(launcher in ast.unparse(call) for launcher in _LAUNCHERS)

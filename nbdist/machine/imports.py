@@ -83,9 +83,9 @@ class _Reader:
             return
         self._path_may_grow |= _EXTENDS_THE_PATH.search(source) is not None
         tree = ast.parse(source)
-        always_run = set(_always_run(tree, is_script=not self._seen))
+        certain_lines = set(always_run(tree, is_script=not self._seen))
         for node in _unguarded_imports(tree):
-            reached = certain and node in always_run
+            reached = certain and node in certain_lines
             for name, required in _modules_of(node, package):
                 missing = self._follow(name, reached)
                 if missing and required:
@@ -150,7 +150,7 @@ def _unguarded_imports(node: ast.AST) -> Iterator[ast.Import | ast.ImportFrom]:
             yield from _unguarded_imports(child)
 
 
-def _always_run(tree: ast.Module, *, is_script: bool) -> Iterator[ast.stmt]:
+def always_run(tree: ast.Module, *, is_script: bool) -> Iterator[ast.stmt]:
     """The top-level statements, and those of the functions that they call by name."""
     functions = {node.name: node for node in tree.body if isinstance(node, ast.FunctionDef)}
 

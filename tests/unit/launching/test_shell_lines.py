@@ -92,6 +92,9 @@ def test_other_commands_are_run_as_they_are(project, line, words, title):
         ("main() if 'RANK' in os.environ else mp.spawn(main, nprocs=2)", False),
         ("Process(target=monitor).start()\ninit_process_group('gloo')", False),
         ("Process(target=monitor)\ninit_process_group(rank=int(os.getenv('RANK')))", False),
+        ("def go():\n  mp.spawn(main)\nif __name__ == '__main__':\n  go()", True),
+        ("if args.spawn:\n  mp.spawn(main, nprocs=2)\nelse:\n  main()", False),
+        ("gevent.spawn(upload, path)", False),
         ("seeds = SeedSequence(0).spawn(4)", False),
     ],
 )
