@@ -352,6 +352,8 @@ class ClusterCore:
         self._check_running()
         self._wait_until_started()
         session, state = self._session, self.state
+        if state.job is not None and not state.ranks:
+            raise NbdistError(f"There is no rank to run on. {self.why().summary}")
         chosen = planning.check_ranks(ranks, state)
         if session.gathering:
             raise NbdistError(f"The ranks have not started. {self.why().summary}")

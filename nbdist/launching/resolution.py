@@ -1,7 +1,9 @@
 """Decide everything about a launch, and refuse a wrong one before anything starts."""
 
 import os
+import re
 import shlex
+import shutil
 import sys
 from collections.abc import Sequence
 from dataclasses import replace
@@ -179,9 +181,15 @@ def _words(command: str | Sequence[str] | None) -> list[str]:
 
 def _read_text(text: str) -> list[str]:
     text = without_prompt(text)
-    if needs_shell(text):
-        return shell_command(text)
-    return split_line(text)
+    if not needs_shell(text):
+        return split_line(text)
+    script = re.match(r"\s*([\w./-]+\.py|-m \S+)\s", text)
+    if script and not shutil.which(script[1]):
+        raise NbdistError(
+            f"bash runs this line, and cannot start {script[1]} by itself: put a launcher "
+            "before it, such as `torchrun --nproc-per-node 2`."
+        )
+    return shell_command(text)
 
 
 def shell_command(script: str, arguments: Sequence[str] = ()) -> list[str]:

@@ -1,5 +1,6 @@
 """Tells a pasted line that is one command from one that only a shell can read."""
 
+import os
 import re
 
 from nbdist.errors import NbdistError
@@ -7,7 +8,7 @@ from nbdist.launching.shell_words import ASSIGNMENT, written_words
 
 _PROMPT = re.compile(r"\A\s*(?:!(?=[\w./~])|[!$%] +)")
 _TYPOGRAPHIC = re.compile(r"(?:^|=)([“”‘’„])|^([–—])\w")
-# The shell sets these for itself, so they are in no environment.
+# The shell sets these for itself, so they are seldom in the environment.
 _SHELLS_OWN = re.compile(r"BASH\w*|E?UID|HOSTNAME|OLDPWD|PPID|RANDOM|SECONDS")
 
 
@@ -22,11 +23,11 @@ def needs_shell(text: str) -> bool:
     """Lines that only set variables may come before the command, and its own lines may break."""
     found, command_indent = False, None
     for word in written_words(text):
-        _check_typography(word.text)
+        _check_typography(re.split("['\"]", word.text)[0])  # within quotes it is text
         for piece in word.pieces:
             name = piece["bare"] or piece["braced"] or ""
             quoted = re.sub(r"\\.", "", piece["double"] or "")
-            found |= bool(piece["operator"] or piece["shell"] or _SHELLS_OWN.fullmatch(name))
+            found |= bool(piece["operator"] or piece["shell"] or _only_a_shell_has(name))
             found |= _substitutes(quoted)
         if word.starts_line and command_indent is not None:
             found |= word.indent <= command_indent and not word.text.startswith("-")
@@ -37,9 +38,13 @@ def needs_shell(text: str) -> bool:
     return False
 
 
+def _only_a_shell_has(name: str) -> bool:
+    return name not in os.environ and _SHELLS_OWN.fullmatch(name) is not None
+
+
 def _substitutes(quoted: str) -> bool:
     """Whether text in double quotes has more than plain variables."""
-    own = any(map(_SHELLS_OWN.fullmatch, re.findall(r"\$\{?(\w+)", quoted)))
+    own = any(map(_only_a_shell_has, re.findall(r"\$\{?(\w+)", quoted)))
     rest = re.sub(r"\$\{[A-Za-z_]\w*(?::?-[^}`(]*)?\}", "", quoted)
     return own or re.search(r"\$[({@*0-9]|`", rest) is not None
 

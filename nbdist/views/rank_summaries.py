@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from nbdist.common.grouping import group_by_message, group_by_value
 from nbdist.common.units import duration, size
 from nbdist.common.wording import at, clip, counted, sentence
+from nbdist.protocol.nodes import ExitedUnobserved
 from nbdist.state import RankState, RunState
 from nbdist.views.phrases import (
     TONES,
@@ -150,7 +151,8 @@ def _last_words(rank: RankState) -> Iterator[str]:
 def _place(rank: RankState) -> Hashable:
     if rank.phase == "running":  # its line and step are changing
         return (rank.phase, rank.position)
-    return (rank.phase, rank.pause, rank.position, rank.where, rank.step)
+    unreported = bool(rank.noted(ExitedUnobserved))
+    return (rank.phase, rank.pause, rank.position, rank.where, rank.step, unreported)
 
 
 def _standing(state: RunState, ranks: Sequence[RankState]) -> RankSummary:
@@ -167,6 +169,8 @@ def _standing(state: RunState, ranks: Sequence[RankState]) -> RankSummary:
         steps = ""
         if first.step:
             steps = f" after {counted(first.step, 'step')}"
+        if first.noted(ExitedUnobserved):
+            return RankSummary("warn", f"{who} exited without reporting{steps}{at(first.where)}")
         return RankSummary(tone, f"{who} finished{steps}{at(first.where)}")
     if first.phase == "running":
         where = None

@@ -23,7 +23,7 @@ MOST_RENUMBERINGS = 4  # that are shown
 
 _TIMED_OUT = ("failed", "collective-timeout")
 _VANISHED = (
-    "Rank {rank} exited without reporting and may have been killed. It shows as finished because "
+    "Rank {rank} exited without reporting and may have been killed. It counts as finished because "
     "nbdist cannot read an attached process's exit status: check the launcher's log."
 )
 

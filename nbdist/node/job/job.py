@@ -8,6 +8,8 @@ from collections import defaultdict, deque
 from collections.abc import Callable
 from pathlib import Path
 
+import psutil
+
 from nbdist.node.job import processes
 from nbdist.node.job.relay import Caller
 from nbdist.node.process import RankProcess
@@ -42,6 +44,7 @@ class Job:
         self._exits: dict[int, RankProcess] = {}  # by a descriptor that says when it has exited
         self._held: dict[int, list[object]] = defaultdict(list)  # commands for ranks yet to come
         self._in_cell: dict[int, int] = {}  # by rank, the request
+        self._starters: list[psutil.Process] = []  # of the latest ranks, which may start more
         self._had_ranks = self._ended = False
         self._told: set[str] = set()
         self._code: int | None = None
@@ -93,12 +96,12 @@ class Job:
             return
         caller = Caller(connection, stdout, stderr)
         if isinstance(event, LauncherReached):
-            self._had_ranks = True
+            self._had_ranks, self._starters = True, processes.starters_of(caller.pid)
             self._launchers.append((caller, event))
             if len(self._launchers) == 1:
                 self._emit(None, event)
         elif isinstance(event, RankAppeared):
-            self._had_ranks = True
+            self._had_ranks, self._starters = True, processes.starters_of(caller.pid)
             self._appeared.append((caller, event))
             self.adopt_waiting()
         else:
@@ -201,8 +204,11 @@ class Job:
             )
         if self._code is None or self._launchers or self._adopted or self._appeared:
             return
-        if not self._had_ranks and self.pids():
-            self._tell("The command has exited, and may yet start ranks in the background.")
+        if any(starter.is_running() for starter in self._starters):
+            return
+        if self._code == 0 and not self._had_ranks and processes.may_have_orphans(self._hook):
+            if self.pids():
+                self._tell("The command has exited, and may yet start ranks in the background.")
             return
         self._ended = True
         self._pass_output_on()

@@ -78,6 +78,30 @@ def orphans_of(hook: Path) -> set[int]:
     return found
 
 
+def may_have_orphans(hook: Path) -> bool:
+    """A process shows no variables in the middle of an exec, nor once it has forked and exited."""
+    for child in psutil.Process().children():
+        try:
+            env = child.environ()
+        except psutil.NoSuchProcess:
+            return True
+        except psutil.AccessDenied:
+            continue
+        if not env or env.get(HOOK_VARIABLE) == str(hook):
+            return True
+    return False
+
+
+def starters_of(pid: int) -> list[psutil.Process]:
+    """Its ancestors within the job."""
+    with contextlib.suppress(psutil.Error):
+        parents = psutil.Process(pid).parents()
+        pids = [parent.pid for parent in parents]
+        if os.getpid() in pids:
+            return parents[: pids.index(os.getpid())]
+    return []
+
+
 def python_of_unhooked_rank(hook: Path, pids: set[int]) -> str | None:
     """A script that replaces PYTHONPATH has the hook only in environments with `nbdist.pth`."""
     for pid in pids:

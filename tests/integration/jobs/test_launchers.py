@@ -72,10 +72,24 @@ def test_each_training_command_is_taken_in_turn_and_gets_its_status(folder):
     assert (verdict["outcome"], verdict["ranks"]) == ("failed", [0])
 
 
+def test_a_script_in_the_background_is_followed_to_its_last_training(folder):
+    (folder / "a.py").write_text("import sys; assert sys.argv[1] == 'first', 'second'")
+    verdict, _ = run("(torchrun a.py first; torchrun a.py second) > log 2>&1 &")
+    assert verdict["summary"] == "Rank 0 raised AssertionError: second"
+
+
+def test_windows_line_endings_are_named(folder):
+    (folder / "windows.sh").write_bytes(b"true\r\n")
+    with start("bash windows.sh") as cluster:
+        with pytest.raises(nbdist.NbdistError, match=r"no rank to run on.*status 127"):
+            cluster.eval("1")
+        assert "Windows line endings" in cluster.why().fixes[0]
+
+
 @pytest.mark.parametrize(
     ("line", "outcome", "summary"),
     [
-        ("echo no data >&2; exit 4", "failed", "exited with status 4, before it started any rank"),
+        ("sleep 999 & echo no data >&2; exit 4", "failed", "status 4, before it started any rank"),
         ("python -c 'print(\"no data\")' | cat", "suspect", "started no ranks"),
         ("torchrun empty.py; echo no data; exit 5", "failed", "status 5, outside its ranks"),
     ],

@@ -102,6 +102,16 @@ def test_a_script_that_always_starts_its_own_ranks(source, spawns):
     assert starts_own_ranks(Program("cell", source)) == spawns
 
 
+def test_an_exported_variable_and_quoted_typography_need_no_shell(monkeypatch):
+    monkeypatch.setenv("HOSTNAME", "box")
+    assert not needs_shell("train.py --name $HOSTNAME --prompt 'say=“hi”'")
+
+
+def test_a_bare_script_in_a_pipeline_is_told_to_use_a_launcher(project):
+    with pytest.raises(NbdistError, match=r"cannot start train\.py by itself"):
+        on_cpu("train.py | tee log")
+
+
 def test_the_hook_knows_every_launcher_and_nothing_else():
     for name in command._MODULES:
         assert job_hook.is_launcher(["-u", "-W", "ignore", "-m", name, "launch", "a.py"])
