@@ -110,8 +110,8 @@ class Controls(NoControls):
         if state.abilities.can_restart:
             actions.append("restart")
         actions.append("stop")
-        # A question would wait for the missing nodes, and keep every button grey until then.
-        if not (state.join_status and state.join_status.awaited):
+        # A question would wait for the missing ranks, and keep every button grey until then.
+        if state.ranks and not (state.join_status and state.join_status.awaited):
             actions += _QUESTIONS
         return actions
 

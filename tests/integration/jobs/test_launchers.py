@@ -11,6 +11,7 @@ import pytest
 
 import nbdist
 from nbdist.api.cluster import core_of
+from nbdist.views.dashboard.controls import Controls
 from tests.support import marked_line, run_command, write_script
 
 
@@ -76,6 +77,11 @@ def test_a_script_in_the_background_is_followed_to_its_last_training(folder):
     (folder / "a.py").write_text("import sys; assert sys.argv[1] == 'first', 'second'")
     verdict, _ = run("(torchrun a.py first; torchrun a.py second) > log 2>&1 &")
     assert verdict["summary"] == "Rank 0 raised AssertionError: second"
+
+
+def test_a_command_that_prepares_can_only_be_restarted_or_stopped(folder):
+    with start("sleep 999; torchrun train.py") as cluster, cluster.lock:
+        assert Controls(cluster, lambda: None).view()["enabled"] == ["restart", "stop"]
 
 
 def test_windows_line_endings_are_named(folder):
