@@ -100,7 +100,7 @@ def gathering(state: RunState) -> list[RankSummary]:
     if join_status.awaited and state.nodes:
         title += f"; {name_nodes(state, state.nodes)} joined"
     if join_status.awaited and join_status.lines:
-        title += ". Run one line on each machine:"
+        title += ". Run one command on each machine:"
     return [RankSummary("active", title, trace="\n".join(join_status.lines))]
 
 
