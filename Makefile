@@ -23,7 +23,7 @@ unexport PYTHONDONTWRITEBYTECODE
 help: ## List these targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "  %-16s %s\n", $$1, $$2}' $(MAKEFILE_LIST)
 
-install: $(VENV)/.dev ## Set up .venv with the pinned versions
+install: $(VENV)/.dev $(VENV)/.deepspeed ## Set up .venv with the pinned versions
 
 demo: $(VENV)/.tutorials ## Open the tutorials in JupyterLab
 	$(BIN)/nbdist demo $(ARGS)
@@ -34,7 +34,7 @@ test: install ## Run the tests (ARGS="-k hangs" picks some)
 test-unit: install ## Run the tests that need no ranks and no torch, in seconds
 	$(BIN)/pytest tests/unit $(ARGS)
 
-simgpu: $(SIM_VENV)/.simgpu ## Set up .venv-simgpu with a CUDA build of torch, and build the simulator
+simgpu: $(SIM_VENV)/.simgpu $(SIM_VENV)/.deepspeed ## Set up .venv-simgpu with a CUDA build of torch, and build the simulator
 	$(call simulated,$(SIM_VENV)) true
 
 test-simgpu: simgpu ## Run the GPU tests on simulated GPUs, on both of torch's NCCL backends
@@ -89,6 +89,13 @@ $(SIM_VENV)/.simgpu: $(PINS)
 	$(PYTHON) -m venv $(SIM_VENV)
 	grep -v '^torch==' constraints.txt > $(SIM_VENV)/constraints.txt
 	$(SIM_VENV)/bin/pip install -c $(SIM_VENV)/constraints.txt $(SIM_TORCH) $(CUDA_HEADERS) -e '.[dev]'
+	@touch $@
+
+# In a folder of its own, since accelerate imports DeepSpeed wherever it finds it.
+$(VENV)/.deepspeed: | $(VENV)/.dev
+$(SIM_VENV)/.deepspeed: | $(SIM_VENV)/.simgpu
+$(VENV)/.deepspeed $(SIM_VENV)/.deepspeed: tests/deepspeed.txt
+	DS_BUILD_OPS=0 $(@D)/bin/pip install --upgrade --no-deps --target $(@D)/deepspeed/site-packages -r $<
 	@touch $@
 
 # In a folder of their own, since some of them change JupyterLab just by being installed.

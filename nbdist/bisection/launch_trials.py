@@ -26,6 +26,7 @@ from nbdist.launching import LaunchSpec
 from nbdist.launching.jobs import whole_job
 from nbdist.launching.sandbox import in_sandbox
 from nbdist.protocol.trials import FilesRead, Usage
+from nbdist.protocol.zero import SkippedStep
 
 Answer = TypeVar("Answer")
 
@@ -172,15 +173,17 @@ class Relaunches:
 
 
 def _run_steps(cluster: ClusterCore, steps: int, cancelled: threading.Event) -> bool:
-    """False if it was cancelled."""
+    """False if it was cancelled. A skipped step makes no optimizer state, so it does not count."""
+    last = steps
     while True:
-        cluster.resume(until_step=steps, wait=False)
+        cluster.resume(until_step=last, wait=False)
         while not cluster.wait(GLANCE):
             if cancelled.is_set():
                 return False
         with cluster.lock:
             state = cluster.state
-            early = any(rank.phase == "paused" and rank.step < steps for rank in state.ranks)
+            last = steps + max((len(rank.noted(SkippedStep)) for rank in state.ranks), default=0)
+            early = any(rank.phase == "paused" and rank.step < last for rank in state.ranks)
             if not early or state.status in ("failed", "hung", "stopped"):  # else a breakpoint
                 return True
 

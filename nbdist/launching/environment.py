@@ -85,14 +85,14 @@ def default_variables(spec: LaunchSpec) -> dict[str, str]:
 def _rank_variables(spec: LaunchSpec, rank: int) -> dict[str, str]:
     place = place_of(spec, rank)
     variables: dict[str, object] = {
-        "RANK": rank,
-        "LOCAL_RANK": place.local_rank,
-        "WORLD_SIZE": spec.nproc,
         "MASTER_ADDR": LOOPBACK,
         # The node serves the store on loopback; rank 0 would serve it on every interface.
         "TORCHELASTIC_USE_AGENT_STORE": True,
         "TORCHELASTIC_RESTART_COUNT": 0,
     }
+    if spec.plain_process:  # LOCAL_RANK alone would make accelerate wrap the model in DDP
+        return {name: str(value) for name, value in variables.items()}
+    variables |= {"RANK": rank, "LOCAL_RANK": place.local_rank, "WORLD_SIZE": spec.nproc}
     if spec.shared_gpus:
         variables["NCCL_HOSTID"] = f"nbdist-{place.host}"
     if spec.launcher == "deepspeed":

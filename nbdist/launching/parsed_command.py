@@ -20,6 +20,7 @@ class ParsedCommand:
     port: int | None = None
     rendezvous: Rendezvous = field(default_factory=Rendezvous)
     local_rank_flag: str | None = None
+    plain_if_alone: bool = False  # the launcher gives a single process no rank variables
     grace: float = GRACE
     notices: list[str] = field(default_factory=list)
 

@@ -113,6 +113,7 @@ def draft(
         master_port=request.port,
         rendezvous=request.rendezvous,
         local_rank_flag=request.local_rank_flag,
+        plain_process=request.plain_if_alone and nproc == 1 and remote is None,
         grace=request.grace,
         gpus_wanted=gpus_wanted,
         notices=tuple(request.notices),

@@ -90,6 +90,7 @@ class LaunchSpec:
     master_port: int | None = None  # None: any free port
     rendezvous: Rendezvous = field(default_factory=Rendezvous)
     local_rank_flag: str | None = None  # the older launchers pass each rank its number this way
+    plain_process: bool = False  # the only one, and not told that it is a rank
     grace: float = GRACE
     # For ranks that are on the CPU only for want of a working GPU: how many GPUs the command
     # would use, or None for all that are visible.

@@ -43,6 +43,7 @@ def all_reduce(spec: LaunchSpec) -> Verdict:
         options=LaunchOptions(warm=False),
         master_port=None,
         local_rank_flag=None,
+        plain_process=False,
         sandboxed=True,  # which also spares it the quick checks
     )
     with ClusterCore(trial) as cluster:

@@ -18,6 +18,7 @@ from nbdist.protocol.compare import Leaf, Piece, ValueDigest
 
 LOAN = 1 << 22  # elements that the first group lends to the others at a time
 MAX_DETAILED = 16  # groups
+MAX_UNREAD = 4  # paths that are named
 
 
 @dataclass
@@ -52,10 +53,11 @@ class Comparison:
     groups: list[EqualRanks]  # the largest first
     errors: dict[int, str]  # for each rank that has no value, why
     notes: list[str]
+    unread: list[str] = field(default_factory=list)  # the paths of parts that were not compared
 
     @property
     def same(self) -> bool:
-        return len(self.groups) == 1 and not self.errors
+        return len(self.groups) == 1 and not self.errors and not self.unread
 
 
 def compare_ranks(cluster: ClusterCore, expression: str) -> Comparison:
@@ -68,10 +70,23 @@ def compare_ranks(cluster: ClusterCore, expression: str) -> Comparison:
         notes = [*request.caveats, *_caveats(cluster, portraits, len(groups))]
         if len(groups) > 1:
             notes += _measure(cluster, groups[:MAX_DETAILED])
-        return Comparison(expression, groups, errors, notes)
+        unread = list(dict.fromkeys(path for p in portraits.values() for path in p.unread))
+        if unread:
+            notes.append(_not_compared([path or expression for path in unread]))
+        return Comparison(expression, groups, errors, notes, unread)
     finally:
         with contextlib.suppress(NbdistError):
             cluster.request("forget_portrait", {}, None)
+
+
+def _not_compared(paths: list[str]) -> str:
+    named = ", ".join(paths[:MAX_UNREAD])
+    if len(paths) > MAX_UNREAD:
+        named += f" and {len(paths) - MAX_UNREAD:,} more"
+    return (
+        f"The contents of {named} could not be read. For a sharded weight, compare the parameter "
+        "or its module; for an object, its attributes, as in vars(x)."
+    )
 
 
 def _check(expression: str) -> None:

@@ -12,6 +12,7 @@ class ValueDigest(Record, frozen=True):
     nans: int = 0
     infs: int = 0
     sharded: bool = False  # some tensor in it is only this rank's part
+    unread: tuple[str, ...] = ()  # the paths of the parts whose contents the digest lacks
 
 
 class Leaf(Record, frozen=True):
@@ -25,6 +26,7 @@ class Leaf(Record, frozen=True):
     nans: int = 0
     infs: int = 0
     sharded: bool = False
+    unread: bool = False
 
 
 class Piece(Record, frozen=True, array_like=True):

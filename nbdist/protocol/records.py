@@ -71,6 +71,7 @@ class Collective(Record, frozen=True, array_like=True, gc=False):
     guarded: bool = False  # the user's code reached it through an `if` on the rank
     position: str = ""  # see stages.position; empty for a cell's call
     gives_up_after: float | None = None  # seconds; it then raises an error that the script catches
+    subject: str = ""  # the module whose weights ZeRO gathers, or the bucket that it reduces
 
     @property
     def arguments(self) -> tuple[object, ...]:

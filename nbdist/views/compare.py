@@ -33,6 +33,8 @@ def _headline(comparison: Comparison) -> str:
         return f"≠ {expression} has {len(groups)} different values."
     if comparison.errors:
         return f"≠ {expression} has a value only on {name_ranks(groups[0].ranks)}."
+    if comparison.unread:
+        return f"? {expression} could not be read in full, so it may differ between the ranks."
     return f"✓ {expression} is the same on {name_ranks(groups[0].ranks)}."
 
 

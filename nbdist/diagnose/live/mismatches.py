@@ -7,14 +7,16 @@ from math import prod
 from nbdist.common.grouping import group_by_value
 from nbdist.common.wording import ranks_that
 from nbdist.diagnose.live.findings import describe_call, finding
+from nbdist.diagnose.live.zero import all_rank_fix, different_modules, first_departure
 from nbdist.protocol.records import Collective
 from nbdist.protocol.verdict import Outcome, Verdict
+from nbdist.protocol.zero import ZERO
 from nbdist.state import RankState, RunState
 from nbdist.state.matcher import Pairing
 
 Side = tuple[Sequence[int], Collective]  # some ranks, and the call that they make
 
-_TRAINING = ("DDP", "backward", "FSDP")  # the origins of the calls that every step makes
+_TRAINING = ("DDP", "backward", "FSDP", ZERO)  # the origins of the calls that every step makes
 
 
 def _layout(call: Collective) -> Hashable:
@@ -68,13 +70,13 @@ def first_mismatch(state: RunState) -> Pairing | None:
 
 
 def mismatch_verdict(state: RunState, pairing: Pairing, outcome: Outcome) -> Verdict:
-    aspect = difference(pairing)
-    assert aspect is not None
+    pairing = first_departure(state, pairing)
+    aspect = difference(pairing) or "op"  # if ZeRO's calls differ only in what they are for
     # A user's all_reduce against DDP's own differs in size, but is really another collective.
     strayed = aspect == "op" or len({call.origin for call in pairing.values()}) > 1
     if strayed:
         sides: Mapping[Hashable, list[int]] = group_by_value(
-            {r: (c.op, c.origin) for r, c in pairing.items()}
+            {r: _kind(c) for r, c in pairing.items()}
         )
     else:
         sides = group_by_value({r: _ASPECTS[aspect](c) for r, c in pairing.items()})
@@ -88,8 +90,11 @@ def mismatch_verdict(state: RunState, pairing: Pairing, outcome: Outcome) -> Ver
     ]
     if outcome == "suspect":
         evidence.append("The call returned without an error, so its result is wrong.")
-    if strayed:
-        other = next(r for r, c in pairing.items() if (c.op, c.origin) != (call.op, call.origin))
+    if branch := different_modules(state, pairing):
+        culprits, summary, fixes = branch
+        call = pairing[culprits[0]]
+    elif strayed:
+        other = next(r for r, c in pairing.items() if _kind(c) != _kind(call))
         peers = next(ranks for ranks in sides.values() if other in ranks)
         own = next(ranks for ranks in sides.values() if culprits[0] in ranks)
         summary = (
@@ -116,8 +121,14 @@ def mismatch_verdict(state: RunState, pairing: Pairing, outcome: Outcome) -> Ver
     )
 
 
+def _kind(call: Collective) -> Hashable:
+    return call.op, call.origin, call.subject
+
+
 def sequence_fixes(*calls: Collective) -> list[str]:
     """Advice for ranks that did not all make these calls."""
+    if fix := all_rank_fix(*calls):
+        return [fix]
     if guarded := next((call for call in calls if call.guarded and call.where), None):
         if guarded.origin in ("DDP", "backward"):
             return [

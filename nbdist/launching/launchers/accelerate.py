@@ -20,7 +20,10 @@ from nbdist.launching.parsed_command import ParsedCommand
 from nbdist.launching.spec import Rendezvous
 
 _ONE_MACHINE = "it is for several machines"
+_RETIRED = "only older versions of accelerate have it"
+_RETIRED_SWITCHES = ("ipex", "use_tp", "use_xpu")
 _NOT_HONOURED = {
+    **dict.fromkeys((*_RETIRED_SWITCHES, "fp8_opt_level", "mpirun_ccl", "tp_size"), _RETIRED),
     "deepspeed_exclusion_filter": _ONE_MACHINE,
     "deepspeed_hostfile": _ONE_MACHINE,
     "deepspeed_inclusion_filter": _ONE_MACHINE,
@@ -46,6 +49,7 @@ _MODE_FLAGS = {
 }
 _SWITCHES = (
     *_MODE_FLAGS,
+    *_RETIRED_SWITCHES,
     *("cpu", "debug", "downcast_bf16", "enable_cpu_affinity", "module", "no_python", "quiet"),
     *("dynamo_use_dynamic", "dynamo_use_fullgraph", "dynamo_use_regional_compilation"),
     *("fp8_use_autocast_during_eval", "same_network", "use_parallelism_config"),
@@ -89,6 +93,8 @@ def read_accelerate_launch(request: ParsedCommand, words: list[str]) -> list[str
     settings = settings | _flag_settings(flags)
     mode = _mode(settings, path)
     _read_layout(request, settings, mode)
+    chosen = "distributed_type" in settings or any(map(settings.get, _MODE_FLAGS))
+    request.plain_if_alone = mode in ("NO", "MULTI_CPU") or not chosen
     settings.setdefault("num_cpu_threads_per_process", _threads(request))
     from_file = list(config.get("deepspeed_config") or ())
     if config.get("mixed_precision") is not None and "mixed_precision" not in flags.values:

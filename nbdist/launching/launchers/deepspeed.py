@@ -1,5 +1,6 @@
 """The line of DeepSpeed's own launcher."""
 
+import os
 import re
 
 from nbdist.errors import NbdistError
@@ -40,7 +41,13 @@ _DEEPSPEED = Grammar(
         *("module", "no_local_rank", "no_python", "no_ssh", "no_ssh_check", "quiet"),
         *_NOT_HONOURED_SWITCHES,
     ),
-    aliases={"-H": "hostfile", "-i": "include", "-e": "exclude", "--num_accelerators": "num_gpus"},
+    aliases={
+        "-H": "hostfile",
+        "-i": "include",
+        "-e": "exclude",
+        "-q": "quiet",
+        "--num_accelerators": "num_gpus",
+    },
     abbreviations=True,
 )
 
@@ -48,7 +55,7 @@ _DEEPSPEED = Grammar(
 def read_deepspeed(request: ParsedCommand, words: list[str]) -> list[str]:
     request.start_with("deepspeed")
     flags, rest = _DEEPSPEED.read(words)
-    hosts = _hosts(flags.take("hostfile"))
+    hosts = _hosts(request, flags.take("hostfile"))
     included = _selection(flags, "include")
     request.rendezvous = Rendezvous(
         machines=_count(flags, "num_nodes") or len(included or hosts) or 1,
@@ -73,11 +80,17 @@ def _count(flags: Flags, name: str) -> int | None:
     return whole_number(value, flags.written[name], lowest=1)
 
 
-def _hosts(hostfile: str | None) -> dict[str, int]:
+def _hosts(request: ParsedCommand, hostfile: str | None) -> dict[str, int]:
     """Lines such as `worker-0 slots=4`."""
-    text = ""
-    if hostfile:
-        text = read_small_file(hostfile).decode(errors="replace")
+    if not hostfile:
+        return {}
+    if not os.path.isfile(hostfile):  # noqa: PTH113
+        request.notices.append(
+            f"The hostfile {hostfile} is not a file, so as under deepspeed itself, only this "
+            "machine is used."
+        )
+        return {}
+    text = read_small_file(hostfile).decode(errors="replace")
     found = re.findall(r"^\s*([^\s#]+)\s+slots=([0-9]{1,9})", text, re.MULTILINE)
     return {host: int(slots) for host, slots in found}
 

@@ -14,9 +14,11 @@ from nbdist.protocol.crash_files import CollectiveLog
 from nbdist.protocol.events import Unwinding
 from nbdist.protocol.records import MEETINGS, QUEUE_DEPTH, Collective, Frame, Group
 from nbdist.protocol.user_code import frame_at, is_plumbing, is_users
+from nbdist.protocol.zero import ZERO
 from nbdist.rank.core.context import Context
 from nbdist.rank.core.hooks import Hooks
 from nbdist.rank.core.stages import Stages
+from nbdist.rank.core.zero_calls import ZeroCalls
 from nbdist.rank.introspect.frames import describe_error, main_frame
 from nbdist.rank.introspect.handlers import caught_timeout
 from nbdist.rank.introspect.signatures import Signature
@@ -40,8 +42,16 @@ _ORIGINS = {
     "/torch/distributed/fsdp/": "FSDP",
     "/torch/nn/modules/_functions.py": "SyncBatchNorm",
 }
-_IN_A_STEP = frozenset(_ORIGINS.values())  # no script goes on after a timeout in one of these
-_TRANSPARENT = ("/distributed_c10d.py", "/c10d_logger.py", "/torch/_ops.py", "/_contextlib.py")
+_IN_A_STEP = {*_ORIGINS.values(), ZERO}  # no script goes on after a timeout in one of these
+_TRANSPARENT = (
+    "/distributed_c10d.py",
+    "/c10d_logger.py",
+    "/torch/_ops.py",
+    "/_contextlib.py",
+    "/typing_extensions.py",
+    "/warnings.py",
+    "/_py_warnings.py",
+)
 
 
 class Collectives(Hooks):
@@ -52,6 +62,7 @@ class Collectives(Hooks):
         self.last_thread: int | None = None
         self.admit: Callable[[Group, str], None] | None = None  # may raise, to keep a call back
         self._counts: Counter[tuple[Any, ...]] = Counter()
+        self._zero_calls = ZeroCalls(context.emit)
 
     def start(self) -> None:
         self._log = CollectiveLog(self._context.assignment.folder, self._context.plan.rank)
@@ -89,6 +100,9 @@ class Collectives(Hooks):
         self._counts[lane] += 1
         here = sys._getframe(1)  # our own frame would be a cycle that keeps the callers' tensors
         origin, entry = _origin(here)
+        subject = ""
+        if origin == "deepspeed":
+            origin, subject = self._zero_calls.describe(here)
         path = _path_to(here) or _path_to(main_frame())
         where, guarded = _call_site(path)
         asynchronous = signature.asynchronous
@@ -116,6 +130,7 @@ class Collectives(Hooks):
             guarded=guarded,
             position=position,
             gives_up_after=gives_up_after,
+            subject=subject,
         )
         self._log.write(call)
         self.unsent.append(call)

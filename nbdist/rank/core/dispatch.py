@@ -15,6 +15,7 @@ from typing import Any
 from nbdist.rank.core.observer import Observer
 from nbdist.rank.core.patching import wrap
 from nbdist.rank.introspect.signatures import OPERATORS, Signature, signature_of
+from nbdist.rank.introspect.waits import show_waits
 
 MOST_LIMITED = 256
 
@@ -28,6 +29,7 @@ class CollectiveInterceptor(Observer):
         self._blind = False
         self._limited: deque[tuple[Any, float]] | None = None  # messages, with their timeouts
         self.runtime.imports.when_imported("torch", self._intercept, "Diagnosis of hangs")
+        self.runtime.imports.when_imported("torch", show_waits, "Diagnosis of asynchronous waits")
 
     def _intercept(self, torch: ModuleType) -> None:
         self._dist = torch.distributed

@@ -10,6 +10,7 @@ from nbdist.protocol.events import Wrapper
 from nbdist.rank.core.hooks import StageObjects
 from nbdist.rank.introspect.cuda import current_gpu
 from nbdist.rank.introspect.tensors import local, plain, shard_of, short_dtype, unobserved
+from nbdist.rank.introspect.zero import is_engine, parameters_of
 
 
 class Fact(NamedTuple):
@@ -179,6 +180,8 @@ def _gradients(objects: StageObjects, read_tensors: bool) -> Facts:
         facts["loss"] = _number(objects.inputs, read_tensors)
     if objects.model is None:
         return facts
+    if is_engine(objects.model) and objects.model.zero_optimization_partition_gradients():
+        return facts | {"gradients": "in ZeRO's partitions, not on the parameters"}
     trainable = [p for p in objects.model.parameters() if p.requires_grad and p.numel()]
     gradients = [p.grad for p in trainable if p.grad is not None]
     sharded = any(hasattr(p, "_local_tensor") or hasattr(p, "_fsdp_flattened") for p in trainable)
@@ -205,7 +208,7 @@ def _optimizer(objects: StageObjects, _: bool) -> Facts:
     return {
         "optimizer": type(objects.optimizer).__name__,
         "learning rate": ", ".join(f"{rate:g}" for rate in sorted(rates)) or "not a number",
-        "parameters": f"{_count(p for group in groups for p in group['params']):,}",
+        "parameters": f"{_count(parameters_of(objects.optimizer)):,}",
     }
 
 

@@ -11,6 +11,7 @@ from nbdist.protocol import events as ev
 from nbdist.protocol.records import Frame
 from nbdist.protocol.stages import position
 from nbdist.protocol.user_code import is_users
+from nbdist.protocol.zero import SkippedStep
 from nbdist.rank.core.context import Context
 from nbdist.rank.core.dynamo import uncompiled
 from nbdist.rank.core.hooks import StageObjects
@@ -51,6 +52,7 @@ class Stages:
         self.objects = StageObjects()
         self.step = 0
         self.step_seconds = 0.0
+        self.skipped: SkippedStep | None = None  # the latest step, if it changed no weight
         self.in_backward = False  # not thread-local: on CUDA, backward runs on autograd's threads
 
     def is_open(self, *names: str) -> bool:

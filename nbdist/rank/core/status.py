@@ -1,6 +1,5 @@
 """Tells the kernel where the rank is, and whether it stands still."""
 
-import linecache
 import sys
 import threading
 import time
@@ -13,6 +12,7 @@ from nbdist.rank.core.context import Context
 from nbdist.rank.core.groups import Groups
 from nbdist.rank.core.stages import Stages
 from nbdist.rank.introspect.frames import describe, other_threads_frames, outwards, user_frame
+from nbdist.rank.introspect.waits import is_wait
 
 IDLE_CPU = 0.002  # seconds of a thread's own CPU time between two beats
 CALLS_PER_BEAT = 4096  # of all ranks together; the kernel has to read each
@@ -111,7 +111,7 @@ class StatusReporter:
         if queue.holds_up_script() or (not idle and queue.busy()):
             return True
         spins = last.enqueued or last.op in MEETINGS  # NCCL does, also while it connects
-        return top is not None and _may_wait_for_peers(top) and (idle or spins)
+        return _may_wait_for_peers(frames.get(thread)) and (idle or spins)
 
 
 def thinned(calls: tuple[Collective, ...], room: int) -> tuple[Collective, ...]:
@@ -137,11 +137,11 @@ def _top(frame: FrameType | None) -> FrameType | None:
     return next(outwards(frame), None)
 
 
-def _may_wait_for_peers(frame: FrameType) -> bool:
-    file = frame.f_code.co_filename
-    if any(part in file for part in _WAITS_FOR_PEERS):
+def _may_wait_for_peers(frame: FrameType | None) -> bool:
+    if is_wait(frame):
         return True
-    return ".wait(" in linecache.getline(file, frame.f_lineno or 0)
+    top = _top(frame)
+    return top is not None and any(part in top.f_code.co_filename for part in _WAITS_FOR_PEERS)
 
 
 def _only_waits_for_threads(frame: FrameType | None) -> bool:

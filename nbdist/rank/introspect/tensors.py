@@ -4,6 +4,8 @@ import sys
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from nbdist.rank.introspect import zero
+
 
 class unobserved:
     """Keep our own arithmetic out of autograd, profiles, and modes such as the memory counter.
@@ -42,7 +44,9 @@ def is_sharded(tensor: Any) -> bool:
 
 
 def shard_of(tensor: Any) -> Any:
-    """This rank's shard of a DTensor, or the tensor itself."""
+    """This rank's shard of a DTensor or of a ZeRO-3 parameter, or the tensor itself."""
+    if getattr(tensor, "ds_tensor", None) is not None:
+        return zero.partition_of(tensor)
     return getattr(tensor, "_local_tensor", tensor)
 
 

@@ -63,6 +63,10 @@ class Counter(TorchDispatchMode):
         register_optimizer_step_pre_hook(self._labeller.label_step)
         register_optimizer_step_post_hook(self._labeller.label_step)
 
+    def label_zero(self, optimizer: Any) -> None:
+        """Before a step, which frees the gradients."""
+        self._labeller.label_zero(optimizer)
+
     def settle(self) -> None:
         """Bring the ledger up to date, on the script's thread."""
         if self._counting_here():

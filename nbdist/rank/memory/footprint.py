@@ -23,7 +23,7 @@ def footprint_of(training: Training) -> ModelFootprint:
         blocks=len(blocks),
         largest_unit=_bytes(weights) - sum(blocks) + max(blocks, default=0),
         replicated=any(isinstance(module, DistributedDataParallel) for module in modules),
-        sharded=any(type(weight).__name__ in ("DTensor", "FlatParameter") for weight in weights),
+        sharded=any(map(_is_split, weights)),
         checkpointed=any(vars(module).get("gradient_checkpointing") for module in modules),
     )
 
@@ -37,6 +37,10 @@ def _yet_to_be_tied(training: Training) -> set[Any]:
         and (head := model._modules.get("lm_head")) is not None
         and head.weight is not model.get_input_embeddings().weight
     }
+
+
+def _is_split(weight: Any) -> bool:
+    return type(weight).__name__ in ("DTensor", "FlatParameter") or hasattr(weight, "ds_numel")
 
 
 def _bytes(tensors: Iterable[Any]) -> int:

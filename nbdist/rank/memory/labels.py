@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from nbdist.protocol.memory import Part
+from nbdist.rank.introspect import zero
 from nbdist.rank.memory.live_storages import Block, LiveStorages
 from nbdist.rank.memory.tensors import plain_tensors, storage_of
 from nbdist.rank.memory.training_state import Training
@@ -50,6 +51,22 @@ class Labeller:
                 self._label(buffer, "other tensors", id(module), name)
         for optimizer in training.optimizers:
             self.label_step(optimizer)
+        for optimizer in training.zero_optimizers:
+            self.label_zero(optimizer)
+
+    def label_zero(self, optimizer: Any) -> None:
+        """DeepSpeed keeps each kind in flat tensors, which belong to no single module."""
+        weights = [getattr(weight, "ds_tensor", weight) for weight in zero.parameters_of(optimizer)]
+        kinds: list[tuple[list[Any], Part, str]] = [
+            (zero.master_weights(optimizer), "optimizer state", "master weights"),
+            (zero.state_tensors(optimizer), "optimizer state", "flat state"),
+            (zero.buckets(optimizer), "DDP and FSDP buffers", "buckets"),
+            (zero.gradients(optimizer), "gradients", "flat gradients"),
+            (weights, "trainable parameters", "flat weights"),
+        ]
+        for tensors, part, name in kinds:
+            for tensor in tensors:
+                self._label(tensor, part, None, f"DeepSpeed's {name}")
 
     def label_step(self, optimizer: Any, *_: Any) -> None:
         """Gradients must be labelled around each step, for they are gone soon after."""
@@ -66,8 +83,11 @@ class Labeller:
                     self._label(tensor, "optimizer state", module, name)
 
     def label_weight(self, weight: Any, module: int | None, name: str) -> None:
-        if not any(map(_is_gathered, self._blocks(weight))):
-            part: Part = "trainable parameters" if weight.requires_grad else "frozen parameters"
+        part: Part = "trainable parameters" if weight.requires_grad else "frozen parameters"
+        if (partition := getattr(weight, "ds_tensor", None)) is not None:
+            self._label(weight, "DDP and FSDP buffers", module, name)  # ZeRO-3's gathered copy
+            self._label(partition, part, module, name)
+        elif not any(map(_is_gathered, self._blocks(weight))):
             self._label(weight, part, module, name)
         if weight.is_leaf:
             self._label(weight.grad, "gradients", module, name)

@@ -15,6 +15,7 @@ from nbdist.protocol.records import Collective, RankMemory
 from nbdist.rank.core.hooks import StageObjects, question
 from nbdist.rank.core.observer import Observer
 from nbdist.rank.introspect.frames import describe_error
+from nbdist.rank.introspect.zero import is_deepspeed_optimizer
 from nbdist.rank.memory.cuda import (
     DeviceSetup,
     cublas_workspace,
@@ -96,6 +97,10 @@ class MemoryWatch(Observer):
         if stages.step < BUCKETS_SETTLED and stages.in_backward and call.op == "all_reduce":
             dense = (tensor for tensor in tensors if not tensor.is_sparse)
             self._buckets.update((tensor.data_ptr(), tensor.nbytes) for tensor in dense)
+
+    def before_step(self, optimizer: Any) -> None:
+        if self._counter is not None and is_deepspeed_optimizer(optimizer):
+            self._counter.label_zero(optimizer)
 
     def after_step(self, optimizer: Any) -> None:
         step = self.runtime.stages.step

@@ -19,9 +19,10 @@ from nbdist.rank.core.observer import Observer
 from nbdist.rank.introspect.cuda import capturing
 from nbdist.rank.introspect.frames import user_frame
 from nbdist.rank.introspect.tensors import operators_are_watched, plain, tensors_in, unobserved
+from nbdist.rank.introspect.zero import is_engine, parameters_of, scales_loss
 from nbdist.rank.silent.async_reader import AsyncReader
 from nbdist.rank.silent.tensor_refs import TensorRef
-from nbdist.rank.silent.trained_parameters import leaves_of, parameters_of
+from nbdist.rank.silent.trained_parameters import leaves_of
 
 # Gradients are read whole while there is credit, in elements, and sampled when there is none.
 FIRST_CREDIT = 1 << 25
@@ -107,6 +108,8 @@ class NonFiniteWatch(Observer):
 
     def _gradients_dropped(self) -> bool:
         """False while they accumulate. Without an optimizer, any backward may have been applied."""
+        if any(map(is_engine, self.runtime.wrappers)):
+            return False  # it keeps them in buffers of its own, until its step
         return not self._witness or _gradient(self._witness) is None or not self.runtime.stages.step
 
     def before_collective(self, call: Collective, tensors: list[Any]) -> None:
@@ -169,7 +172,9 @@ class NonFiniteWatch(Observer):
     def after_step(self, optimizer: Any) -> None:
         self._unapplied = False
         if self._on and (self._suspects or self._readings.behind) and not capturing():
-            self._readings.take([], lambda _: self._settle(stepped=True))
+            skipped = self.runtime.stages.skipped
+            wasted = skipped is not None and not skipped.scaled
+            self._readings.take([], lambda _: self._settle(skipped is None, wasted))
             ending_stage = None
             if self.runtime.stages.step == 1:
                 ending_stage = "optimizer_step"
@@ -200,6 +205,8 @@ class NonFiniteWatch(Observer):
 
     def _saw_loss(self, backward: _Backward, values: list[Any]) -> None:
         backward.loss = _worst(values)
+        if backward.loss == "inf" and any(map(scales_loss, self.runtime.wrappers)):
+            backward.loss = None  # scaled in fp16 itself, it overflows while the gradients fit
         if backward.loss != "NaN":  # a loss scaled for fp16 may well be inf
             self._streak.clear()
         else:
@@ -220,17 +227,22 @@ class NonFiniteWatch(Observer):
             if backward.loss is None:
                 self._suspects.append(backward)
 
-    def _settle(self, stepped: bool) -> None:
+    def _settle(self, stepped: bool, wasted: bool = False) -> None:
         suspects, self._suspects = self._suspects, []
         if suspects:
-            self._read_weights(functools.partial(self._judge, suspects, stepped))
+            self._read_weights(functools.partial(self._judge, suspects, stepped, wasted))
 
-    def _judge(self, suspects: list[_Backward], stepped: bool, weights: list[Any]) -> None:
+    def _judge(
+        self, suspects: list[_Backward], stepped: bool, wasted: bool, weights: list[Any]
+    ) -> None:
+        """`wasted` says that all ranks lost the step, and not to a loss scaler's search."""
         first = suspects[0]
         # A gradient that was bad and did not reach the weights has been skipped or scrubbed.
         only_losses = not any(suspect.gradient for suspect in suspects)
         if found := _worst(weights):
             self._report(first, f"its weights now hold {found}")
+        elif wasted:
+            self._report(first, f"DeepSpeed skipped step {first.step + 1}, as it did on every rank")
         elif stepped and only_losses:
             self._report(first, "the optimizer stepped anyway, though the weights are finite")
         elif self._harmless < (MAX_HARMLESS if first.loss else MAX_HARMLESS // 4):

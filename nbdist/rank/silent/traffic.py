@@ -4,6 +4,7 @@ import math
 from typing import Any, Literal
 
 from nbdist.protocol.records import Collective, Frame, Group
+from nbdist.protocol.zero import ALL_RANK_CALLS, ZERO
 from nbdist.rank.introspect.tensors import plain
 from nbdist.rank.silent.trained_parameters import Entry, TrainedParameters
 
@@ -12,6 +13,7 @@ Phase = Literal["between", "forward", "loss", "backward", "update"]
 
 METRICS = 8  # no more elements than this are taken for numbers to be logged
 
+_SHARDING = ("FSDP", ZERO, *ALL_RANK_CALLS)  # their gathers carry no activations
 _BOOKKEEPING = ("DDP", "join()", "SyncBatchNorm")
 
 
@@ -44,7 +46,7 @@ class Traffic:
 
     def see(self, call: Collective, group: Group, tensors: list[Any]) -> None:
         """Any collective of the first steps."""
-        if call.origin == "FSDP":
+        if call.origin in _SHARDING:
             self._exchange_gradients(group)
         elif call.origin in _BOOKKEEPING or self._shares_weights(call, tensors):
             return
@@ -111,7 +113,7 @@ class Traffic:
 
     def may_carry_weights(self, call: Collective, tensors: list[Any]) -> bool:
         """Whether to look if the weights change after this call, as under local SGD."""
-        if call.origin in _BOOKKEEPING or call.origin == "FSDP" or not self._shapes:
+        if call.origin in _BOOKKEEPING or call.origin in _SHARDING or not self._shapes:
             return False
         if _address(tensors[0]) in self._gradients and self.phase == "update":
             return False

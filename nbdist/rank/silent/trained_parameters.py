@@ -9,6 +9,7 @@ from typing import Any
 from nbdist.protocol.records import Frame
 from nbdist.protocol.silent import UnupdatedParameters
 from nbdist.rank.introspect.tensors import is_sharded
+from nbdist.rank.introspect.zero import is_deepspeed_optimizer, parameters_of
 from nbdist.rank.silent.tensor_refs import TensorRef
 
 NAMED = 4
@@ -29,6 +30,7 @@ class Entry:
     steps_with_news: int = 0  # steps at which its gradient was not that of the step before
     gradient_seen: tuple[TensorRef, int] | None = None  # with its version
     moved: bool = False
+    unreadable: bool = False  # at the last reading, so it may have moved unseen
     exchanged: bool = False  # its value was averaged with another rank's, or sent to one
     reduced: bool = False  # its gradient was given to a collective by hand
     optimizers: set["OptimizerRecord"] = field(default_factory=set)
@@ -113,6 +115,7 @@ class TrainedParameters:
         held.holds_strays = any(parameter.grad is None for parameter in outside)
         held.holds_copies = any(parameter.grad is not None for parameter in outside)
         held.had_gradients |= any(parameter.grad is not None for parameter in parameters)
+        held.had_gradients |= is_deepspeed_optimizer(optimizer)  # it takes them off the parameters
         self.add_loose(parameter for parameter in outside if parameter.grad is not None)
         self.note_optimizers()
         for entry, tensor in self.alive():
@@ -138,7 +141,7 @@ class TrainedParameters:
 
     def neglect(self, steps: int, ended: bool, stages: list[str]) -> UnupdatedParameters | None:
         learning = [entry for entry in self.entries if entry.had_gradient]
-        still = [entry for entry in learning if not entry.moved]
+        still = [entry for entry in learning if not (entry.moved or entry.unreadable)]
         found = self._left_out(still, steps) or _idle(still, steps, ended)
         if found is None:
             return None
@@ -193,11 +196,6 @@ def _idle(
             continue
         return reason, [other for other in still if other.optimizers == owners], next(iter(owners))
     return None
-
-
-def parameters_of(optimizer: Any) -> list[Any]:
-    groups = getattr(optimizer, "param_groups", ())
-    return [parameter for group in groups for parameter in group["params"]]
 
 
 def leaves_of(outputs: Iterable[Any]) -> list[Any]:

@@ -52,6 +52,8 @@ class Updates:
     def _arrived(self, then: Callable[[list[Entry]], object], now: Checksums) -> None:
         before, self._latest = self._latest, now
         self._first += now[len(self._first) :]
+        for entry, value in zip(self._parameters.entries, now, strict=False):
+            entry.unreadable = value is None
         triples = zip(self._parameters.entries, before, now, strict=False)
         changed = [entry for entry, old, new in triples if old != new and None not in (old, new)]
         for entry in changed:

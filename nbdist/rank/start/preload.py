@@ -106,7 +106,7 @@ class Preloader(Observer):
     def _report(self, *, idle: bool) -> None:
         """Tell the node about the libraries imported since the last report."""
         tried = list(self.runtime.imports.imported)
-        if self.runtime.plan.env.get("LOCAL_RANK") == "0" and len(tried) > self._reported:
+        if self.runtime.plan.env.get("LOCAL_RANK", "0") == "0" and len(tried) > self._reported:
             self._reported = len(tried) if idle else 0
             if self._roots or not self._early:
                 new = (name for name in tried if name not in self._preloaded)

@@ -9,6 +9,7 @@ import contextlib
 import ctypes
 import dataclasses
 import hashlib
+import inspect
 import math
 import re
 import sys
@@ -20,6 +21,7 @@ from typing import Any
 from nbdist.protocol.compare import Leaf, ValueDigest
 from nbdist.rank.core.hooks import question
 from nbdist.rank.core.observer import Observer
+from nbdist.rank.introspect import zero
 from nbdist.rank.introspect.tensors import has_data, is_sharded, local, short_dtype, unobserved
 
 CHUNK = 1 << 20  # elements on the host at a time
@@ -50,7 +52,14 @@ class Comparing(Observer):
             sum(leaf.nans for leaf in leaves),
             sum(leaf.infs for leaf in leaves),
             any(leaf.sharded for leaf in leaves),
+            tuple(leaf.path for leaf in leaves if leaf.unread or self._is_placeholder(leaf)),
         )
+
+    def _is_placeholder(self, leaf: Leaf) -> bool:
+        """ZeRO-3 leaves these in `state_dict()` and `.data`, with no mark of their own."""
+        engines = filter(zero.is_engine, self.runtime.wrappers)
+        empty = leaf.shape == (0,) and not leaf.sharded
+        return empty and any(engine.zero_optimization_stage() == 3 for engine in engines)
 
     @question
     def portrayed_leaves(self) -> list[Leaf]:
@@ -123,10 +132,8 @@ def _children(value: Any) -> Mapping[Any, Any] | None:
     # Not `state_dict()`: under FSDP and ZeRO that is a collective.
     if torch and isinstance(value, torch.nn.Module):
         return dict([*value.named_parameters(), *value.named_buffers()])
-    if torch and isinstance(value, torch.optim.Optimizer):
-        groups = [{k: v for k, v in g.items() if k != "params"} for g in value.param_groups]
-        held = (parameter for group in value.param_groups for parameter in group["params"])
-        return {"param_groups": groups, "state": [value.state.get(p, {}) for p in held]}
+    if zero.is_deepspeed_optimizer(value) or (torch and isinstance(value, torch.optim.Optimizer)):
+        return _optimizer_parts(value)
     if isinstance(value, Mapping):
         return value
     if isinstance(value, argparse.Namespace | SimpleNamespace):
@@ -136,6 +143,31 @@ def _children(value: Any) -> Mapping[Any, Any] | None:
     if isinstance(value, list | tuple) and not all(map(_is_plain, value)):
         return dict(enumerate(value))
     return None
+
+
+def _optimizer_parts(optimizer: Any) -> dict[str, Any]:
+    if zero.is_deepspeed_optimizer(inner := getattr(optimizer, "optimizer", None)):
+        optimizer = inner  # accelerate wraps it
+    groups = [{k: v for k, v in g.items() if k != "params"} for g in optimizer.param_groups]
+    if not zero.is_deepspeed_optimizer(optimizer):
+        held = [*zero.parameters_of(optimizer), *optimizer.state]  # ZeRO-3 empties the groups
+        state = [optimizer.state.get(parameter, {}) for parameter in dict.fromkeys(held)]
+        return {"param_groups": groups, "state": state}
+    masters = zero.master_weights(optimizer)
+    state = [optimizer.optimizer.state.get(master, {}) for master in masters]
+    if zero.partitions_state(optimizer):
+        masters = list(map(_as_shard, masters))
+        state = [{key: _as_shard(value) for key, value in entry.items()} for entry in state]
+    return {"param_groups": groups, "state": state, "master_weights": masters}
+
+
+def _as_shard(value: Any) -> Any:
+    """An alias that is marked as this rank's part. A scalar, such as the step, is whole."""
+    if not _is_tensor(value) or not value.ndim:
+        return value
+    alias = value.detach()
+    alias.ds_numel = value.numel()
+    return alias
 
 
 def _is_plain(value: Any) -> bool:
@@ -164,16 +196,35 @@ def _leaf(path: str, value: Any) -> Leaf:
     if len(text) > MAX_TEXT:
         shown += "…"
     if isinstance(value, bool) or not isinstance(value, int | float) or abs(value) >= 2**63:
-        return Leaf(path, _digest(text), shown, infs=int(text in ("inf", "-inf")))
+        return Leaf(
+            path,
+            _digest(text),
+            shown,
+            infs=int(text in ("inf", "-inf")),
+            unread=_hides_contents(value, text),
+        )
     return Leaf(path, _digest(text), shown, float(value), nans=int(math.isnan(value)))
+
+
+def _hides_contents(value: Any, text: str) -> bool:
+    """Whether values that differ may have this same `repr`."""
+    if isinstance(value, list | tuple) and all(map(_is_plain, value)):
+        return False
+    if isinstance(value, set | frozenset):
+        return any(_hides_contents(item, repr(item)) for item in value)
+    if _is_plain(value) or value is Ellipsis or inspect.isroutine(value) or isinstance(value, type):
+        return False
+    return "..." in text or bool(_ADDRESS.search(repr(value)))
 
 
 def _tensor_leaf(path: str, tensor: Any) -> Leaf:
     text = f"{list(tensor.shape)} {short_dtype(tensor)}"
     if hasattr(tensor, "placements"):
         text += f" {', '.join(map(repr, tensor.placements))}"
-    if not has_data(local(tensor)):
-        return Leaf(path, _digest(text), f"{text}, without data")
+    if hasattr(tensor, "ds_shape"):
+        text = f"{list(tensor.ds_shape)} {short_dtype(tensor)} partitioned"
+    if not has_data(local(tensor)) or zero.is_on_disk(tensor):
+        return Leaf(path, _digest(text), f"{text}, without data", unread=True)
     digest, nans, infs = hashlib.sha256(text.encode()), 0, 0
     elements = _elements(tensor)
     for chunk in map(_on_host, elements.split(CHUNK)):
@@ -221,7 +272,7 @@ def _summary(value: Any, parts: int, tensors: list[Any]) -> str:
         counts.append(f"{parts - len(tensors):,} values")
     if tensors:
         dtypes = "/".join(sorted({short_dtype(tensor) for tensor in tensors}))
-        elements = sum(tensor.numel() for tensor in tensors)
+        elements = sum(getattr(tensor, "ds_numel", tensor.numel()) for tensor in tensors)
         counts.append(f"{len(tensors):,} tensors with {elements:,} {dtypes} elements")
     return f"{type(value).__name__} of {' and '.join(counts)}"
 

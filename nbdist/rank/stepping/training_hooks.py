@@ -6,25 +6,35 @@ from collections.abc import Callable
 from types import FrameType, ModuleType
 from typing import Any
 
+from nbdist.protocol.zero import SkippedStep
 from nbdist.rank.core.dynamo import uncompiled
 from nbdist.rank.core.observer import Observer
 from nbdist.rank.introspect.frames import outwards
 from nbdist.rank.introspect.tensors import tensors_in
 from nbdist.rank.introspect.tracing import is_fake
+from nbdist.rank.introspect.zero import scales_loss
 
 # A forward inside one of these is not the model's first forward.
 _OWN_FORWARDS = ("model_load", "lora_wrap", "generate", "first_forward")
+
+_ENGINE = "deepspeed.runtime.engine"
+MOST_SKIPS_NOTED = 64
 
 
 class TrainingHooks(Observer):
     def install(self) -> None:
         self._step_frame: FrameType | None = None
+        self._in_engine_step = self._in_engine_update = False
+        self._skips = 0
         runtime, imports = self.runtime, self.runtime.imports
         generation = "transformers.generation.utils"
         runtime.patch(generation, "GenerationMixin.generate", self._generate, "The stage generate")
         runtime.patch("torch.autograd", "backward", self._backward, "The stage first_backward")
         runtime.module_calls.listen(self._forward)
         imports.when_imported("torch.optim.optimizer", self._hook_steps, "Counting steps")
+        feature = "Counting DeepSpeed's steps"
+        runtime.patch(_ENGINE, "DeepSpeedEngine.step", self._engine_step, feature)
+        runtime.patch(_ENGINE, "DeepSpeedEngine._take_model_step", self._engine_update, feature)
 
     def _generate(self, call: Callable[..., Any], /, model: Any, *args: Any, **kwargs: Any) -> Any:
         stages = self.runtime.stages
@@ -109,10 +119,16 @@ class TrainingHooks(Observer):
         stages = self.runtime.stages
         if stages.in_backward or not self.runtime.observing or _holds_fakes(optimizer):
             return
+        if self._in_engine_update or stages.is_open("distribute"):
+            return  # ZeRO steps each group by itself, and may step once to make the state
         frame = sys._getframe(1)
         if self._step_frame is not None and self._step_frame in outwards(frame):
             return  # one optimizer wraps another
         self._step_frame = frame
+        self._begin_step(optimizer)
+
+    def _begin_step(self, optimizer: Any) -> None:
+        stages = self.runtime.stages
         stages.objects.optimizer = optimizer
         if stages.step == 0:
             stages.abandon("optimizer_step")  # an earlier attempt raised, and the script caught it
@@ -122,13 +138,54 @@ class TrainingHooks(Observer):
     def _after_step(self, optimizer: Any, *_: Any) -> None:
         if sys._getframe(1) is not self._step_frame:
             return
-        stages = self.runtime.stages
         self._step_frame = None
+        self._end_step(optimizer)
+        self.runtime.pauses.checkpoint()
+
+    def _end_step(self, optimizer: Any, skipped: SkippedStep | None = None) -> None:
+        stages = self.runtime.stages
+        stages.skipped = skipped
         stages.count_step()
         self.runtime.notify("after_step", optimizer)
         if stages.step == 1:
             stages.end()
-        self.runtime.pauses.checkpoint()
+
+    def _engine_step(self, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """It is called for every micro-batch. A pause waits until its counters are up to date."""
+        before, self._in_engine_step = self.runtime.stages.step, True
+        try:
+            result = call(*args, **kwargs)
+        finally:
+            self._in_engine_step = False
+        if self.runtime.stages.step != before:
+            self.runtime.pauses.checkpoint()
+        return result
+
+    def _engine_update(
+        self, call: Callable[..., Any], /, engine: Any, *args: Any, **kw: Any
+    ) -> Any:
+        """One step of the engine's `global_steps`, which counts those that it skips too."""
+        if not self.runtime.observing:
+            return call(engine, *args, **kw)
+        self._begin_step(engine.optimizer)
+        self._in_engine_update = True
+        try:
+            result = call(engine, *args, **kw)
+        finally:
+            self._in_engine_update = False
+        self._end_step(engine.optimizer, self._note_skip(engine))
+        if not self._in_engine_step:  # a pipeline's schedule calls this directly
+            self.runtime.pauses.checkpoint()
+        return result
+
+    def _note_skip(self, engine: Any) -> SkippedStep | None:
+        if engine.was_step_applied():
+            return None
+        note = SkippedStep(self.runtime.stages.step + 1, scales_loss(engine))
+        self._skips += 1
+        if self._skips <= MOST_SKIPS_NOTED:
+            self.runtime.emit(note)
+        return note
 
 
 def _any_fake(value: Any) -> bool:

@@ -49,6 +49,15 @@ def ranks_of(comparison):
 
 
 @pytest.mark.parametrize(
+    "expression", ["torch.empty(3, device='meta')", "{'state': object()}", "iter([rank])"]
+)
+def test_what_cannot_be_read_is_not_called_the_same(cluster, expression):
+    comparison = compare_ranks(cluster, expression)
+    assert not comparison.same
+    assert comparison_text(comparison).startswith(f"? {expression} could not be read")
+
+
+@pytest.mark.parametrize(
     ("expression", "expected"),
     [
         ("rank > 0", [[1, 2], [0]]),

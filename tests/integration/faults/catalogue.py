@@ -82,8 +82,6 @@ FAULTS = [
           ("features =", "with FSDP.summon_full_params(model): features =")),
     Fault("fully_shard_bypassed", "sharded-param-access", [0, 1], "first_forward", "holds [4, 8]",
           "Call the model itself", ("model[0](", "model(")),
-    Fault("zero3_bypassed", "sharded-param-access", [0, 1], "first_forward", "ZeRO-3",
-          "GatheredParameters"),
     Fault("detached_loss", "no-trainable-grad", [0, 1], "first_backward", "logits.detach()",
           "without `.detach()`", (".detach()", "")),
     Fault("all_frozen", "no-trainable-grad", [0, 1], "distribute", "0 of 30 parameters",

@@ -99,6 +99,11 @@ def test_one_ranks_memory_limit_beats_the_common_one():
         ("RANK=3 torchrun --master-addr node7 train.py", ["node7", "RANK"]),
         ("accelerate launch --log-dir x --use_fsdp train.py", ["--log-dir", "FSDP"]),
         ("CUDA_VISIBLE_DEVICES=3 deepspeed --num_gpus 1 --save_pid train.py", ["=3", "--save_pid"]),
+        ("deepspeed -q --hostfile=None train.py", ["None"]),
+        ("deepspeed -H /dev/null train.py", ["/dev/null"]),
+        ("accelerate launch --use_tp --tp_size 2 train.py", ["--use_tp", "--tp_size"]),
+        ("accelerate launch --ipex --use_xpu train.py", ["--ipex", "--use_xpu"]),
+        ("accelerate launch --fp8_opt_level O2 --mpirun_ccl 1 train.py", ["_level", "_ccl"]),
     ],
 )
 def test_what_is_not_honoured_is_named(line, named):

@@ -2,6 +2,8 @@
 
 import json
 
+import pytest
+
 import nbdist
 
 SCRIPT = """\
@@ -21,3 +23,18 @@ def test_a_deepspeed_line_forms_its_group(project):
         assert cluster.state.status == "finished", cluster.why()
     seen = json.loads((project / "rank1.json").read_text())
     assert seen == [["--local_rank=1", "$(date)"], "2", "a; b"]
+
+
+@pytest.mark.parametrize(
+    ("flags", "distributed"), [("--num_processes 1", False), ("--use_fsdp --num_processes 1", True)]
+)
+def test_accelerate_makes_a_single_process_a_rank_only_in_a_distributed_mode(
+    project, flags, distributed
+):
+    (project / "train.py").write_text("import os")
+    with nbdist.launch(f"accelerate launch {flags} train.py", device="cpu") as cluster:
+        cluster.resume()
+        found = cluster.eval(
+            "[name in os.environ for name in ('RANK', 'LOCAL_RANK', 'WORLD_SIZE')]"
+        )
+        assert (cluster.why().outcome, found) == ("ok", [[distributed] * 3])

@@ -28,6 +28,16 @@ if rank == 1 and not fixed:
 dist.all_reduce(t)
 """,
     ),
+    "a wait that is called under another name": (
+        *(3, "hung", [1], "after_init_process_group", "barrier"),
+        """
+if rank == 1 and not fixed:
+    dist.barrier()  # <- here
+work = dist.all_reduce(t, async_op=True)
+finish = [work.wait, work.get_future().wait][rank // 2]
+finish()
+""",
+    ),
     "a tie goes to the rank that left the loop": (
         *(2, "hung", [1], "after_init_process_group", "barrier"),
         """

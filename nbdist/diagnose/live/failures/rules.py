@@ -11,6 +11,7 @@ RULES: tuple[Rule, ...] = (
     sandbox.refused_write,
     script.bad_usage,
     script.deliberate_stop,
+    script.batch_sizes,
     replicas.unused_parameters,
     replicas.marked_twice,
     replicas.gave_up_waiting,

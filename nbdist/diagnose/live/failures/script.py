@@ -2,7 +2,7 @@
 
 import re
 
-from nbdist.common.wording import at
+from nbdist.common.wording import at, counted
 from nbdist.diagnose.causes.removals import successor
 from nbdist.diagnose.live.failures.case import Case, Explanation
 from nbdist.diagnose.live.failures.model import follows_from_nan
@@ -13,6 +13,7 @@ _NEED_PROOF = ("index-out-of-range", "sharded-param-access", "device-map-with-dd
 _UNMISTAKABLE = re.compile(r"device-side assert|device_map|[48]-bit|out of range in self")
 _KEEP_THEIR_ARGUMENTS = ("torch", "numpy")  # so an unknown one is a slip, unless it is listed
 _RETIRED = re.compile(r"is now removed|has been removed|was removed in")
+_BATCH_SIZES = re.compile(r"train_batch_size is not equal .* (\d+) != (\d+) \* (\d+) \* (\d+)")
 
 
 def bad_usage(case: Case) -> Explanation | None:
@@ -40,6 +41,24 @@ def deliberate_stop(case: Case) -> Explanation | None:
         what_happened, evidence = f"exited{at(case.where)}, saying: {error.message}", []
     fixes = ["The script stopped itself: fix the condition that leads to this line."]
     return Explanation("user-error", what_happened, evidence, fixes, kind=case.where)
+
+
+def batch_sizes(case: Case) -> Explanation | None:
+    """DeepSpeed's config gives a total that was worked out for another number of ranks."""
+    found = _BATCH_SIZES.search(case.text)
+    if found is None:
+        return None
+    total, micro, accumulated, ranks = map(int, found.groups())
+    fits = micro * accumulated * ranks
+    what_happened = (
+        f"gave DeepSpeed a train_batch_size of {total}, but {micro} per rank × {accumulated} "
+        f"accumulation steps × {counted(ranks, 'rank')} is {fits}."
+    )
+    fixes = [f"Set `train_batch_size` to {fits} in DeepSpeed's config, or leave it out."]
+    if total % (micro * ranks) == 0:
+        needed = total // (micro * ranks)
+        fixes.append(f"To keep a batch of {total}, set `gradient_accumulation_steps` to {needed}.")
+    return Explanation("user-error", what_happened, fixes=fixes)
 
 
 def missing_name(case: Case) -> Explanation | None:
