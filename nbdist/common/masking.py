@@ -38,6 +38,7 @@ _CERTAIN_NAME = re.compile(
 )
 # In training code, most tokens belong to a tokenizer and most keys to a dictionary.
 _POSSIBLE_NAME = re.compile(rf"(?:^|_)(?:token|key|pass|pw|pat|auth|sig|signature){_VARIANT}$")
+_WITHIN_A_NAME = re.compile(r"(?:^|_)(?:token|key|secret|password)s?(?:_|$)")  # as in TOKEN_HF
 _HARMLESS_NAME = re.compile(
     r"""(?:^|_) (?:
           (?: pad|padding|eos|bos|unk|sep|cls|mask|eot|start|stop|end|special|image|video|audio
@@ -50,7 +51,7 @@ _HARMLESS_NAME = re.compile(
     re.VERBOSE,
 )
 _HARMLESS_VALUE = re.compile(
-    r"""(?i: true|false|none|null|yes|no|[01] ) | \$\{?\w+\}? | <.*> | \*+
+    r"""(?i: true|false|none|null|yes|no|not|unset|missing|[01] ) | \$\{?\w+\}? | <.*> | \*+
       | [a-z_.]+[(\[] | [a-z_]+\.[a-z_.]*(?:key|token|password|secret)  # source code""",
     re.VERBOSE,
 )
@@ -152,6 +153,8 @@ def is_secret(name: str, value: str) -> bool:
         return False
     if name.lower() == "pwd" and value.startswith("/"):  # the working directory
         return False
+    if _WITHIN_A_NAME.search(_words(name)) and _RANDOM.search(value) and not _PATH.fullmatch(value):
+        return True
     return _is_certain(name) or (_is_possible(name) and not _OF_TRAINING.fullmatch(value))
 
 

@@ -110,6 +110,7 @@ def test_a_secret_in_a_query_is_masked():
         "the password is wrong, and the token expired",
         "token      hello      0.93",
         "eval_pass: 0.53",
+        "HF_TOKEN: not set",
         "pwd: /home/ada/project",
         "login(hub_token=args.hub_token)",
         'HF_TOKEN = os.environ["HF_TOKEN"]',
@@ -152,6 +153,8 @@ def test_a_secret_on_its_own_line_is_masked_whatever_surrounds_it(before, after)
     ("environment", "words", "printed"),
     [
         ({"MY_SERVICE_TOKEN": "made-up-9921"}, (), "made-up-9921"),
+        ({"TOKEN_HF": SECRET}, (), SECRET),
+        ({"API_KEYS": SECRET}, (), SECRET),
         ({"DB_PASSWORD": "correct horse"}, (), "correct%20horse"),
         ({"AUTHORIZATION": f"Bearer {SECRET}"}, (), SECRET),
         ({"PROXY": f"http://ada:{SECRET}@proxy"}, (), SECRET),
