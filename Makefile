@@ -10,6 +10,9 @@ CUDA_HEADERS := 'nvidia-cuda-crt==13.0.*' 'nvidia-cuda-cccl==13.0.*'
 # Runs a command on simulated GPUs, in the environment $(1). No test may skip there.
 simulated = PATH="$(abspath $(1))/bin:$$PATH" NBDIST_TESTS_HAVE_ALL_TOOLS=1 \
 	tests/standins/gpu/run --gpus 4 --gib 2 --
+# For the environment $(1), in a folder of its own: accelerate imports DeepSpeed wherever it finds it.
+install_deepspeed = DS_BUILD_OPS=0 $(1)/bin/pip install --upgrade --no-deps \
+	--target $(1)/deepspeed/site-packages -r tests/deepspeed.txt
 PYTEST := pytest -n 2 --dist loadfile
 # Where a target runs pytest twice, ARGS may leave one run with no test, which is status 5.
 OR_NONE_PICKED = $(if $(ARGS),|| [ $$? = 5 ])
@@ -71,6 +74,7 @@ test-oldest: ## Run the tests against the oldest supported versions
 test-cuda-build: ## Run all tests on the newest torch, the GPU ones on simulated GPUs
 	$(PYTHON) -m venv .venv-cuda
 	.venv-cuda/bin/pip install --upgrade torch $(CUDA_HEADERS) -e '.[dev]'
+	$(call install_deepspeed,.venv-cuda)
 	$(call simulated,.venv-cuda) $(PYTEST) -m gpu $(ARGS) $(OR_NONE_PICKED)
 	.venv-cuda/bin/$(PYTEST) -m 'not gpu' $(ARGS) $(OR_NONE_PICKED)
 
@@ -91,11 +95,10 @@ $(SIM_VENV)/.simgpu: $(PINS)
 	$(SIM_VENV)/bin/pip install -c $(SIM_VENV)/constraints.txt $(SIM_TORCH) $(CUDA_HEADERS) -e '.[dev]'
 	@touch $@
 
-# In a folder of its own, since accelerate imports DeepSpeed wherever it finds it.
 $(VENV)/.deepspeed: | $(VENV)/.dev
 $(SIM_VENV)/.deepspeed: | $(SIM_VENV)/.simgpu
 $(VENV)/.deepspeed $(SIM_VENV)/.deepspeed: tests/deepspeed.txt
-	DS_BUILD_OPS=0 $(@D)/bin/pip install --upgrade --no-deps --target $(@D)/deepspeed/site-packages -r $<
+	$(call install_deepspeed,$(@D))
 	@touch $@
 
 # In a folder of their own, since some of them change JupyterLab just by being installed.

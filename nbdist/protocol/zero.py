@@ -21,3 +21,10 @@ class GradientBucket(Note, frozen=True):
 
     subject: str
     modules: tuple[str, ...]
+
+
+class LeftOrder(Note, frozen=True):
+    """A forward under ZeRO-3 skipped these modules, or ran them, unlike the forwards before it."""
+
+    modules: tuple[str, ...]
+    skipped: bool

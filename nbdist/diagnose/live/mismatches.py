@@ -17,6 +17,10 @@ from nbdist.state.matcher import Pairing
 Side = tuple[Sequence[int], Collective]  # some ranks, and the call that they make
 
 _TRAINING = ("DDP", "backward", "FSDP", ZERO)  # the origins of the calls that every step makes
+_SAME_STEPS = (
+    "Give every rank the same number of steps: use a DistributedSampler or "
+    "`drop_last=True`, and skip a batch on all ranks or on none."
+)
 
 
 def _layout(call: Collective) -> Hashable:
@@ -128,7 +132,9 @@ def _kind(call: Collective) -> Hashable:
 def sequence_fixes(*calls: Collective) -> list[str]:
     """Advice for ranks that did not all make these calls."""
     if fix := all_rank_fix(*calls):
-        return [fix]
+        if any(call.guarded for call in calls):
+            return [fix]
+        return [fix, f"Some ranks may only have got there early. {_SAME_STEPS}"]
     if guarded := next((call for call in calls if call.guarded and call.where), None):
         if guarded.origin in ("DDP", "backward"):
             return [
@@ -141,8 +147,7 @@ def sequence_fixes(*calls: Collective) -> list[str]:
         ]
     if any(call.origin in _TRAINING for call in calls):
         return [
-            "Give every rank the same number of steps: use a DistributedSampler or "
-            "`drop_last=True`, and skip a batch on all ranks or on none.",
+            _SAME_STEPS,
             "If the ranks' inputs must be uneven under DDP, loop inside `with model.join():`.",
         ]
     return [

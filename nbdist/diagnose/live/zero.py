@@ -6,7 +6,7 @@ from typing import NamedTuple
 from nbdist.common.grouping import group_by_value
 from nbdist.common.wording import at, name_ranks
 from nbdist.protocol.records import Collective
-from nbdist.protocol.zero import ALL_RANK_CALLS, GATHER, ZERO, GradientBucket
+from nbdist.protocol.zero import ALL_RANK_CALLS, GATHER, ZERO, GradientBucket, LeftOrder
 from nbdist.state import RankState, RunState
 from nbdist.state.matcher import Pairing
 
@@ -60,34 +60,62 @@ def first_departure(state: RunState, pairing: Pairing) -> Pairing:
 
 def different_modules(state: RunState, pairing: Pairing) -> Branch | None:
     """The ranks gather or reduce for different modules, because their forwards differ."""
+    if any(call.origin != ZERO for call in pairing.values()):
+        return None
+    return _by_order(state, pairing) or _by_subjects(state, pairing)
+
+
+def _by_order(state: RunState, pairing: Pairing) -> Branch | None:
+    """ZeRO-3 gathers ahead, so its calls may part only well after the branch."""
+    noted = {rank: state.ranks[rank].noted(LeftOrder) for rank in sorted(pairing)}
+    for notes in noted.values():
+        for note in reversed(notes):
+            odd = [rank for rank in noted if note in noted[rank]]
+            if peers := [rank for rank in noted if rank not in odd]:
+                return _one_sided(odd, peers, set(note.modules), note.skipped)
+    return None
+
+
+def _by_subjects(state: RunState, pairing: Pairing) -> Branch | None:
     sides = list(group_by_value({rank: call.subject for rank, call in pairing.items()}).values())
-    if len(sides) < 2 or not all(call.origin == ZERO and call.subject for call in pairing.values()):
+    alike = len({call.op for call in pairing.values()}) == 1
+    if len(sides) < 2 or not alike or not all(call.subject for call in pairing.values()):
         return None
 
-    def normality(ranks: list[int]) -> tuple[int, ...]:
-        rank, call = state.ranks[ranks[0]], pairing[ranks[0]]
-        return _follows_as_before(rank, call), len(ranks), len(_modules(rank, call))
+    def modules(ranks: list[int]) -> set[str]:
+        return _modules(state.ranks[ranks[0]], pairing[ranks[0]])
 
-    odd, usual = min(sides, key=normality), max(sides, key=normality)
-    if odd is usual:  # nothing tells which side took the branch
-        odd, usual = sides[:2]
-    rank, call = state.ranks[odd[0]], pairing[odd[0]]
-    own, due = _modules(rank, call), _modules(state.ranks[usual[0]], pairing[usual[0]])
-    known = {name for earlier in _before(rank, call).values() for name in _modules(rank, earlier)}
-    culprits, who, peers = odd, name_ranks(odd), name_ranks(usual)
-    if normality(odd) == normality(usual):
-        culprits, modules = sorted(pairing), own ^ due
-        summary = f"{who} ran {_listed(own)} where {peers} ran {_listed(due)}"
-    elif own > due or (own - due - known and not due - own - known):
-        modules = own - due
-        summary = f"{who} ran {_listed(modules)}, which {peers} did not"
+    def as_before(ranks: list[int]) -> bool:
+        return _follows_as_before(state.ranks[ranks[0]], pairing[ranks[0]])
+
+    odd, *_, usual = sorted(sides, key=lambda r: (as_before(r), len(r), len(modules(r))))
+    own, due = modules(odd), modules(usual)
+    if own < due:
+        return _one_sided(odd, usual, due - own, skipped=True)
+    if own > due:
+        return _one_sided(odd, usual, own - due, skipped=False)
+    summary = (
+        f"{name_ranks(odd)} ran {_listed(own - due)} where {name_ranks(usual)} ran "
+        f"{_listed(due - own)}"
+    )
+    if as_before(odd) == as_before(usual) and len(odd) == len(usual):
+        odd = sorted(pairing)  # nothing tells which side took the branch
+    return _branch(odd, summary, own ^ due)
+
+
+def _one_sided(odd: list[int], peers: list[int], modules: set[str], skipped: bool) -> Branch:
+    if skipped:
+        summary = f"{name_ranks(odd)} skipped {_listed(modules)}, which {name_ranks(peers)} ran"
     else:
-        modules = due - own
-        summary = f"{who} skipped {_listed(modules)}, which {peers} ran"
+        summary = f"{name_ranks(odd)} ran {_listed(modules)}, which {name_ranks(peers)} did not"
+    return _branch(odd, summary, modules)
+
+
+def _branch(ranks: list[int], summary: str, modules: set[str]) -> Branch:
     fixes = [_SAME_MODULES.format(module=_listed(modules))]
     if any("expert" in name for name in modules):
         fixes.append(_LEAF)
-    return Branch(culprits, f"{summary}, so ZeRO's collectives no longer pair up.", fixes)
+    return Branch(ranks, f"{summary}, so ZeRO's collectives no longer pair up.", fixes)
 
 
 def _of_zero(pairing: Pairing) -> bool:

@@ -1,6 +1,5 @@
 """Finds out from the stack what a collective of DeepSpeed's is for."""
 
-import sys
 import zlib
 from collections.abc import Callable
 from types import FrameType
@@ -8,6 +7,7 @@ from typing import Any
 
 from nbdist.protocol.user_code import is_users
 from nbdist.protocol.zero import ALL_RANK_CALLS, GATHER, ZERO, GradientBucket
+from nbdist.rank.introspect.zero import name_of
 
 MOST_BUCKETS = 512
 
@@ -35,7 +35,7 @@ class ZeroCalls:
 
     def _subject(self, frame: FrameType) -> str:
         if frame.f_code.co_name == "fetch_sub_module":
-            return _name(frame.f_locals.get("current_submodule"), "module_names")
+            return name_of(frame.f_locals.get("current_submodule"))
         if frame.f_code.co_name in _REDUCTIONS:
             return self._bucket(_parameters_in_bucket(frame.f_locals))
         return ""
@@ -44,7 +44,7 @@ class ZeroCalls:
         """A bucket may hold hundreds of modules, so their names are sent only once."""
         key = tuple(map(id, parameters))
         if key and key not in self._buckets and len(self._buckets) < MOST_BUCKETS:
-            names = (_name(parameter, "param_names") for parameter in parameters)
+            names = map(name_of, parameters)
             modules = tuple(sorted({name.rpartition(".")[0] or name for name in names}))
             self._buckets[key] = f"bucket {zlib.crc32(repr(modules).encode()):x}"
             self._emit(GradientBucket(self._buckets[key], modules))
@@ -62,10 +62,3 @@ def _parameters_in_bucket(variables: dict[str, Any]) -> list[Any]:
         return listed
     groups = variables["self"].bit16_groups
     return [groups[group][place] for group, place, *_ in listed]
-
-
-def _name(part: Any, table: str) -> str:
-    names: Any = getattr(sys.modules.get("deepspeed.utils.debug"), table, {})
-    if part not in names:
-        return ""
-    return str(names[part])

@@ -91,6 +91,16 @@ def is_on_disk(tensor: Any) -> bool:
     return partition is not None and partition.numel() < partition.ds_numel
 
 
+def name_of(part: Any) -> str:
+    """Of a module or a parameter of the engine's model, or "" for any other."""
+    debug = sys.modules.get("deepspeed.utils.debug")
+    for table in ("module_names", "param_names"):
+        names: Any = getattr(debug, table, {})
+        if part in names:
+            return str(names[part])
+    return ""
+
+
 def _tensors_at(optimizer: Any, names: Iterable[str]) -> list[Any]:
     return _tensors([vars(optimizer).get(name) for name in names])
 

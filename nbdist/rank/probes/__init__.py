@@ -8,6 +8,7 @@ from nbdist.rank.probes.rendezvous import RendezvousProbe
 from nbdist.rank.probes.settings import SettingsProbe
 from nbdist.rank.probes.software import SecretsProbe, VersionsProbe
 from nbdist.rank.probes.workers import WorkerProbe
+from nbdist.rank.probes.zero import ZeroOrderProbe
 
 PROBES = (
     SecretsProbe,
@@ -19,4 +20,5 @@ PROBES = (
     RendezvousProbe,
     SettingsProbe,
     WorkerProbe,
+    ZeroOrderProbe,
 )

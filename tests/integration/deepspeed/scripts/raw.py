@@ -49,7 +49,6 @@ config = {
         "reduce_bucket_size": 10_000,
         "allgather_bucket_size": 10_000,
         "stage3_param_persistence_threshold": 0,
-        "stage3_prefetch_bucket_size": 0,
     },
 }
 if args.fault == "batch":
