@@ -153,9 +153,12 @@ def is_secret(name: str, value: str) -> bool:
         return False
     if name.lower() == "pwd" and value.startswith("/"):  # the working directory
         return False
-    if _WITHIN_A_NAME.search(_words(name)) and _RANDOM.search(value) and not _PATH.fullmatch(value):
+    if _is_certain(name):
         return True
-    return _is_certain(name) or (_is_possible(name) and not _OF_TRAINING.fullmatch(value))
+    if _OF_TRAINING.fullmatch(value):
+        return False
+    random = _RANDOM.search(value) is not None and not _PATH.fullmatch(value)
+    return _is_possible(name) or (random and _WITHIN_A_NAME.search(_words(name)) is not None)
 
 
 def is_distinctive(name: str, value: str, *, explicit: bool) -> bool:
