@@ -83,8 +83,8 @@ def test_the_batch_that_a_search_finds_fits_beside_the_optimizers_state(cluster_
         cluster_for(RAW, device),
         ["--zero", "2", "--width", str(WIDTH), "--steps", "3"],
     )
-    relaunch(cluster, RAW, *options, "--batch", 4, memory_limits={None: 16 * MIB})
-    search = nbdist.bisect("batch=1..4096", replace=True)
+    command = [str(RAW), *options, "--batch", "4"]
+    search = nbdist.bisect("batch=512..1024", command, device="cpu", memory_limit=16 * MIB)
 
     def cause(batch):
         return rerun(cluster, RAW, *options, "--batch", batch, memory_limits={None: 16 * MIB}).cause
