@@ -3,6 +3,7 @@
 from nbdist.rank.core.dispatch import CollectiveInterceptor
 from nbdist.rank.core.nccl import NcclEnding, NcclWaits
 from nbdist.rank.core.observer import Observer
+from nbdist.rank.loaders import LoaderWatch
 from nbdist.rank.memory import MemoryWatch
 from nbdist.rank.probes import PROBES
 from nbdist.rank.silent import FirstStepsWatch, NonFiniteTracing, NonFiniteWatch
@@ -35,6 +36,7 @@ FEATURES: tuple[type[Observer], ...] = (
     Ending,
     *PROBES,
     Comparing,
+    LoaderWatch,
     FirstStepsWatch,
     NonFiniteWatch,
     NonFiniteTracing,

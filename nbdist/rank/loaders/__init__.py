@@ -1,0 +1,5 @@
+"""Follows what DataLoaders hand to the script. It never draws from one itself."""
+
+from nbdist.rank.loaders.watch import LoaderWatch
+
+__all__ = ["LoaderWatch"]
