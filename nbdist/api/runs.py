@@ -7,6 +7,7 @@ from typing import Any, Literal
 
 from nbdist.api.cluster import Cluster, core_of, handle_for
 from nbdist.cluster import ClusterCore
+from nbdist.diagnose.causes import silent_causes
 from nbdist.errors import NbdistError
 from nbdist.launching import LaunchOptions, LaunchSpec, parse_size, resolve
 from nbdist.launching.functions import with_function
@@ -36,6 +37,7 @@ def launch(
     engine: Literal["torchrun", "slurm"] | None = None,
     srun: str | None = None,
     share_gpu: bool = False,
+    ignore: str | Sequence[str] = (),
 ) -> Cluster:
     """Start ranks in the background, held before the script's first line.
 
@@ -60,6 +62,7 @@ def launch(
         engine=engine,
         srun=srun,
         share_gpu=share_gpu,
+        ignore=silent_causes(ignore),
     )
     if callable(command):
         return handle_for(start(with_function(resolve((), options), command, args)))
@@ -74,9 +77,12 @@ def watch(
     listen: str | None = None,
     hang_timeout: float | None = None,
     hold: bool = False,
+    ignore: str | Sequence[str] = (),
 ) -> Cluster:
     """Wait for processes that something else starts, as `%dist_attach` does."""
-    options = LaunchOptions(nproc, listen=listen, hang_timeout=hang_timeout, hold=hold)
+    options = LaunchOptions(
+        nproc, listen=listen, hang_timeout=hang_timeout, hold=hold, ignore=silent_causes(ignore)
+    )
     return handle_for(start(attachment(options)))
 
 

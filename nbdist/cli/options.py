@@ -7,10 +7,12 @@ import re
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
+from nbdist.diagnose.causes import silent_causes
 from nbdist.errors import NbdistError
 from nbdist.launching import LaunchOptions, parse_size
 
 _LISTEN = "this machine's HOST or HOST:PORT, for other machines to reach (default: loopback)"
+_IGNORE = "do not report this silent fault, such as duplicate-data; repeatable"
 
 
 class HelpShown(SystemExit):
@@ -60,6 +62,7 @@ def add_launch_options(parser: argparse.ArgumentParser) -> None:
         metavar="SECONDS",
         help="how long the ranks may make no progress before that counts as a hang",
     )
+    add("--ignore", action="append", metavar="CAUSE", help=_IGNORE)
     start = parser.add_mutually_exclusive_group().add_argument
     start("--warm", action="store_const", const=True, help="fork ranks with the libraries imported")
     start("--cold", action="store_const", const=False, dest="warm", help="start fresh interpreters")
@@ -81,11 +84,15 @@ def add_attach_options(parser: argparse.ArgumentParser) -> None:
     add("-n", "--nproc", type=int, metavar="N", help="how many processes to expect")
     add("--listen", metavar="ADDRESS", help=_LISTEN)
     add("--hang-timeout", type=float, metavar="SECONDS", help="how long a wait may last")
+    add("--ignore", action="append", metavar="CAUSE", help=_IGNORE)
 
 
 def attach_options(namespace: argparse.Namespace) -> LaunchOptions:
     return LaunchOptions(
-        nproc=namespace.nproc, listen=namespace.listen, hang_timeout=namespace.hang_timeout
+        nproc=namespace.nproc,
+        listen=namespace.listen,
+        hang_timeout=namespace.hang_timeout,
+        ignore=silent_causes(namespace.ignore or ()),
     )
 
 
@@ -170,6 +177,7 @@ def launch_options(namespace: argparse.Namespace) -> LaunchOptions:
         engine=namespace.engine,
         srun=namespace.srun,
         share_gpu=namespace.share_gpu,
+        ignore=silent_causes(namespace.ignore or ()),
     )
 
 

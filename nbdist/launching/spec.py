@@ -44,6 +44,7 @@ class LaunchOptions:
     engine: str | None = None
     srun: str | None = None
     share_gpu: bool = False
+    ignore: tuple[str, ...] = ()  # silent causes
     hold: bool = False  # attached processes, when they join and when they fail
 
 

@@ -65,6 +65,7 @@ class RunStarted(RunEvent, frozen=True):
     world_size: int
     abilities: Abilities
     shares_gpus: bool
+    ignored: tuple[str, ...] = ()  # causes
 
 
 class MachineChecked(RunEvent, frozen=True):
@@ -74,6 +75,7 @@ class MachineChecked(RunEvent, frozen=True):
 class Judged(RunEvent, frozen=True):
     waits: list[Wait]
     verdict: Verdict | None
+    remarks: list[Verdict] = []
 
 
 class Releasing(RunEvent, frozen=True):

@@ -26,6 +26,7 @@ class Verdict(msgspec.Struct, frozen=True, kw_only=True):
     fixes: list[str] = []
     stages: list[str] = []
     also: "list[Verdict]" = []
+    checked: list[str] = []  # of a live run: what was checked for silent faults, and what was not
 
     def to_dict(self) -> dict[str, Any]:
         """The verdict as `--json` prints it."""

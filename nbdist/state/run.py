@@ -59,11 +59,13 @@ class RunState:
     version: int = 0  # grows with every change
     stopped: bool = False
     shares_gpus: bool = False  # several ranks are on one GPU on purpose
+    ignored: tuple[str, ...] = ()  # silent causes that the user does not want reported
     releasing: bool = False  # it is stopped, and its nodes have yet to say that the memory is free
 
     # What `nbdist.diagnose` last made of the above. The cluster keeps these up to date.
     waits: list[Wait] = field(default_factory=list)
     verdict: Verdict | None = None  # None while there is nothing to say
+    remarks: list[Verdict] = field(default_factory=list)  # findings that leave the outcome as it is
     warnings: list[Verdict] = field(default_factory=list)  # from the check of the machine
 
     @property
@@ -142,7 +144,7 @@ class RunState:
     def _apply_to_run(self, event: run.RunEvent, node: int, rank: int | None) -> None:
         match event:
             case run.Judged():
-                self.waits, self.verdict = event.waits, event.verdict
+                self.waits, self.verdict, self.remarks = event.waits, event.verdict, event.remarks
             case run.MachineChecked():
                 self.warnings = event.warnings
             case run.Releasing():
@@ -312,6 +314,7 @@ def new_state(started: run.RunStarted) -> RunState:
         ranks,
         abilities=started.abilities,
         shares_gpus=started.shares_gpus,
+        ignored=started.ignored,
     )
 
 

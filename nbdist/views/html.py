@@ -25,6 +25,8 @@ def styled(*content: Content, board: bool = False) -> Html:
 def verdict_html(verdict: Verdict, *, also: bool = False) -> Html:
     tone = TONES[verdict.outcome]
     rows = [("Evidence", verdict.evidence), ("Fix", verdict.fixes)]
+    if verdict.outcome == "ok":
+        rows.append(("Checked", verdict.checked))
     chips = [tag("span", label) for label in verdict_labels(verdict)]
     prefix = ""
     if also:
@@ -47,7 +49,7 @@ def rank_summaries_html(found: Sequence[RankSummary], *, folded: bool = False) -
 
 def sections(state: RunState) -> dict[str, Html]:
     """The parts of the board. A live one is sent only those that changed."""
-    verdicts = list(state.warnings)
+    verdicts = [*state.remarks, *state.warnings]
     if state.verdict:
         verdicts.insert(0, state.verdict)
     stages = [situation for situation in rank_summaries.standing(state) if situation.facts]

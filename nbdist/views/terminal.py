@@ -7,7 +7,7 @@ from typing import TextIO
 from nbdist.cluster import ClusterCore
 from nbdist.common.units import duration, size
 from nbdist.protocol import events as ev
-from nbdist.protocol.run_events import Entry, QueueChanged, RunStarted
+from nbdist.protocol.run_events import Entry, Judged, QueueChanged, RunStarted
 from nbdist.views.phrases import wait_text
 from nbdist.views.rank_summaries import gathering
 
@@ -56,7 +56,19 @@ class Progress:
                 self.say(f"✓ {event.stage} ({duration(event.seconds)}{memory})")
         elif isinstance(event, ev.Joined | QueueChanged):
             self._tell_of_nodes()
+        elif isinstance(event, Judged) and state.status in ("running", "paused"):
+            self._tell_of_findings(event)
         self._tell_news()
+
+    def _tell_of_findings(self, judged: Judged) -> None:
+        """Each once, as soon as it is found. The verdict at the end has the rest."""
+        findings = list(judged.remarks)
+        if judged.verdict is not None:
+            findings += [judged.verdict, *judged.verdict.also]
+        for found in findings:
+            if found.outcome in ("suspect", "ok") and found.cause and found.cause not in self._told:
+                self._told.add(found.cause)
+                self.say(f"△ {found.cause}: {found.summary}")
 
     def _tell_news(self) -> None:
         state = self._cluster.state

@@ -20,6 +20,7 @@ def verdict_text(verdict: Verdict) -> str:
         ("Verdict", " · ".join(verdict_labels(verdict))),
         ("Evidence", "\n".join(verdict.evidence)),
         ("Fix", "\n".join(verdict.fixes)),
+        ("Checked", "\n".join(verdict.checked) if verdict.outcome == "ok" else ""),
     ]
     lines = [f"{SYMBOLS[TONES[verdict.outcome]]} {verdict.summary}", *_labelled(rows)]
     for finding in verdict.also:
@@ -37,6 +38,7 @@ def status_text(state: RunState) -> str:
     findings = list(state.warnings)
     if state.verdict:
         findings.append(state.verdict)
+    findings += state.remarks
     paragraphs = [
         heading_text(state),
         grid_text(state),

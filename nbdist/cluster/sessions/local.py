@@ -435,8 +435,9 @@ class Session:
             if (ripe := max(stood) + CERTAIN_AFTER) > state.now:
                 self._judge_again_at = min(self._judge_again_at, ripe)
         verdict = self.masker.secrets.mask_all(self._standing(verdict))
-        if (waits, verdict) != (state.waits, state.verdict):
-            self.record(run.Judged(waits, verdict))
+        remarks = self.masker.secrets.mask_all(self._judge.remarks)
+        if (waits, verdict, remarks) != (state.waits, state.verdict, state.remarks):
+            self.record(run.Judged(waits, verdict, remarks))
         self._report_rule_errors()
 
     def _standing(self, verdict: Verdict | None) -> Verdict | None:
@@ -455,9 +456,9 @@ def _run_started(spec: LaunchSpec) -> run.RunStarted:
     world_size = 0  # attached ranks are admitted one by one
     if spec.abilities.owns_ranks:
         world_size = spec.nproc
-    shares_gpus = bool(spec.shared_gpus)
+    shares_gpus, ignored = bool(spec.shared_gpus), spec.options.ignore
     return run.RunStarted(
-        spec.title, spec.command, spec.device, world_size, spec.abilities, shares_gpus
+        spec.title, spec.command, spec.device, world_size, spec.abilities, shares_gpus, ignored
     )
 
 

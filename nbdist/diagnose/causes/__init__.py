@@ -11,15 +11,30 @@ from nbdist.diagnose.causes import disagreement, launch, machine, memory, model,
 from nbdist.diagnose.causes.entry import Cause, Sign, Strength
 from nbdist.diagnose.causes.phrase import occurrences, says, squash, unsquashed_index
 from nbdist.diagnose.causes.victim_errors import ECHOES, NOT_ECHOES
+from nbdist.errors import NbdistError
 from nbdist.protocol.verdict import Confidence
 
-__all__ = ["CAUSES", "Cause", "Recognition", "is_echo", "recognise"]
+__all__ = ["CAUSES", "Cause", "Recognition", "is_echo", "recognise", "silent_causes"]
 
 CAUSES: dict[str, Cause] = {
     cause.id: cause
     for group in (memory, machine, launch, disagreement, model, silent, other)
     for cause in group.CAUSES
 }
+
+
+def silent_causes(names: str | Iterable[str]) -> tuple[str, ...]:
+    """The values of `--ignore`, each of which may be a list with commas."""
+    if isinstance(names, str):
+        names = [names]
+    ids = [part.strip() for name in names for part in str(name).split(",")]
+    for name in ids:
+        if name not in CAUSES:
+            known = ", ".join(cause.id for cause in CAUSES.values() if cause.outcome != "failed")
+            raise NbdistError(
+                f"--ignore takes a verdict's cause, not {name!r}. Use one of {known}."
+            )
+    return tuple(dict.fromkeys(ids))
 
 
 class Recognition(NamedTuple):

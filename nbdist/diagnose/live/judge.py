@@ -23,7 +23,7 @@ from nbdist.diagnose.live.jobs import job_verdict
 from nbdist.diagnose.live.mismatches import first_mismatch, mismatch_verdict
 from nbdist.diagnose.live.nodes import difference_verdict, node_verdict, raised_by_itself
 from nbdist.diagnose.live.pipelines import microbatch_verdict
-from nbdist.diagnose.live.silent import SilentFaults
+from nbdist.diagnose.live.silent import SilentFaults, what_was_checked
 from nbdist.diagnose.live.standstills import standstill_verdict
 from nbdist.diagnose.live.waits import CERTAIN_AFTER, find_waits, left_unmatched
 from nbdist.protocol.verdict import Outcome, Verdict
@@ -37,6 +37,7 @@ class Judge:
 
     def __init__(self, hang_timeout: float | None = None) -> None:
         self.errors: RuleErrors = {}  # of the last review
+        self.remarks: list[Verdict] = []  # of the last review: findings whose outcome is `ok`
         self._hang_timeout = hang_timeout
         self._timed_out: Verdict | None = None
         self._silent = SilentFaults()
@@ -53,7 +54,13 @@ class Judge:
 
     def _verdict(self, state: RunState) -> Verdict | None:
         found: dict[str | None, Verdict] = {}
+        self.remarks = []
         for verdict in filter(None, self._findings(state)):
+            if verdict.cause in state.ignored and verdict.outcome in ("suspect", "ok"):
+                continue
+            if verdict.outcome == "ok":
+                self.remarks.append(verdict)
+                continue
             verdict = attempt(refined, state, verdict) or verdict
             found.setdefault(verdict.cause, verdict)
         if not found:
@@ -178,7 +185,12 @@ def _silent_mismatch(state: RunState) -> Verdict | None:
 def verdict_so_far(state: RunState) -> Verdict:
     """The state's verdict, or `ok` with where the run stands."""
     verdict = state.verdict or _nothing_wrong(state)
-    return msgspec.structs.replace(verdict, evidence=[*verdict.evidence, *abort_warnings(state)])
+    return msgspec.structs.replace(
+        verdict,
+        evidence=[*verdict.evidence, *abort_warnings(state)],
+        also=[*verdict.also, *state.remarks],
+        checked=what_was_checked(state),
+    )
 
 
 def _nothing_wrong(state: RunState) -> Verdict:

@@ -2,7 +2,7 @@
 
 import contextlib
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -82,6 +82,9 @@ class Hooks:
     def before_forward(self, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         """The first forward only."""
 
+    def batch_drawn(self, rows: Sequence[int] | None) -> None:
+        """A DataLoader hands the script a batch, with these indices into its dataset."""
+
     def before_backward(self, tensors: Any) -> None: ...
 
     def after_backward(self) -> None: ...
@@ -99,6 +102,12 @@ class Hooks:
 
     def stopping(self) -> None:
         """The script has paused, failed or finished. The kernel is told next."""
+
+    def resumed(self) -> None:
+        """The script goes on after a pause."""
+
+    def reporting(self) -> None:
+        """The rank's status is about to be sent, from any thread. Use `link.send`, not `emit`."""
 
     def sever(self) -> None:
         """Make the script's blocked calls return. On the agent's thread, and it may raise."""

@@ -164,6 +164,7 @@ class PauseController:
                 return  # another of the script's threads is paused already
             self._enter(place, event)
         self._run_jobs()
+        self._context.notify("resumed")
 
     def _enter(self, place: PausedFrame, event: ev.Event) -> None:
         self.place, self._pause_at_once = place, False

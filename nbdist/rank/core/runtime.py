@@ -23,6 +23,7 @@ from nbdist.rank.core.dynamo import skip_our_files
 from nbdist.rank.core.groups import Groups
 from nbdist.rank.core.hooks import Hooks
 from nbdist.rank.core.link import Link
+from nbdist.rank.core.losses import Losses
 from nbdist.rank.core.module_calls import ModuleCalls
 from nbdist.rank.core.stages import SETTLE_WHEN_PASSING, Stages
 from nbdist.rank.core.status import StatusReporter
@@ -48,7 +49,8 @@ class Runtime(Context):
         self.groups = groups(self, self.collectives)
         self.status = StatusReporter(self, self.stages, self.collectives, self.groups)
         self.module_calls = ModuleCalls(self)
-        own = [self.cells, self.groups, self.collectives, self.module_calls]
+        self.losses = Losses(self)
+        own = [self.cells, self.groups, self.collectives, self.module_calls, self.losses]
         self._install([*own, *(feature(self) for feature in features)])
         self.imports.when_imported("torch._dynamo.trace_rules", skip_our_files, "torch.compile")
 

@@ -72,6 +72,7 @@ class StatusReporter:
 
     def _send(self, blocked: bool) -> None:
         context, unsent = self._context, self._collectives.unsent
+        context.notify("reporting")
         calls = tuple(unsent.popleft() for _ in range(len(unsent)))
         if calls and not calls[-1].enqueued:  # on NCCL, the GPU may be stuck in the oldest
             calls = thinned(calls, UNSENT)

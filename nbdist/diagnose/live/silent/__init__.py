@@ -1,80 +1,74 @@
 """Verdicts on runs that raise nothing and still do not train as they should."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable
+from typing import NamedTuple
 
-from nbdist.diagnose.live.silent.divergence import divergence_verdict
-from nbdist.diagnose.live.silent.ineffective_training import (
-    duplicates_verdict,
-    lone_verdict,
-    neglect_verdict,
-)
-from nbdist.diagnose.live.silent.non_finite import non_finite_verdict
-from nbdist.diagnose.live.silent.shared_batches import split_batch_verdict
-from nbdist.protocol.silent import FirstSteps
+from msgspec.structs import replace
+
+from nbdist.diagnose.live.guard import attempt
+from nbdist.diagnose.live.silent.first_steps import first_steps_checked, first_steps_verdicts
+from nbdist.diagnose.live.silent.non_finite import non_finite_checked, non_finite_verdicts
+from nbdist.diagnose.live.silent.replicas import PATIENCE
 from nbdist.protocol.verdict import Verdict
-from nbdist.state import RankState, RunState
+from nbdist.state import RunState
 
-# A script that seems to average its weights now and then gets this many steps to do so.
-PATIENCE = 1000
+
+def notes_and_phases(state: RunState) -> object:
+    return [
+        (rank.notes[-1] if rank.notes else None, rank.phase, rank.step < PATIENCE)
+        for rank in state.ranks
+    ]
+
+
+class Check(NamedTuple):
+    verdicts: Callable[[RunState], Iterable[Verdict | None]]
+    checked: Callable[[RunState], Iterable[str]]  # what it covered, and what it could not
+    reads: Callable[[RunState], object] = notes_and_phases  # it runs again when this changes
+
+
+# The gravest first.
+CHECKS = (
+    Check(non_finite_verdicts, non_finite_checked),
+    Check(first_steps_verdicts, first_steps_checked),
+)
 
 
 class SilentFaults:
     """The rules are pure. This spares them from running while nothing that they read changes."""
 
     def __init__(self) -> None:
-        self._seen: list[object] = []
-        self._verdicts: list[Verdict] = []
+        self._latest: dict[Check, tuple[object, list[Verdict]]] = {}
 
     def review(self, state: RunState) -> list[Verdict]:
-        seen: list[object] = [
-            (rank.notes[-1] if rank.notes else None, rank.phase, rank.step < PATIENCE)
-            for rank in state.ranks
-        ]
-        if seen != self._seen:
-            self._seen, self._verdicts = seen, silent_verdicts(state)
-        return self._verdicts
+        readings = {reads: reads(state) for reads in {check.reads for check in CHECKS}}
+        found = []
+        for check in CHECKS:
+            seen, verdicts = self._latest.pop(check, (None, []))
+            if seen != readings[check.reads]:
+                fresh = attempt(silent_check, state, check)
+                if fresh is None:  # it raised, and has to do so again to stay in the verdict
+                    continue
+                verdicts = fresh
+            self._latest[check] = (readings[check.reads], verdicts)
+            found += verdicts
+        return found
+
+
+def silent_check(state: RunState, check: Check) -> list[Verdict]:
+    return [_with_way_out(verdict) for verdict in check.verdicts(state) if verdict]
 
 
 def silent_verdicts(state: RunState) -> list[Verdict]:
-    """The gravest first."""
-    return list(filter(None, _findings(state)))
+    return [verdict for check in CHECKS for verdict in silent_check(state, check)]
 
 
-def _findings(state: RunState) -> Iterator[Verdict | None]:
-    yield non_finite_verdict(state)
-    reports = _reports(state)
-    if not reports or not _is_one_job(state):
-        return
-    yield split_batch_verdict(state, reports)
-    lone = divergence = None
-    if not any(_may_yet_average(state.ranks[rank], report) for rank, report in reports.items()):
-        lone = lone_verdict(state, reports)
-        if not lone:
-            divergence = divergence_verdict(state, reports)
-    yield from (lone, divergence, neglect_verdict(state, reports, divergence))
-    if not lone:
-        yield duplicates_verdict(state, reports)
+def what_was_checked(state: RunState) -> list[str]:
+    sentences = [sentence for check in CHECKS for sentence in check.checked(state)]
+    return [*sentences, *(f"Not reported, because of --ignore: {c}" for c in state.ignored)]
 
 
-def _is_one_job(state: RunState) -> bool:
-    """Attached processes may belong to several, as a trainer's and an inference server's do."""
-    if state.abilities.owns_ranks:
-        return True
-    unseen = state.join_status is not None and any(state.join_status.unseen.values())
-    return not unseen and any(len(g.ranks) == len(state.ranks) for g in state.groups.values())
-
-
-def _reports(state: RunState) -> dict[int, FirstSteps]:
-    """Each rank's latest, or none while some rank is still on its way through the first steps."""
-    reports = {}
-    for rank in state.ranks:
-        latest = next((n for n in reversed(rank.notes) if isinstance(n, FirstSteps)), None)
-        if rank.phase in ("starting", "running") and not (latest and latest.final):
-            return {}
-        if latest is not None:
-            reports[rank.rank] = latest
-    return reports
-
-
-def _may_yet_average(rank: RankState, report: FirstSteps) -> bool:
-    return report.may_average and rank.step < PATIENCE
+def _with_way_out(verdict: Verdict) -> Verdict:
+    if verdict.outcome not in ("suspect", "ok"):
+        return verdict
+    way_out = f"If this is deliberate, launch with `--ignore {verdict.cause}`."
+    return replace(verdict, fixes=[*verdict.fixes, way_out])

@@ -1,5 +1,7 @@
 """Where a NaN or inf first appeared, before the all-reduce spread it to other ranks."""
 
+from collections.abc import Iterator
+
 from msgspec.structs import replace
 
 from nbdist.common.wording import name_ranks
@@ -25,6 +27,15 @@ def non_finite_origins(state: RunState) -> dict[int, NonFinite]:
     # In a pipeline, the bad gradients of earlier ranks come from the loss of the last.
     what = min((note.what for note in first.values()), key=("loss", "weights", "gradient").index)
     return {rank: note for rank, note in first.items() if note.what == what}
+
+
+def non_finite_verdicts(state: RunState) -> Iterator[Verdict | None]:
+    yield non_finite_verdict(state)
+
+
+def non_finite_checked(state: RunState) -> Iterator[str]:
+    if "first_backward" in state.common_stages:
+        yield "Every backward's loss, and a sample of its gradients, were checked for NaN and inf"
 
 
 def non_finite_verdict(state: RunState) -> Verdict | None:

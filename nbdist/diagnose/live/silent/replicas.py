@@ -4,10 +4,38 @@ from collections.abc import Sequence
 
 from nbdist.common.grouping import group_by_value
 from nbdist.protocol.silent import FirstSteps
+from nbdist.state import RunState
 
 Reports = dict[int, FirstSteps]
 
 NAMED = 3
+
+# A script that seems to average its weights now and then gets this many steps to do so.
+PATIENCE = 1000
+
+
+def is_one_job(state: RunState) -> bool:
+    """Attached processes may belong to several, as a trainer's and an inference server's do."""
+    if state.abilities.owns_ranks:
+        return True
+    unseen = state.join_status is not None and any(state.join_status.unseen.values())
+    return not unseen and any(len(g.ranks) == len(state.ranks) for g in state.groups.values())
+
+
+def first_steps_reports(state: RunState) -> Reports:
+    """Each rank's latest, or none while some rank is still on its way through the first steps."""
+    reports = {}
+    for rank in state.ranks:
+        latest = next((n for n in reversed(rank.notes) if isinstance(n, FirstSteps)), None)
+        if rank.phase in ("starting", "running") and not (latest and latest.final):
+            return {}
+        if latest is not None:
+            reports[rank.rank] = latest
+    return reports
+
+
+def may_yet_average(state: RunState, reports: Reports) -> bool:
+    return any(r.may_average and state.ranks[rank].step < PATIENCE for rank, r in reports.items())
 
 
 def replica_sets(reports: Reports) -> list[Reports]:
