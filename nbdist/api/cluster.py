@@ -12,6 +12,7 @@ from nbdist.operations.compare import Comparison, compare_ranks
 from nbdist.operations.memory import MemoryReport, memory_report
 from nbdist.operations.nan_trace import with_nan_trace
 from nbdist.operations.pdb_prompt import converse_with_pdb
+from nbdist.protocol.breakpoints import LineMode
 from nbdist.protocol.records import Stack
 from nbdist.protocol.verdict import Verdict
 
@@ -52,6 +53,10 @@ class Cluster:
         """Run on to the end, or until this many optimizer steps are done."""
         self._core.resume(wait=wait, until_step=until_step)
 
+    def next(self, mode: LineMode = "over", *, wait: bool = True) -> None:
+        """Move the paused ranks by one line: "over" or "into" its calls, or "out" of its own."""
+        self._core.next(mode, wait=wait)
+
     def wait(self, timeout: float | None = None) -> bool:
         """Wait for the ranks to settle; False after `timeout`. A KeyboardInterrupt pauses them."""
         return self._core.wait(timeout)
@@ -77,6 +82,21 @@ class Cluster:
     def stop(self) -> None:
         """End the ranks and all that they started. `state` and `why()` stay readable."""
         self._core.stop()
+
+    # Breakpoints
+
+    def break_at(
+        self, where: str, condition: str | None = None, ranks: Iterable[int] | None = None
+    ) -> int:
+        """Pause at FILE:LINE, step, step:N, eval, save, spike or suspect. Returns its number.
+
+        It applies to `ranks`, when `condition` is true in their frame. The others stop with them.
+        """
+        return self._core.break_at(where, condition, ranks)
+
+    def clear_breaks(self, number: int | None = None) -> None:
+        """Remove one breakpoint, or all."""
+        self._core.clear_breaks(number)
 
     # Asking
 

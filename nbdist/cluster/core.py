@@ -6,11 +6,11 @@ import signal
 import threading
 import warnings
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any, TypeVar
+from typing import Any, TypeVar, get_args
 
 import msgspec
 
-from nbdist.cluster import interrupts, planning
+from nbdist.cluster import breakpoints, interrupts, planning
 from nbdist.cluster.lock import StateLock
 from nbdist.cluster.requests import Request
 from nbdist.cluster.sessions.jobs import JobSession
@@ -26,6 +26,7 @@ from nbdist.launching.functions import dumps, redefined
 from nbdist.launching.jobs import whole_job
 from nbdist.launching.resolution import with_options
 from nbdist.protocol import commands as cmd
+from nbdist.protocol.breakpoints import Line, LineMode
 from nbdist.protocol.records import Stack
 from nbdist.protocol.values import unpack
 from nbdist.protocol.verdict import Verdict
@@ -34,9 +35,11 @@ from nbdist.state import RunState
 Answer = TypeVar("Answer")
 
 STACKS_DEADLINE = 1.0
+PEEK_DEADLINE = 15.0
 RELEASE_DEADLINE = 30.0
 LAST_READING_DEADLINE = 5.0  # for the GPU bars of a run that is stopped
 
+_NO_COLLECTIVE = "This is only looked at, so it may not issue a collective."
 SAME_TEXT = (
     "This is the %%dist_launch cell as it was when it was last run. If you have edited it, run the "
     "cell again, which is as fast."
@@ -104,6 +107,15 @@ class ClusterCore:
         if until_step is not None and type(until_step) is not int:
             raise NbdistError(f"until_step must be an int, not {until_step!r}.")
         self._move(cmd.Goal(step=until_step), wait)
+
+    def next(self, mode: LineMode = "over", *, wait: bool = True) -> None:
+        if mode not in get_args(LineMode):
+            raise NbdistError(f'mode must be "over", "into" or "out", not {mode!r}.')
+        self._check_running()
+        self._wait_until_started()
+        with self.lock:
+            planning.check_paused(self.state)
+        self._move(cmd.Goal(line=mode), wait)
 
     def _move(self, goal: cmd.Goal, wait: bool) -> None:
         with self.lock:
@@ -186,9 +198,11 @@ class ClusterCore:
             self._session.prepare_to_end()
         self.pause_id += 1
         if self._closed:
-            listeners = self._session.listeners
+            listeners, breaks = self._session.listeners, self._session.breaks
             self._session, self._closed = _open_session(spec, prewarm=self._prewarm), False
             self._session.listeners = listeners
+            with self.lock:
+                self._session.breaks.take_over(breaks)
             atexit.register(self.stop)
         elif cold:
             self._session.start(spec, warm=False)
@@ -247,7 +261,57 @@ class ClusterCore:
             finally:
                 self._session.close()
 
+    # Breakpoints
+
+    def break_at(
+        self, where: str, condition: str | None = None, ranks: Iterable[int] | None = None
+    ) -> int:
+        if self.spec.program.kind == "idle":
+            raise NbdistError("These ranks have no script to stop in; run cells with %%dist.")
+        condition = breakpoints.read_condition(condition)
+        point = breakpoints.read_place(where, self._locate)
+        with self.lock:
+            chosen = breakpoints.read_ranks(ranks, self.state)
+            point = msgspec.structs.replace(point, condition=condition, ranks=chosen)
+            return self._session.breaks.add(point)
+
+    def clear_breaks(self, number: int | None = None) -> None:
+        with self.lock:
+            self._session.breaks.remove(number)
+
+    def _locate(self, name: str, line: int) -> Line:
+        """A rank knows best: it may have other folders, another Python or another machine."""
+        if self.state.abilities.owns_ranks and not self._session.gathering:
+            self._wait_until_started()
+        found = self.ask_any("locate_line", Line, name=name, line=line)
+        return found or breakpoints.locate_here(self.spec, name, line)
+
     # Asking
+
+    def peek(
+        self, question: str, ranks: Iterable[int], timeout: float, **arguments: Any
+    ) -> Request:
+        """Ask without being noticed as a cell. Ranks that take longer are left out."""
+        with self.lock:
+            stalled = planning.is_stalled(self.state)
+            request = self._session.request(
+                ranks, lambda id: cmd.Ask(id, question, arguments, _NO_COLLECTIVE, stalled)
+            )
+        self._session.wait(lambda: not request.pending, timeout)
+        return request
+
+    def ask_any(self, question: str, kind: type[Answer], **arguments: Any) -> Answer | None:
+        """What one rank says, by choice a paused one. None if no rank can answer."""
+        with self.lock:
+            awake = [r for r in self.state.ranks if r.alive and not (r.silent or r.suspended)]
+            first = sorted(awake, key=lambda rank: rank.busy)[:1]
+        request = self.peek(question, [rank.rank for rank in first], PEEK_DEADLINE, **arguments)
+        for reply in request.replies.values():
+            if reply.error is not None:
+                raise NbdistError(reply.error.message)
+            if reply.answered:
+                return msgspec.convert(reply.value, kind)
+        return None
 
     def why(self) -> Verdict:
         with self.lock:
@@ -259,9 +323,10 @@ class ClusterCore:
         ranks: Iterable[int] | None = None,
         *,
         progress: Callable[[Request], None] | None = None,
+        up: int = 0,
     ) -> Request:
         """Run statements in each rank's paused frame. What they print and raise is in `replies`."""
-        return self.request("cell", {"code": code}, ranks, progress)
+        return self.request("cell", {"code": code, "up": up}, ranks, progress)
 
     def eval(self, expression: str, ranks: Iterable[int] | None = None) -> list[Any]:
         values = self.ask("evaluate", Any, ranks, code=expression)

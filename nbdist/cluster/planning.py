@@ -8,12 +8,18 @@ from nbdist.common.wording import name_ranks, ranks_that, sentence
 from nbdist.diagnose.live.waits import left_unmatched
 from nbdist.errors import NbdistError
 from nbdist.launching import LaunchSpec
+from nbdist.protocol.breakpoints import CATCH_UP_WITH_OWN
 from nbdist.protocol.commands import Goal
 from nbdist.protocol.stages import HAPPEN_ONCE
 from nbdist.state import RankState, RunState
 
+CATCH_UP_GRACE = CATCH_UP_WITH_OWN + 5.0
 
-def check_ranks(ranks: Iterable[int] | None, state: RunState) -> list[int]:
+
+def check_ranks(
+    ranks: Iterable[int] | None, state: RunState, *, may_come: bool = False
+) -> list[int]:
+    """With `may_come`, the run has yet to learn how many ranks it has."""
     everyone = range(len(state.ranks))
     try:
         chosen = sorted(set(map(operator.index, everyone if ranks is None else ranks)))
@@ -21,7 +27,7 @@ def check_ranks(ranks: Iterable[int] | None, state: RunState) -> list[int]:
         raise NbdistError(
             f"ranks must be a list of numbers, as in [0, 2], not {ranks!r}."
         ) from None
-    unknown = [rank for rank in chosen if rank not in everyone]
+    unknown = [rank for rank in chosen if rank < 0 or not (may_come or rank in everyone)]
     if unknown or not chosen:
         if unknown:
             named = f"no {name_ranks(unknown)}"
@@ -48,6 +54,14 @@ def check_movable(spec: LaunchSpec, state: RunState) -> None:
             f"be inspected but not continued; {restart_hint(state)} runs it again."
         )
     check_no_cell(state, range(len(state.ranks)))
+
+
+def check_paused(state: RunState) -> None:
+    if not any(rank.phase == "paused" for rank in state.ranks):
+        way_out = "%dist_interrupt" if state.status == "running" else "%dist_restart"
+        raise NbdistError(
+            f"No rank is paused, since the run is {state.status}; use {way_out} first."
+        )
 
 
 def check_no_cell(state: RunState, ranks: Iterable[int]) -> None:
@@ -132,7 +146,9 @@ def is_settled(state: RunState, grace: float) -> bool:
     if busy <= _held_up(state, busy):
         return True
     alarms = [state.ranks[rank].phase_since for rank in state.failed_ranks[:1]]
-    alarms += [r.phase_since for r in state.ranks if r.pause and r.pause.reason == "breakpoint"]
+    for rank in state.ranks:
+        if rank.pause and rank.pause.reason == "breakpoint":
+            alarms.append(rank.phase_since + (CATCH_UP_GRACE if rank.pause.hit else 0))
     return any(state.now - since > grace for since in alarms)
 
 

@@ -4,6 +4,7 @@ from typing import Any
 
 from nbdist.magics.attach import AttachMagics
 from nbdist.magics.bisect import BisectMagics
+from nbdist.magics.breaks import BreakMagics
 from nbdist.magics.cells import CellMagics
 from nbdist.magics.compare import CompareMagics
 from nbdist.magics.completion import register_completion
@@ -18,6 +19,7 @@ from nbdist.views.notebook import preload_dashboard
 
 MAGICS = (
     SteppingMagics,
+    BreakMagics,
     CellMagics,
     AttachMagics,
     DoctorMagics,

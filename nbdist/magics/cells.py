@@ -13,12 +13,15 @@ from nbdist.views.notebook import show_verdict
 from nbdist.views.stacks import stacks_text
 
 DIST = magic_parser(
-    "%%dist [-r RANKS]",
+    "%%dist [-r RANKS] [--up N]",
     "Run the cell on the ranks, in the frame where each is paused or has failed. Assignments stick "
     "and collectives work. Inside a library, `_stage` has the model, optimizer, inputs and output.",
     "%%dist -r 0,2-3",
 )
 DIST.add_argument("-r", "--ranks", metavar="RANKS", help="as in 0,2-3 (default: all)")
+DIST.add_argument(
+    "--up", type=int, default=0, metavar="N", help="N frames of your code further out"
+)
 
 STACKS = magic_parser("%dist_stacks", "Show all ranks' stacks as one tree.", "%dist_stacks")
 
@@ -51,13 +54,16 @@ class CellMagics(DistMagics):
     @cell_magic
     @documented_by(DIST)
     def dist(self, line: str, cell: str) -> None:
-        ranks = None
+        ranks, up = None, 0
         if line:
-            ranks = parse_ranks(self.parse(DIST, line).ranks)
+            options = self.parse(DIST, line)
+            ranks, up = parse_ranks(options.ranks), options.up
+        if up < 0:
+            raise NbdistError(f"--up counts frames outwards from 0, so it cannot be {up}.")
         cluster, output = self.cluster, CellOutput(live=hasattr(self.shell, "kernel"))
         told = len(cluster.state.notices)
         try:
-            request = cluster.execute(cell, ranks, progress=output.update)
+            request = cluster.execute(cell, ranks, progress=output.update, up=up)
         except KeyboardInterrupt:
             raise RankError(" ".join(["Interrupted.", *cluster.state.notices[told:]])) from None
         with cluster.lock:

@@ -3,6 +3,7 @@
 from typing import Any
 
 from nbdist.api import runs
+from nbdist.cluster.breakpoints import MOMENTS
 from nbdist.cluster.stage_names import stage_names
 from nbdist.magics.base import PARSERS
 from nbdist.protocol.stages import STAGES
@@ -25,6 +26,10 @@ def _complete(_: Any, event: Any) -> list[str] | None:
         choices = list(actions)
     elif words[-2] in actions and actions[words[-2]].choices:
         choices = list(actions[words[-2]].choices or ())
+    elif any(action.metavar == "WHERE" for action in parser._actions):
+        choices = [moment for moment in MOMENTS if moment.startswith(words[-1])]
+        if not choices or len(words) > 2:
+            return None
     elif any(action.metavar == "STAGE" for action in parser._actions):
         cluster = runs.latest()
         if cluster:

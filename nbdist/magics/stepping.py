@@ -12,6 +12,7 @@ from nbdist.errors import Interrupted, NbdistError
 from nbdist.launching import LaunchSpec, resolve
 from nbdist.launching.resolution import shell_command
 from nbdist.magics.base import DistMagics, documented_by, magic_parser
+from nbdist.protocol.breakpoints import LineMode
 from nbdist.views.notebook import show_dashboard, show_step, show_verdict
 
 LAUNCH = magic_parser(
@@ -33,11 +34,22 @@ STEP = magic_parser(
 STEP.add_argument("stage", nargs="?", metavar="STAGE")
 
 CONTINUE = magic_parser(
-    "%dist_continue [--background]",
-    "Run on to the end, a failure or a deadlock. Interrupting the kernel pauses the ranks.",
-    "%dist_continue --background",
+    "%dist_continue [--until-step N] [--background]",
+    "Run on to the end, a breakpoint, a failure or a deadlock. Interrupting the kernel pauses the "
+    "ranks.",
+    "%dist_continue --until-step 500",
 )
+CONTINUE.add_argument("--until-step", type=int, metavar="N", help="pause at the end of that step")
 CONTINUE.add_argument("--background", action="store_true", help="return at once")
+
+NEXT = magic_parser(
+    "%dist_next [--into | --out]",
+    "Move all paused ranks by one line of your code, and say so if they take different branches.",
+    "%dist_next --into",
+)
+_add_mode = NEXT.add_mutually_exclusive_group().add_argument
+_add_mode("--into", action="store_true", help="stop in a function of yours that the line calls")
+_add_mode("--out", action="store_true", help="run until this function has returned")
 
 RESTART = magic_parser(
     "%dist_restart [OPTIONS] [STAGE]",
@@ -95,11 +107,29 @@ class SteppingMagics(DistMagics):
     @line_magic
     @documented_by(CONTINUE)
     def dist_continue(self, line: str) -> None:
-        if self.parse(CONTINUE, line).background:
-            self.cluster.resume(wait=False)
+        options, cluster = self.parse(CONTINUE, line), self.cluster
+        step = options.until_step
+        reached = min((rank.step for rank in cluster.state.ranks), default=0)
+        if step is not None and step < max(reached, 1):
+            raise NbdistError(
+                f"Steps count from 1 and {reached:,} are done, so the run cannot come to step "
+                f"{step:,}; %dist_restart starts it again."
+            )
+        if options.background:
+            cluster.resume(wait=False, until_step=step)
             return
         with self._showing_outcome():
-            self.cluster.resume()
+            cluster.resume(until_step=step)
+
+    @line_magic
+    @documented_by(NEXT)
+    def dist_next(self, line: str) -> None:
+        options = self.parse(NEXT, line)
+        mode: LineMode = "over"
+        if options.into or options.out:
+            mode = "into" if options.into else "out"
+        with self._showing_outcome():
+            self.cluster.next(mode)
 
     @line_magic
     @documented_by(INTERRUPT)

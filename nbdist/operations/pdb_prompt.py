@@ -1,8 +1,11 @@
 """pdb on one rank, with its prompt here."""
 
+from typing import Any
+
 from nbdist.cluster.core import ClusterCore
 from nbdist.cluster.planning import check_ours
-from nbdist.errors import Interrupted, RankError
+from nbdist.errors import Interrupted, NbdistError, RankError
+from nbdist.protocol.breakpoints import breakpoints_text
 
 
 def converse_with_pdb(cluster: ClusterCore, rank: int) -> None:
@@ -14,6 +17,8 @@ def converse_with_pdb(cluster: ClusterCore, rank: int) -> None:
             raise RankError(problem)
         reply = request.replies[rank]
         text, outcome = reply.value
+        if outcome in ("break", "clear"):
+            text = _change_breakpoints(cluster, outcome, text)
         print(*reply.output.lines(), text, sep="\n", end="", flush=True)
         if outcome == "leave":
             return
@@ -27,3 +32,20 @@ def converse_with_pdb(cluster: ClusterCore, rank: int) -> None:
             return
         except KeyboardInterrupt:
             raise Interrupted(f"pdb was closed, and rank {rank} stays where it is.") from None
+
+
+def _change_breakpoints(cluster: ClusterCore, command: str, argument: str) -> str:
+    """pdb's own would be forgotten as soon as the ranks are moved."""
+    try:
+        if command == "clear":
+            numbers: list[Any] = [
+                int(word) if word.isdecimal() else word for word in argument.split()
+            ]
+            for number in numbers or [None]:
+                cluster.clear_breaks(number)
+        elif argument:
+            where, _, condition = argument.partition(",")
+            cluster.break_at(where, condition or None)
+    except NbdistError as error:
+        return f"*** {error}\n"
+    return breakpoints_text(cluster.state.breakpoints) + "\n"

@@ -4,6 +4,7 @@ from typing import Any
 
 import msgspec
 
+from nbdist.protocol.breakpoints import LineMode
 from nbdist.protocol.program import RankPlan
 from nbdist.protocol.sandbox import Confinement, SandboxRequest
 
@@ -22,6 +23,7 @@ class Goal(msgspec.Struct, frozen=True):
     stage: str | None = None
     any_stage: bool = False
     step: int | None = None  # after this many optimizer steps in all
+    line: LineMode | None = None  # at the next statement
 
 
 class Resume(RankCommand, frozen=True):
@@ -48,6 +50,13 @@ class Break(RankCommand, frozen=True):
     """Interrupt the running cell. With `sever`, also cut every group to free blocked calls."""
 
     sever: bool
+
+
+class Order(RankCommand, frozen=True):
+    """Calls a feature's `order` by name, before any command that is sent later."""
+
+    name: str
+    arguments: tuple[Any, ...] = ()
 
 
 class Ask(RankCommand, frozen=True):

@@ -4,12 +4,17 @@ from typing import Any, Literal
 
 import msgspec
 
+from nbdist.protocol.breakpoints import Hit
 from nbdist.protocol.records import Collective, Error, Frame, Gpu, Group, RankMemory, Stack
 
 STEADY_AFTER = 20  # optimizer steps; from then on, a run that moves is looked at less often
 SILENT_AFTER = 2.5  # seconds without a heartbeat, after which a node answers for its rank
 
 Wrapper = Literal["ddp", "fsdp", "deepspeed", "other"]
+# A "line" pause ends a step by one statement. A "peer" pause is for another rank's breakpoint.
+PauseReason = Literal[
+    "start", "stage", "step", "interrupt", "breakpoint", "peer", "line", "broken off"
+]
 
 
 class Event(msgspec.Struct, frozen=True, tag=True, tag_field="_"):
@@ -91,8 +96,16 @@ class StageAmended(Event, frozen=True):
 
 
 class Paused(Event, frozen=True):
-    reason: Literal["start", "stage", "step", "interrupt", "breakpoint", "broken off"]
+    reason: PauseReason
     where: Frame | None
+    hit: Hit | None = None  # None also for the script's own `breakpoint()`
+    origin: Frame | None = None  # where a step by one statement began
+
+
+class Holding(Event, frozen=True):
+    """The rank waits until its events are judged, and the other ranks have heard of its hit."""
+
+    hit: Hit | None
 
 
 class Resumed(Event, frozen=True):

@@ -9,6 +9,7 @@ from typing import Literal, NamedTuple
 
 import msgspec
 
+from nbdist.protocol.breakpoints import Breakpoint
 from nbdist.protocol.devices import DeviceKind
 from nbdist.protocol.events import Event
 from nbdist.protocol.records import Collective, Group, Record
@@ -76,6 +77,10 @@ class Judged(RunEvent, frozen=True):
     waits: list[Wait]
     verdict: Verdict | None
     remarks: list[Verdict] = []
+
+
+class BreakpointsChanged(RunEvent, frozen=True):
+    breakpoints: tuple[Breakpoint, ...]
 
 
 class Releasing(RunEvent, frozen=True):

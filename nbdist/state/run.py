@@ -10,6 +10,7 @@ from msgspec.structs import replace
 
 from nbdist.protocol import events as ev
 from nbdist.protocol import run_events as run
+from nbdist.protocol.breakpoints import Breakpoint
 from nbdist.protocol.devices import DeviceKind, backend_for
 from nbdist.protocol.jobs import JobEnded
 from nbdist.protocol.records import QUEUE_DEPTH, Group
@@ -51,6 +52,7 @@ class RunState:
     groups: dict[str, Group] = field(default_factory=dict)
     matcher: CollectiveMatcher = field(default_factory=CollectiveMatcher)
     notices: list[str] = field(default_factory=list)
+    breakpoints: tuple[Breakpoint, ...] = ()
     memory_history: MemoryHistory = field(default_factory=MemoryHistory)
     failed_ranks: list[int] = field(
         default_factory=list
@@ -147,6 +149,8 @@ class RunState:
                 self.waits, self.verdict, self.remarks = event.waits, event.verdict, event.remarks
             case run.MachineChecked():
                 self.warnings = event.warnings
+            case run.BreakpointsChanged():
+                self.breakpoints = event.breakpoints
             case run.Releasing():
                 self.releasing = event.under_way
             case run.Stopped():

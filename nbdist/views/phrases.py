@@ -104,7 +104,8 @@ def progress(state: RunState) -> str:
             return ""
         return during(stage)
     if status == "paused":
-        return pause_place(next(rank for rank in state.ranks if rank.phase == "paused"))
+        paused = [rank for rank in state.ranks if rank.phase == "paused"]
+        return pause_place(next((r for r in paused if r.pause and r.pause.hit), paused[0]))
     if status == "running" and state.ranks:
         slowest = min(state.ranks, key=lambda rank: (rank.step, len(rank.stages)))
         if slowest.step:
@@ -122,13 +123,25 @@ def pause_place(rank: RankState) -> str:
         return "before the first line"
     if reason == "stage" and rank.stages:
         return f"after {rank.stages[-1].stage}"
+    if rank.pause and (hit := rank.pause.hit):
+        return f"on breakpoint {hit.number} ({hit.where}){_step_of(rank)}"
     if reason == "breakpoint":
         return "on a breakpoint"
+    if reason == "peer":
+        return f"for another rank's breakpoint{_step_of(rank)}"
+    if reason == "line" and rank.step:
+        return _step_of(rank).strip()
     if reason == "broken off":
         return "in a collective that was interrupted"
     if rank.position == "training":
         return f"after step {rank.step:,}"
     return during(rank.position)
+
+
+def _step_of(rank: RankState) -> str:
+    if rank.pause and rank.pause.hit and rank.pause.hit.where == "spike":
+        return f" in step {rank.step + 1:,}"
+    return f" after step {rank.step:,}" if rank.step else ""
 
 
 def activity(rank: RankState, wait: Wait | None) -> str:

@@ -3,6 +3,8 @@
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
+from msgspec.structs import replace
+
 from nbdist.common.grouping import group_by_message, group_by_value
 from nbdist.common.units import duration, size
 from nbdist.common.wording import at, clip, counted, sentence
@@ -70,7 +72,7 @@ def standing(state: RunState) -> list[RankSummary]:
 
 def waits(state: RunState) -> list[RankSummary]:
     found = [RankSummary("warn", sentence(wait_text(state, wait))) for wait in state.waits]
-    return [*gathering(state), *_job(state), *_capped(found)]
+    return [*gathering(state), *_job(state), *branches(state), *_capped(found)]
 
 
 def _job(state: RunState) -> list[RankSummary]:
@@ -152,7 +154,8 @@ def _place(rank: RankState) -> Hashable:
     if rank.phase == "running":  # its line and step are changing
         return (rank.phase, rank.position)
     unreported = bool(rank.noted(ExitedUnobserved))
-    return (rank.phase, rank.pause, rank.position, rank.where, rank.step, unreported)
+    pause = rank.pause and (rank.pause.reason, rank.pause.hit and replace(rank.pause.hit, passes=0))
+    return (rank.phase, pause, rank.position, rank.where, rank.step, unreported)
 
 
 def _standing(state: RunState, ranks: Sequence[RankState]) -> RankSummary:
@@ -164,7 +167,7 @@ def _standing(state: RunState, ranks: Sequence[RankState]) -> RankSummary:
         after_stage = first.pause and first.pause.reason == "stage" and first.stages
         if after_stage:
             return RankSummary(tone, title, _stage_facts(state, ranks))
-        return RankSummary(tone, title, ())
+        return RankSummary(tone, title, tuple(_line_facts(first)))
     if first.phase == "finished":
         steps = ""
         if first.step:
@@ -178,6 +181,33 @@ def _standing(state: RunState, ranks: Sequence[RankState]) -> RankSummary:
             where = first.where
         return RankSummary(tone, f"{who} {verb} running {during(first.position)}{at(where)}")
     return RankSummary(tone, f"{who} {verb} {activity(first, None)}")
+
+
+def _line_facts(rank: RankState) -> Iterator[tuple[str, str]]:
+    pause = rank.pause
+    if (
+        pause
+        and pause.where
+        and pause.where.code
+        and (pause.hit or pause.reason in ("line", "peer"))
+    ):
+        yield "line", pause.where.code
+    if pause and pause.hit and pause.hit.detail:
+        yield "why", pause.hit.detail
+
+
+def branches(state: RunState) -> list[RankSummary]:
+    """Ranks that were at one line before `%dist_next`, and are at several after it."""
+    moved = {r.rank: r.pause for r in state.ranks if r.pause and r.pause.origin}
+    found = []
+    for origin, ranks in group_by_value({r: pause.origin for r, pause in moved.items()}).items():
+        places = group_by_value({rank: moved[rank].where for rank in ranks})
+        if len(places) > 1:
+            went = "; ".join(f"{brief_ranks(who)} to {place}" for place, who in places.items())
+            found.append(
+                RankSummary("warn", f"The ranks took different branches at {origin}: {went}")
+            )
+    return found
 
 
 def _stage_facts(state: RunState, ranks: Sequence[RankState]) -> tuple[tuple[str, str], ...]:

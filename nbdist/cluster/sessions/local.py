@@ -15,6 +15,7 @@ import msgspec
 from nbdist.cluster.lock import StateLock
 from nbdist.cluster.preflight import check_beside
 from nbdist.cluster.requests import Request
+from nbdist.cluster.sessions.breaks import Breaks
 from nbdist.cluster.sessions.masking import EventMasker
 from nbdist.cluster.transport.hub import Arrival, Hub
 from nbdist.common.log import log_bug
@@ -42,6 +43,7 @@ JUDGE_REST = 30  # times as long as the last review took, where that is longer
 # These change what there is to say, so they are judged at once.
 _DECISIVE = (
     ev.Paused,
+    ev.Holding,
     ev.Resumed,
     ev.Finished,
     ev.Failed,
@@ -68,6 +70,7 @@ class Session:
         self.listeners: list[Listener] = []
         self.output_listeners: list[OutputListener] = []  # they get it as it was printed
         self.masker = EventMasker()
+        self.breaks = Breaks(self)
         self._blocked_since: list[float] = []  # of the main thread's calls, outermost first
         self.lost = False  # the nodes are gone for good
         self.cleared = False
@@ -98,6 +101,7 @@ class Session:
             self.masker.begin(spec)
             self._ending: dict[int, float] | None = None  # awaited nodes, with their last news
             self.record(_run_started(spec))
+            self.breaks.begin_run()
             for notice in (*spec.notices, *sharing_notices(spec), *notices):
                 self.tell(notice)
             self._reported_rules: set[str] = set()
@@ -239,6 +243,7 @@ class Session:
             self._goal = goal
             request = self._open(ranks)
             request.moves = True
+            self.breaks.before_move(request.pending)
             by_progress = defaultdict(list)
             for rank in request.pending:
                 by_progress[len(self.state.ranks[rank].stages)].append(rank)
@@ -337,6 +342,7 @@ class Session:
                 self._check_node()
             if decisive or self.now() >= self._judge_again_at:
                 self._review()
+            self.breaks.review()
             self.lock.notify_all()
 
     def _take(self, arrival: Arrival) -> None:
@@ -383,6 +389,8 @@ class Session:
                 request.replies[rank].value = event.value
                 return
         self.record(event, node=node, rank=rank)
+        if rank is not None:
+            self.breaks.hear(rank, event)
 
     def _route(self, rank: int, event: ev.Event) -> None:
         if isinstance(event, ev.Exited):

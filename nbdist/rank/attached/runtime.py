@@ -23,6 +23,8 @@ from nbdist.rank.attached.endings import Endings
 from nbdist.rank.attached.groups import AttachedGroups, arguments_of, place_asked_for
 from nbdist.rank.attached.probes import AttachedFailureProbe, Callers, GroupSettings
 from nbdist.rank.attached.rejoining import new_notebooks
+from nbdist.rank.breaks.breakpoints import Breakpoints
+from nbdist.rank.breaks.source import SourceQuestions
 from nbdist.rank.core.dispatch import CollectiveInterceptor
 from nbdist.rank.core.nccl import NcclWaits
 from nbdist.rank.core.runtime import Runtime
@@ -62,6 +64,8 @@ FEATURES = (
     VersionsProbe,
     AttachedFailureProbe,
     CudaProbe,
+    Breakpoints,
+    SourceQuestions,
     Callers,
 )
 

@@ -71,6 +71,8 @@ class Agent:
                 self._answer(command, lambda: pauses.request_pause(command.at_once))
             case cmd.Break():
                 self._answer(command, lambda: self._break(command.sever))
+            case cmd.Order():
+                self._answer(command, lambda: self._questions[command.name](*command.arguments))
             case cmd.Ask():
                 self._ask(command)
 

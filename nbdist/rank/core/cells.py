@@ -58,6 +58,11 @@ class Cells(Hooks):
     def interruptible(self) -> bool:
         return threading.get_ident() in self._pauses.cell_threads
 
+    @property
+    def place(self) -> PausedFrame:
+        """Where the script is stopped, or else where it is at this moment."""
+        return self._pauses.place or PausedFrame(frames.user_frame(frames.main_frame()))
+
     def refusal(self) -> str | None:
         """Why this thread may not issue a collective."""
         if not self._asks:
@@ -96,11 +101,11 @@ class Cells(Hooks):
             yield
 
     @contextlib.contextmanager
-    def as_cell(self) -> Iterator[dict[str, Any]]:
+    def as_cell(self, up: int = 0) -> Iterator[dict[str, Any]]:
         """Inside a question: the script's variables, with output and interrupts as in a cell."""
         thread = threading.get_ident()
         ask, aside = self._asks[thread]
-        place = self._pauses.place or PausedFrame(frames.user_frame(frames.main_frame()))
+        place = self.place.outer(up)
         extras = {"_stage": self._stages.objects, "display": self._display}
         self._context.link.send(
             ev.CellBegan(ask.request)
@@ -128,8 +133,8 @@ class Cells(Hooks):
         return last and eval(compile(ast.Expression(last.value), name, "eval"), namespace)
 
     @question
-    def cell(self, code: str) -> None:
-        with self.as_cell() as namespace, new_figures() as figures:
+    def cell(self, code: str, up: int = 0) -> None:
+        with self.as_cell(up) as namespace, new_figures() as figures:
             value = self.execute(code, namespace)
             if value is None or code.rstrip().endswith(";"):
                 shown = []

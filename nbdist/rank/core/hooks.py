@@ -57,6 +57,12 @@ def side_question(method: Method) -> Method:
     return method
 
 
+def order(method: Method) -> Method:
+    """Let the kernel call it with `Order`. It runs on the agent's thread, so it must not wait."""
+    method.answers = "at once"  # type: ignore[attr-defined]
+    return method
+
+
 class Hooks:
     """Override what you need. No method is called during a cell, or in a forked child.
 
@@ -71,6 +77,9 @@ class Hooks:
 
     def start(self) -> None:
         """`rank.plan` is known, and the script is about to run. torch may not be imported yet."""
+
+    def code_loaded(self) -> None:
+        """A notebook's function has been unpickled, and is about to be called."""
 
     def stage_began(self, stage: str) -> None: ...
 
@@ -105,6 +114,9 @@ class Hooks:
 
     def resumed(self) -> None:
         """The script goes on after a pause."""
+
+    def free_to_trace(self) -> None:
+        """On the script's thread, after `pauses.nudge()`: it may set its trace function."""
 
     def reporting(self) -> None:
         """The rank's status is about to be sent, from any thread. Use `link.send`, not `emit`."""

@@ -22,12 +22,12 @@ _ATTRIBUTE = "_compiled_call_impl"
 
 
 class ModuleCalls(Hooks):
-    """It has one listener at a time, and costs nothing while it has none."""
+    """It costs nothing while it has no listener. The latest listener is the outermost."""
 
     def __init__(self, context: Context) -> None:
         self._context = context
         self._base: Any = None  # nn.Module
-        self._listener: Listener | None = None
+        self._listeners: tuple[Listener, ...] = ()
         self._suspensions = 0
 
     def install(self) -> None:
@@ -45,12 +45,13 @@ class ModuleCalls(Hooks):
         self._update()
 
     def listen(self, listener: Listener) -> None:
-        self._listener = listener
-        self._update()
+        if listener not in self._listeners:
+            self._listeners += (listener,)
+            self._update()
 
     def stop(self, listener: Listener) -> None:
-        if self._listener == listener:
-            self._listener = None
+        if listener in self._listeners:
+            self._listeners = tuple(other for other in self._listeners if other != listener)
             self._update()
 
     @contextlib.contextmanager
@@ -81,18 +82,21 @@ class ModuleCalls(Hooks):
 
     def _update(self) -> None:
         if self._base is not None:
-            listening = self._listener is not None and not self._suspensions
+            listening = self._listeners and not self._suspensions
             setattr(self._base, _ATTRIBUTE, self if listening else None)
 
     def __get__(self, module: Any, _owner: type | None = None) -> Any:
         """Any other reader than a real call sees the usual value."""
         if module is None:
             return None
-        compiled, listener = vars(module).get(_ATTRIBUTE), self._listener
+        compiled, listeners = vars(module).get(_ATTRIBUTE), self._listeners
         called = sys._getframe(1).f_code is self._base._wrapped_call_impl.__code__
-        if listener is None or not called or not self._context.observing:
+        if not listeners or not called or not self._context.observing:
             return compiled
-        return functools.partial(listener, compiled or module._call_impl, module)
+        call = compiled or module._call_impl
+        for listener in listeners:
+            call = functools.partial(listener, call, module)
+        return call
 
     def __set__(self, module: Any, compiled: Any) -> None:
         vars(module)[_ATTRIBUTE] = compiled

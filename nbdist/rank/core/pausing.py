@@ -9,7 +9,10 @@ from types import FrameType
 from typing import Any, NoReturn, Protocol
 
 from nbdist.protocol import events as ev
+from nbdist.protocol.breakpoints import Hit
 from nbdist.protocol.commands import Goal, PauseReply
+from nbdist.protocol.records import Frame
+from nbdist.protocol.stages import STAGES
 from nbdist.protocol.user_code import is_plumbing, is_users
 from nbdist.rank.core.context import Context
 from nbdist.rank.core.dynamo import uncompiled
@@ -44,10 +47,12 @@ class PauseController:
         self.cell_threads: set[int] = set()  # those that are in a cell's code
         self._lock = threading.RLock()
         self._jobs: queue.SimpleQueue[Job | None] = queue.SimpleQueue()
-        self._goal, self._seen = Goal(), 0
+        self.goal, self._seen = Goal(), 0
         self.final = False  # stopped for good
         self._ordered = False  # an order to run has come
-        self._pause_at_once = False
+        self._due: tuple[ev.PauseReason, Hit | None] | None = None  # a pause, as soon as it can be
+        self._hopeless_at: int | None = None  # the step by which the goal's stage should have come
+        self._given_up: set[str] = set()  # stages
         self._interrupt_cell = False
         self._broken_off: PausedFrame | None = None
         self._traced: list[FrameType] = []
@@ -62,12 +67,28 @@ class PauseController:
 
     def resume(self, goal: Goal, seen: int) -> None:
         with self._lock:
-            self._goal, self._seen, self._pause_at_once = goal, seen, False
+            self.goal, self._seen, self._due = goal, seen, None
             self._ordered = True
+            self._hopeless_at = self._progress.step + 1 if self._precedes_training(goal) else None
+            if goal.line and self.place is None:  # it is in a statement, which has to end first
+                self.pause_soon("line")
+                self.nudge()
             if self.place is not None and not self.final and not self.reason():
                 self.place = None
                 self._context.emit(ev.Resumed())
                 self._jobs.put(None)
+
+    def _precedes_training(self, goal: Goal) -> bool:
+        stage = STAGES.get(goal.stage or "")
+        if stage is None or not stage.builds_the_run or self._context.plan.watch.sandboxed:
+            return False
+        return stage.name not in (*self._progress.completed, *self._given_up)
+
+    def pause_soon(self, reason: ev.PauseReason, hit: Hit | None = None) -> None:
+        """At the next checkpoint, or after a `nudge` at the user's next line."""
+        with self._lock:
+            if self.place is None and (hit or self._due is None):
+                self._due = reason, hit
 
     def resume_freely(self) -> None:
         self.resume(Goal(), len(self._progress.completed))
@@ -79,10 +100,11 @@ class PauseController:
                 between_steps = self.reason() == "step"
                 return PauseReply(progress.step + (not between_steps), progress.step_seconds)
             if at_once:
-                self._pause_at_once = True
-                self._nudge()
+                self.pause_soon("interrupt")
+                self.nudge()
             else:
-                self._goal = Goal(any_stage=True, step=progress.step + 1)
+                self._hopeless_at = None
+                self.goal = Goal(any_stage=True, step=progress.step + 1)
                 self._seen = len(progress.completed)
             return PauseReply(progress.step + 1, progress.step_seconds)
 
@@ -100,45 +122,73 @@ class PauseController:
                 self._interrupt_cell = True
             elif script_too:
                 self._broken_off = PausedFrame(user_frame(main_frame()))
-            self._nudge()
+            self.nudge()
 
-    def _nudge(self) -> None:
+    def nudge(self) -> None:
         signal.pthread_kill(threading.main_thread().ident or 0, NUDGE)
 
     # The script's side
 
     def reason(self, ending: str | None = None) -> Any:
         """Why the script should pause now, or once the stage `ending` has; else None."""
-        goal, progress = self._goal, self._progress
+        goal, progress, due = self.goal, self._progress, self._due
+        if due is not None and due[1] is not None:
+            return due[0]
         new = progress.completed[self._seen :] + ([ending] if ending else [])
         if new and (goal.any_stage or goal.stage in new):
             return "stage"
         if goal.step is not None and progress.step >= goal.step:
             return "step"
-        if not self._pause_at_once:
-            return None
-        return "interrupt"
+        if self._stage_is_overdue():
+            return "step"
+        return due and due[0]
+
+    def _stage_is_overdue(self) -> bool:
+        return self._hopeless_at is not None and self._progress.step >= self._hopeless_at
 
     def hold_at_start(self) -> None:
         """The first order may come before the rank gets here, or after."""
         with self._lock:
-            if self._ordered:
+            held = not self._ordered
+            if held:
+                self._enter(PausedFrame(None), ev.Paused("start", None))
+            else:
                 self._context.emit(ev.Resumed())
-                return
-            self._enter(PausedFrame(None), ev.Paused("start", None))
-        self._run_jobs()
+        if held:
+            self._run_jobs()
+        self._context.notify("resumed" if held else "free_to_trace")
 
     def checkpoint(self, frame: FrameType | None = None) -> None:
         """Pause here if the goal is met."""
         self.stop_if_broken_off()
         if reason := self.reason():
-            self.pause(reason, frame or user_frame(sys._getframe()))
+            if self._stage_is_overdue():
+                self._give_stage_up()
+            due = self._due
+            self.pause(reason, frame or user_frame(sys._getframe()), hit=due[1] if due else None)
 
-    def pause(self, reason: Any, frame: FrameType | None) -> None:
+    def _give_stage_up(self) -> None:
+        stage = self.goal.stage or ""
+        if stage not in self._progress.completed:
+            self._given_up.add(stage)
+            text = (
+                f"The script has begun to train without {stage}, so the ranks stopped. If that "
+                f"comes later in it, %dist_step {stage} again runs on to there."
+            )
+            self._context.emit(ev.Notice(text))
+
+    def pause(
+        self,
+        reason: ev.PauseReason,
+        frame: FrameType | None,
+        *,
+        hit: Hit | None = None,
+        origin: Frame | None = None,
+    ) -> None:
         self._untrace()
         self._progress.before_pause()
         place = PausedFrame(frame)
-        self.serve(place, ev.Paused(reason, place.where))
+        self.serve(place, ev.Paused(reason, place.where, hit, origin))
 
     def stop(self, place: PausedFrame, event: ev.Event) -> NoReturn:
         """Answer questions until the node ends this process."""
@@ -167,7 +217,7 @@ class PauseController:
         self._context.notify("resumed")
 
     def _enter(self, place: PausedFrame, event: ev.Event) -> None:
-        self.place, self._pause_at_once = place, False
+        self.place, self._due = place, None
         self._context.notify("stopping")
         self._context.emit(event)
 
@@ -190,7 +240,7 @@ class PauseController:
             if event == "return" and caller is not None and is_users(caller.f_code.co_filename):
                 self.pause_after_statement(caller)
             else:
-                self.checkpoint(traced)
+                self._checkpoint_traced(traced)
             return traced.f_trace  # a debugger may have set its own during the pause
 
         self._trace([frame], trace)
@@ -203,11 +253,13 @@ class PauseController:
                 self._interrupt_cell = False
                 raise KeyboardInterrupt
         elif frame is not None and is_plumbing(frame.f_code.co_filename):
-            threading.Timer(0.01, self._nudge).start()  # it may hold one of our locks
+            threading.Timer(0.01, self.nudge).start()  # it may hold one of our locks
         elif self._broken_off is not None:
             self.stop_if_broken_off()
-        elif self._pause_at_once:
+        elif self._due is not None:
             self._pause_in_user_code(frame)
+        elif not self._traced:
+            self._context.notify("free_to_trace")
 
     def _pause_in_user_code(self, frame: FrameType | None) -> None:
         """Library code may hold locks that a cell would need, so it gets to finish first."""
@@ -220,10 +272,16 @@ class PauseController:
             if event != "line":
                 return trace
             self._untrace()
-            self.checkpoint(traced)
+            self._checkpoint_traced(traced)
             return traced.f_trace
 
         self._trace(list(user_frames(frame)), trace)
+
+    def _checkpoint_traced(self, frame: FrameType) -> None:
+        """The pause may have been called off, and our trace has displaced another."""
+        if self._broken_off is None and not self.reason():
+            self._context.notify("free_to_trace")
+        self.checkpoint(frame)
 
     def _trace(self, frames: list[FrameType], trace: Any) -> None:
         self._untrace()

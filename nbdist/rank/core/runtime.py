@@ -7,6 +7,7 @@ import signal
 import sys
 import threading
 from collections.abc import Callable, Iterable
+from types import CodeType
 from typing import Any, NoReturn, TypeVar
 
 from nbdist.protocol import crash_files
@@ -42,6 +43,8 @@ class Runtime(Context):
     def __init__(self, features: Iterable[Feature], groups: type[Groups] = Groups) -> None:
         super().__init__()
         self.warm = False  # it was forked with its libraries already imported
+        self.emitted = 0  # events
+        self.prepare_code: Callable[[CodeType], CodeType] = lambda code: code  # the script's
         self.stages = Stages(self)
         self.pauses = self.stages.pauses
         self.cells = Cells(self, self.stages)
@@ -63,6 +66,7 @@ class Runtime(Context):
 
     def emit(self, event: ev.Event) -> None:
         if self.connected:
+            self.emitted += 1
             self.status.flush()
             self.link.send(event)
 
@@ -104,7 +108,7 @@ class Runtime(Context):
         if self.plan.program.kind != "idle":
             self.pauses.hold_at_start()
         try:
-            script.run(self.plan.program, self.plan.device, self.assignment.folder)
+            script.run(self, self.prepare_code)
             if self.connected:
                 self.device.settle(SETTLE_WHEN_PASSING)  # its last kernels may yet fail
         except BaseException as error:

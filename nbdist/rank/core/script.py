@@ -10,11 +10,13 @@ import sys
 import threading
 import types
 import weakref
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from nbdist.protocol import user_code
 from nbdist.protocol.program import FUNCTION_FILE, Program
+from nbdist.rank.core.context import Context
 from nbdist.rank.core.notebook_code import loads
 from nbdist.rank.core.open_files import close_files
 
@@ -44,7 +46,8 @@ def search_path(program: Program) -> str:
     return str(script if script.is_dir() else script.parent)
 
 
-def run(program: Program, device: str, folder: str) -> None:
+def run(context: Context, prepare: Callable[[types.CodeType], types.CodeType]) -> None:
+    program, device, folder = context.plan.program, context.plan.device, context.assignment.folder
     main = sys.modules["__main__"] = types.ModuleType("__main__")
     main.__dict__.update(__builtins__=builtins, __annotations__={})
     sys.argv = [program.target, *program.args]
@@ -57,13 +60,14 @@ def run(program: Program, device: str, folder: str) -> None:
         function, args = loads(Path(folder, FUNCTION_FILE).read_bytes())
         # The notebook's classes belong to `__main__`, where pickle and `torch.save` look for them.
         vars(main).update(getattr(function, "__globals__", {}))
+        context.notify("code_loaded")
         function(*args)
     elif program.kind == "module":
         _run_module(program.target)
     elif Path(program.target).is_dir():
         runpy._run_module_as_main("__main__", alter_argv=False)  # type: ignore[attr-defined]
     else:
-        _run_file(os.path.abspath(program.target), main)  # noqa: PTH100
+        _run_file(os.path.abspath(program.target), main, prepare)  # noqa: PTH100
 
 
 def _run_module(name: str) -> None:
@@ -72,11 +76,13 @@ def _run_module(name: str) -> None:
     runpy._run_module_as_main(name)  # type: ignore[attr-defined]
 
 
-def _run_file(path: str, main: types.ModuleType) -> None:
+def _run_file(
+    path: str, main: types.ModuleType, prepare: Callable[[types.CodeType], types.CodeType]
+) -> None:
     user_code.claim(path)
     loader = importlib.machinery.SourceFileLoader("__main__", path)
     main.__dict__.update(__file__=path, __cached__=None, __loader__=loader)
-    exec(compile(Path(path).read_bytes(), path, "exec", dont_inherit=True), vars(main))
+    exec(prepare(compile(Path(path).read_bytes(), path, "exec", dont_inherit=True)), vars(main))
 
 
 def wind_up(own_folder: str) -> None:

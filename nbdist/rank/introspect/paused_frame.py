@@ -9,8 +9,11 @@ from dataclasses import dataclass
 from types import FrameType
 from typing import Any
 
+from nbdist.common.wording import counted
+from nbdist.errors import NbdistError
 from nbdist.protocol.records import Frame
-from nbdist.rank.introspect.frames import describe
+from nbdist.protocol.user_code import is_users
+from nbdist.rank.introspect.frames import describe, outwards, raised_in
 
 _snapshots: list[dict[str, Any]] = []
 
@@ -23,6 +26,26 @@ class PausedFrame:
     @property
     def where(self) -> Frame | None:
         return describe(self.frame)
+
+    def stack(self) -> list[tuple[FrameType, int]]:
+        """Frames and their lines, the innermost first. After a failure, those of its traceback."""
+        if self.error is not None:
+            return raised_in(self.error)[::-1]
+        return [(frame, frame.f_lineno) for frame in outwards(self.frame)]
+
+    def outer(self, count: int) -> "PausedFrame":
+        """That many of the user's frames further out."""
+        if count == 0:
+            return self
+        frames = [frame for frame, _ in self.stack()]
+        beyond = frames[frames.index(self.frame) + 1 :] if self.frame in frames else []
+        callers = [frame for frame in beyond if is_users(frame.f_code.co_filename)]
+        if count > len(callers):
+            raise NbdistError(
+                f"Your code has {counted(len(callers), 'frame')} outside this one, so --up {count} "
+                "is too far; %dist_stacks shows them."
+            )
+        return PausedFrame(callers[count - 1], self.error)
 
     @contextlib.contextmanager
     def namespace(self, extras: dict[str, Any]) -> Iterator[dict[str, Any]]:
@@ -72,6 +95,18 @@ def _write_back(frame: FrameType, before: dict[str, Any], after: dict[str, Any])
     if sys.version_info < (3, 13):
         ctypes.pythonapi.PyFrame_LocalsToFast(ctypes.py_object(frame), ctypes.c_int(0))
     forget_later(frame)
+
+
+def copy_of_locals(frame: FrameType) -> dict[str, Any]:
+    """On the frame's own thread. Afterwards, only the copy keeps their tensors alive."""
+    snapshot = frame.f_locals
+    copied = dict(snapshot)
+    # 3.10 writes the snapshot back after each call of a trace function.
+    can_clear = sys.version_info >= (3, 11) or frame.f_trace is None
+    if sys.version_info < (3, 13) and frame.f_code.co_flags & inspect.CO_OPTIMIZED and can_clear:
+        ctypes.pythonapi.PyFrame_LocalsToFast(ctypes.py_object(frame), ctypes.c_int(0))
+        snapshot.clear()
+    return copied
 
 
 def forget_later(frame: FrameType) -> None:

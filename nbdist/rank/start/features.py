@@ -1,5 +1,7 @@
 """Which features a launched rank gets. They hear each hook in this order."""
 
+from nbdist.rank.breaks.breakpoints import Breakpoints
+from nbdist.rank.breaks.source import SourceQuestions
 from nbdist.rank.core.dispatch import CollectiveInterceptor
 from nbdist.rank.core.nccl import NcclEnding, NcclWaits
 from nbdist.rank.core.observer import Observer
@@ -40,6 +42,8 @@ FEATURES: tuple[type[Observer], ...] = (
     FirstStepsWatch,
     NonFiniteWatch,
     NonFiniteTracing,
+    Breakpoints,
+    SourceQuestions,
     Sandbox,
     TrialObserver,
     ConfigReads,

@@ -1,5 +1,7 @@
 """`breakpoint()` on a rank, and pdb there, one command at a time."""
 
+import contextlib
+import inspect
 import io
 import os
 import sys
@@ -38,7 +40,8 @@ class Debugger(Observer):
         """Run one command, or with None open pdb here.
 
         Returns its output and what happens next: "prompt", "leave", or "move" when the rank has
-        been let go and will pause again by itself.
+        been let go and will pause again by itself. With "break" and "clear" it is the kernel's
+        turn, and the output is the command's argument.
         """
         place = self.runtime.pauses.place
         if place is None or place.frame is None:
@@ -67,6 +70,13 @@ class Debugger(Observer):
     def _command(self, line: str) -> tuple[str, str]:
         debugger, pauses = self._pdb, self.runtime.pauses
         debugger.stdout = io.StringIO()
+        command, argument, _ = debugger.parseline(line)
+        if command in ("b", "break"):
+            return _with_file(argument, debugger.curframe), "break"
+        if command in ("cl", "clear"):
+            return argument, "clear"
+        if command == "tbreak":
+            return "Use `b`, and remove the breakpoint with `clear` afterwards.\n", "prompt"
         moves = debugger.onecmd(debugger.precmd(line))
         if not moves:
             return debugger.stdout.getvalue(), "prompt"
@@ -78,6 +88,18 @@ class Debugger(Observer):
         sys.settrace(debugger.trace_dispatch)
         pauses.resume_freely()
         return debugger.stdout.getvalue(), "move"
+
+
+def _with_file(argument: str, frame: FrameType) -> str:
+    """pdb also takes a line of the current file, or a function."""
+    place, comma, condition = (part.strip() for part in argument.partition(","))
+    if place.isdecimal():
+        place = f"{frame.f_code.co_filename}:{place}"
+    elif place and ":" not in place:
+        with contextlib.suppress(Exception):  # the kernel says what it can be instead
+            code = inspect.unwrap(eval(place, frame.f_globals, frame.f_locals)).__code__
+            place = f"{code.co_filename}:{code.co_firstlineno}"
+    return f"{place}{comma}{condition}"
 
 
 def _make_pdb(pauses: Any) -> Any:

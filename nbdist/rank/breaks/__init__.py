@@ -1,0 +1,1 @@
+"""Breakpoints, moving line by line, and showing the source and variables of a pause."""

@@ -1,0 +1,331 @@
+"""Decides whether a rank stops at a breakpoint, and where it stops when another has."""
+
+import os
+import sys
+import threading
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable
+from types import CodeType, FrameType
+from typing import Any
+
+import msgspec
+
+from nbdist.errors import NbdistError
+from nbdist.machine.source_lines import find_file, locate
+from nbdist.protocol import events as ev
+from nbdist.protocol.breakpoints import CATCH_UP, CATCH_UP_WITH_OWN, Breakpoint, Hit, Kind
+from nbdist.protocol.commands import Goal
+from nbdist.protocol.records import Frame
+from nbdist.protocol.user_code import is_plumbing
+from nbdist.rank.breaks.conditions import Conditions
+from nbdist.rank.breaks.evaluations import EvaluationWatch
+from nbdist.rank.breaks.lines import LineWatch
+from nbdist.rank.breaks.saves import watch_saves
+from nbdist.rank.breaks.spikes import SpikeWatch
+from nbdist.rank.breaks.statements import lines_in
+from nbdist.rank.core.dynamo import uncompiled
+from nbdist.rank.core.hooks import order
+from nbdist.rank.core.observer import Observer
+from nbdist.rank.core.patching import wrap
+from nbdist.rank.introspect.frames import user_frame
+
+KERNEL_PATIENCE = 10.0  # seconds
+
+_OUR_OWN_WORK = ("notify", "emit", "facts_of", "_hit")
+
+
+class Breakpoints(Observer):
+    """Every rank watches every breakpoint, also another's, so as to stop at the same place."""
+
+    def install(self) -> None:
+        runtime = self.runtime
+        self._ordered: tuple[Breakpoint, ...] = ()
+        self._armed: tuple[Breakpoint, ...] = ()
+        self._of_kind: dict[Kind, list[Breakpoint]] = {}
+        self._at_line: dict[tuple[str, int], list[Breakpoint]] = {}
+        self._passes: Counter[int] = Counter()  # by number, since the last step
+        self._halt: tuple[Hit, Goal] | None = None  # another's stop, and the order it cuts short
+        self._finding: tuple[str, int] | None = None  # with the step from which it counts
+        self._spike: Hit | None = None
+        self._left: tuple[FrameType | None, Frame | None] = (None, None)  # the latest pause
+        self._released = threading.Event()
+        self._reviewed = 0  # how many of our events the kernel is known to have judged
+        self._compiled: dict[tuple[str, int, str], CodeType] = {}
+        self._patched = self._setting_mode = False
+        self._conditions = Conditions(runtime)
+        self._lines = LineWatch(self._reached_line, self._stepped, self._tell)
+        self._spikes = SpikeWatch(runtime)
+        self._evaluations = EvaluationWatch(runtime, lambda: self._reached("eval"))
+        watch_saves(runtime, lambda: "save" in self._of_kind, lambda: self._reached("save"))
+        runtime.prepare_code = self._lines.prepare
+        dynamo = "torch._dynamo.symbolic_convert"
+        feature = "Naming the breakpoints that torch.compile hides"
+        runtime.patch(dynamo, "InstructionTranslatorBase.__init__", self._compiling, feature)
+
+    # The kernel's orders
+
+    @order
+    def set_breakpoints(self, breakpoints: list[Any]) -> None:
+        ordered = msgspec.convert(breakpoints, tuple[Breakpoint, ...])
+        if ordered != self._ordered:
+            self._ordered = ordered
+            self.runtime.pauses.nudge()
+
+    @order
+    def halt(self, hit: Any) -> None:
+        """Another rank has stopped. One that is behind may first run on to the same place."""
+        pauses, theirs = self.runtime.pauses, msgspec.convert(hit, Hit)
+        if pauses.place is not None or self._halted_by() is not None:
+            return
+        halt = self._halt = theirs, pauses.goal
+
+        def stop_anywhere() -> None:
+            if self._halt is halt and self._halted_by() is not None:
+                pauses.pause_soon("peer")
+                pauses.nudge()
+
+        if self._has_come_to(theirs):
+            stop_anywhere()
+            return
+        rank = self.runtime.plan.rank
+        is_own = any(b.number == theirs.number and b.applies_to(rank) for b in self._ordered)
+        timer = threading.Timer(CATCH_UP_WITH_OWN if is_own else CATCH_UP, stop_anywhere)
+        timer.name, timer.daemon = "nbdist-halt", True
+        timer.start()
+
+    @order
+    def suspect(self, summary: str, step: int) -> None:
+        self._finding = summary, step
+
+    @order
+    def release(self) -> None:
+        self._released.set()
+
+    # Arming
+
+    def code_loaded(self) -> None:
+        if self._armed:
+            self._arm()
+
+    def stopping(self) -> None:
+        place = self.runtime.pauses.place
+        self._left = (place.frame, place.where) if place else (None, None)
+        self._halt = self._finding = None
+        self._lines.end_step()
+        self._lines.untrace()
+
+    def resumed(self) -> None:
+        frame, where = self._left
+        self._left = None, where
+        if mode := self.runtime.pauses.goal.line:
+            self._lines.begin_step(mode, frame)
+        self.free_to_trace()
+
+    def free_to_trace(self) -> None:
+        if not self.runtime.connected:
+            self._ordered = ()
+        if self._ordered != self._armed:
+            self._arm()
+        if self.runtime.pauses.goal.line is None:
+            self._lines.end_step()
+        self._lines.follow(sys._getframe(1))
+
+    def _arm(self) -> None:
+        self._armed = self._ordered
+        of_kind, at_line, lines = defaultdict(list), defaultdict(list), defaultdict(set)
+        for point in self._armed:
+            of_kind[point.kind].append(point)
+            if place := self._place_of(point):
+                at_line[place].append(point)
+                lines[place[0]].add(place[1])
+        self._of_kind, self._at_line = dict(of_kind), dict(at_line)
+        self._watched = {file: frozenset(numbers) for file, numbers in lines.items()}
+        self._lines.watch(self._watched)
+        self._name_hidden(self._compiled.values())
+        calls = self.runtime.module_calls
+        for kind, listener in (("eval", self._evaluations), ("spike", self._spikes)):
+            (calls.listen if kind in of_kind else calls.stop)(listener.forward)
+        if "spike" not in of_kind:
+            self._spikes.forget_step()
+        if not self._patched and ("eval" in of_kind or "spike" in of_kind):
+            self._patched = True
+            self.runtime.imports.when_imported("torch", self._patch, "Breakpoints")
+
+    def _patch(self, torch: Any) -> None:
+        wrap(torch.nn.Module, "train", self._set_mode)
+        wrap(torch.amp.GradScaler, "update", self._update_scale)
+
+    def _place_of(self, point: Breakpoint) -> tuple[str, int] | None:
+        """The file may have been edited since the breakpoint was set."""
+        if point.line is None:
+            return None
+        folder = os.path.dirname(self.runtime.plan.program.target)  # noqa: PTH120
+        try:
+            line = locate(find_file(point.line.file, [folder]), point.line.line)
+        except NbdistError as error:
+            self._tell(f"Breakpoint {point.number} ({point.where}) is not in force. {error}")
+            return None
+        return line.file, line.line
+
+    def _compiling(self, call: Callable[..., Any], /, tracer: Any, *args: Any, **kw: Any) -> None:
+        call(tracer, *args, **kw)
+        if code := getattr(tracer, "f_code", None):
+            self._compiled[code.co_filename, code.co_firstlineno, code.co_name] = code
+            self._name_hidden([code])
+
+    def _name_hidden(self, compiled: Iterable[CodeType]) -> None:
+        for code in list(compiled) if self._at_line else ():
+            hidden = lines_in(code, self._watched)
+            for (file, line), points in self._at_line.items():
+                if line in hidden and os.path.realpath(code.co_filename).endswith(file):
+                    self._tell(
+                        f"torch.compile hides {points[0].where}, so breakpoint {points[0].number} "
+                        f"cannot stop in compiled calls of {code.co_name}. To run it uncompiled: "
+                        "%dist_restart --env TORCHDYNAMO_DISABLE=1"
+                    )
+
+    def _tell(self, text: str) -> None:
+        self.runtime.emit(ev.Notice(text))
+
+    # Places
+
+    def _reached_line(self, frame: FrameType, file: str, line: int) -> None:
+        if self.runtime.observing and not _is_our_own_work(frame):
+            self._pass(self._at_line.get((file, line), []), frame)
+
+    def _stepped(self, frame: FrameType) -> None:
+        if self.runtime.in_script and not _is_our_own_work(frame):
+            self.runtime.pauses.pause("line", frame, origin=self._left[1])
+
+    @uncompiled
+    def _reached(self, kind: Kind) -> None:
+        self._pass(self._of_kind.get(kind, []), user_frame(sys._getframe()))
+
+    def _set_mode(self, call: Callable[..., Any], /, module: Any, mode: bool = True) -> Any:
+        if self._setting_mode or "eval" not in self._of_kind or not self.runtime.observing:
+            return call(module, mode)
+        self._setting_mode = True
+        try:
+            result = call(module, mode)
+            self._evaluations.set_mode(module, mode)
+        finally:
+            self._setting_mode = False
+        return result
+
+    def _update_scale(self, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        self._spikes.forget_step()  # the scaler may have skipped it
+        return call(*args, **kwargs)
+
+    def before_backward(self, tensors: Any) -> None:
+        """No peer can finish its backward without ours, so all hear of a spike in time."""
+        self._evaluations.under_way = False
+        if points := self._of_kind.get("spike"):
+            detail = self._spikes.read(tensors)
+            if detail and (hit := self._hit(points, user_frame(sys._getframe()), detail)):
+                self._spike = msgspec.structs.replace(hit, passes=hit.passes + 1)
+                self._await_kernel(self._spike)
+
+    def after_backward(self) -> None:
+        if points := self._of_kind.get("spike"):
+            hit, self._spike = self._spike, None
+            if hit is None:
+                self._spikes.await_gradients()
+            self._count(points)
+            if hit or self._has_caught_up(points):
+                self._pause_for_spike(hit)
+
+    def before_step(self, optimizer: Any) -> None:
+        """For a script that averages its gradients itself, after backward."""
+        if points := self._of_kind.get("spike"):
+            self._spikes.await_gradients()
+            if self._has_caught_up(points):
+                self._pause_for_spike(None)
+
+    def _pause_for_spike(self, hit: Hit | None) -> None:
+        self.runtime.stages.objects.inputs = self._spikes.inputs
+        self._pause(hit, user_frame(sys._getframe()))
+
+    def after_step(self, optimizer: Any) -> None:
+        """The pause comes when the step has been counted everywhere."""
+        if not self._armed:
+            return
+        step, frame = self.runtime.stages.step, user_frame(sys._getframe())
+        self._passes.clear()
+        self._spikes.end_step()
+        steps = [point for point in self._of_kind.get("step", ()) if point.step in (None, step)]
+        suspects = self._of_kind.get("suspect", [])
+        self._count(steps + suspects)
+        hit = self._hit(steps, frame)
+        if suspects and hit is None and (summary := self._take_finding()):
+            hit = self._hit(suspects, frame, summary)
+        theirs = self._halted_by()
+        if hit is not None:
+            self.runtime.pauses.pause_soon("breakpoint", hit)
+        elif theirs is not None and self._has_come_to(theirs):
+            self.runtime.pauses.pause_soon("peer")
+
+    def _take_finding(self) -> str | None:
+        if self._reviewed != self.runtime.emitted:
+            self._await_kernel(None)
+            self._reviewed = self.runtime.emitted
+        finding = self._finding
+        if finding is None or self.runtime.stages.step < finding[1]:
+            return None
+        self._finding = None
+        return finding[0]
+
+    def _await_kernel(self, hit: Hit | None) -> None:
+        self._released.clear()
+        self.runtime.emit(ev.Holding(hit))
+        if self.runtime.connected:
+            self._released.wait(KERNEL_PATIENCE)
+
+    # Stopping
+
+    def _pass(self, points: list[Breakpoint], frame: FrameType | None) -> None:
+        self._count(points)
+        hit = self._hit(points, frame)
+        if hit or self._has_caught_up(points):
+            self._pause(hit, frame)
+
+    def _count(self, points: list[Breakpoint]) -> None:
+        for point in points:
+            self._passes[point.number] += 1
+
+    def _hit(self, points: list[Breakpoint], frame: FrameType | None, why: str = "") -> Hit | None:
+        for point in points:
+            if point.applies_to(self.runtime.plan.rank):
+                met, problem = self._conditions.check(point, frame)
+                if met:
+                    step, passes = self.runtime.stages.step, self._passes[point.number]
+                    return Hit(point.number, point.where, step, passes, problem or why)
+        return None
+
+    def _pause(self, hit: Hit | None, frame: FrameType | None) -> None:
+        self.runtime.pauses.pause("breakpoint" if hit else "peer", frame, hit=hit)
+
+    def _halted_by(self) -> Hit | None:
+        halt = self._halt
+        if halt is None or halt[1] is not self.runtime.pauses.goal:
+            return None
+        return halt[0]
+
+    def _has_come_to(self, theirs: Hit) -> bool:
+        ours = self.runtime.stages.step, self._passes[theirs.number]
+        return ours >= (theirs.step, theirs.passes)
+
+    def _has_caught_up(self, points: list[Breakpoint]) -> bool:
+        theirs = self._halted_by()
+        is_here = theirs is not None and any(point.number == theirs.number for point in points)
+        return theirs is not None and is_here and self._has_come_to(theirs)
+
+
+def _is_our_own_work(frame: FrameType | None) -> bool:
+    """A library's line may also run for one of nbdist's checks, or for a condition."""
+    if threading.current_thread().name.startswith("nbdist-"):
+        return True
+    while frame is not None:
+        if frame.f_code.co_name in _OUR_OWN_WORK and is_plumbing(frame.f_code.co_filename):
+            return True
+        frame = frame.f_back
+    return False
