@@ -17,3 +17,10 @@ class Microbatches(Note, frozen=True):
     group: str
     count: int
     where: Frame | None
+
+
+class SummedActivations(Note, frozen=True):
+    """A forward adds up each sample's activations over this group, as a split layer does."""
+
+    group: str
+    where: Frame | None

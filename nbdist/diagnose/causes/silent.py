@@ -34,9 +34,14 @@ CAUSES = (
     Cause(
         id="data-coverage",
         group=GROUP,
-        symptom="With tensor parallelism, the loss falls more slowly than on one GPU",
-        explanation="Ranks that split one model between them are fed different batches.",
-        fixes=("Seed and shard the data by the data-parallel rank, and not by the global rank.",),
+        symptom="An epoch is too short or too long, or the model learns less than on one GPU",
+        explanation="Over the ranks and epochs, samples are missed or repeated, the order never "
+        "changes, or ranks that split one model are fed different batches.",
+        fixes=(
+            "Shard the data once, by the data-parallel rank, with the same seed on every rank.",
+            "Call sampler.set_epoch(epoch) before each epoch, and shard an iterable dataset by "
+            "worker too.",
+        ),
         next_step="`%dist_step first_forward`, then `%dist_compare batch`.",
         outcome="suspect",
     ),

@@ -31,7 +31,7 @@ from nbdist.rank.core.runtime import Runtime
 from nbdist.rank.core.status import StatusReporter
 from nbdist.rank.introspect.backends import C10D
 from nbdist.rank.introspect.cuda import cuda_is_started
-from nbdist.rank.loaders import LoaderWatch
+from nbdist.rank.loaders import LoaderWatch, SplitLayerWatch
 from nbdist.rank.memory import MemoryWatch
 from nbdist.rank.probes.cuda import CudaProbe
 from nbdist.rank.probes.software import SecretsProbe, VersionsProbe
@@ -58,6 +58,7 @@ FEATURES = (
     TrainingHooks,
     Comparing,
     LoaderWatch,
+    SplitLayerWatch,
     FirstStepsWatch,
     NonFiniteWatch,
     SecretsProbe,

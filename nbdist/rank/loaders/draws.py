@@ -1,9 +1,10 @@
 """Which rows of the dataset are in the batch that an iterator of a DataLoader hands out."""
 
 import operator
-import sys
 from collections import deque
 from typing import Any
+
+from nbdist.rank.loaders.samplers import is_streamed
 
 Rows = list[int] | None
 
@@ -12,7 +13,7 @@ class Draws:
     """Workers are given indices well before the script gets their batch."""
 
     def __init__(self, loader: Any) -> None:
-        self.streamed = isinstance(loader.dataset, sys.modules["torch"].utils.data.IterableDataset)
+        self.streamed = is_streamed(loader.dataset)
         self.in_order = getattr(loader, "in_order", True) or not loader.num_workers
         self._requested: deque[Any] = deque(maxlen=4096)
         self._held: list[Rows] = []

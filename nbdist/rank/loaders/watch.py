@@ -3,71 +3,110 @@
 import sys
 import weakref
 from collections.abc import Callable
-from types import FrameType
 from typing import Any
 
 from nbdist.rank.core.observer import Observer
 from nbdist.rank.introspect.frames import outwards
+from nbdist.rank.loaders.coverage import Coverage
 from nbdist.rank.loaders.draws import Draws, Rows
+from nbdist.rank.loaders.epochs import EpochTally
 
 FEATURE = "Following what DataLoaders yield"
 
-_LOADERS = "torch.utils.data.dataloader"
 _ACCELERATE = "/accelerate/data_loader.py"
+
+Followed = tuple[Draws, EpochTally | None]
 
 
 class LoaderWatch(Observer):
     def install(self) -> None:
-        self._draws: weakref.WeakKeyDictionary[Any, Draws] = weakref.WeakKeyDictionary()
-        for method, hook in [
-            ("__init__", self._begin),
-            ("_reset", self._begin),
-            ("_next_index", self._request),
-            ("__next__", self._next),
-        ]:
-            self.runtime.patch(_LOADERS, f"_BaseDataLoaderIter.{method}", hook, FEATURE)
+        self._coverage = Coverage(self.runtime)
+        self._followed: weakref.WeakKeyDictionary[Any, Followed] = weakref.WeakKeyDictionary()
+        self._broken = False
+        hooks: dict[str, Callable[..., Any]] = {
+            "__init__": self._begin,
+            "_reset": self._begin,
+            "_next_index": self._request,
+            "__next__": self._next,
+        }
+        for method, hook in hooks.items():
+            path = f"_BaseDataLoaderIter.{method}"
+            self.runtime.patch("torch.utils.data.dataloader", path, hook, FEATURE)
+
+    def _safely(self, function: Callable[..., Any], *args: Any) -> None:
+        """Samplers, datasets and batches are the user's own, and may be anything."""
+        if self._broken or not self.runtime.in_script:
+            return
+        try:
+            function(*args)
+        except Exception as error:
+            self._broken = True
+            self.runtime.switch_off(FEATURE, error)
 
     def _begin(
         self, call: Callable[..., Any], /, iterator: Any, loader: Any, *args: Any, **kwargs: Any
     ) -> None:
         call(iterator, loader, *args, **kwargs)
-        if self.runtime.in_script:
-            self._draws[iterator] = Draws(loader)
+        self._safely(self._follow, iterator, loader)
+
+    def _follow(self, iterator: Any, loader: Any) -> None:
+        self._followed[iterator] = Draws(loader), self._coverage.begin(iterator, loader)
 
     def _request(self, call: Callable[..., Any], /, iterator: Any) -> Any:
         index = call(iterator)
-        if draws := self._draws.get(iterator):
-            draws.request(index)
+        if followed := self._followed.get(iterator):
+            self._safely(followed[0].request, index)
         return index
 
     def _next(self, call: Callable[..., Any], /, iterator: Any) -> Any:
-        draws = self._draws.get(iterator)
-        if draws is None:
+        followed = self._followed.get(iterator)
+        if followed is None:
             return call(iterator)
         try:
             batch = call(iterator)
         except StopIteration:
-            self._announce(draws.release())
+            self._safely(self._exhausted, *followed)
             raise
         except Exception:
-            draws.take()  # the script may skip a batch that could not be loaded
+            followed[0].take()  # the script may skip a batch that could not be loaded
             raise
-        self._hand_over(draws, draws.take(), next(outwards(sys._getframe(1)), None))
+        self._safely(self._hand_over, *followed, batch)
         return batch
 
-    def _hand_over(self, draws: Draws, rows: Rows, caller: FrameType | None) -> None:
+    def _exhausted(self, draws: Draws, tally: EpochTally | None) -> None:
+        held = draws.release()
+        self._announce(held)
+        if tally is not None:
+            tally.exhausted = True
+            if not held:  # or the backward of its last batch is yet to come
+                self._coverage.end(tally)
+
+    def _hand_over(self, draws: Draws, tally: EpochTally | None, batch: Any) -> None:
         """accelerate reads one batch ahead, or else joins several and deals them out."""
-        if not draws.in_order:
-            rows = None
-        if caller is None or not caller.f_code.co_filename.endswith(_ACCELERATE):
-            self._announce([rows])
-        elif caller.f_code.co_name == "__iter__":
-            self._announce(draws.release())
-            draws.hold(rows)
-        else:
-            self._announce([None])
+        rows = draws.take()
+        handed = [rows if draws.in_order else None]
+        caller = next(outwards(sys._getframe(1))).f_code
+        if caller.co_filename.endswith(_ACCELERATE):
+            dealt_out = caller.co_name != "__iter__"
+            if dealt_out:
+                handed = [None]
+            else:
+                handed, ahead = draws.release(), handed[0]
+                draws.hold(ahead)
+            if tally is not None:
+                self._coverage.read_by_accelerate(tally, dealt_out)
+        self._coverage.drew(tally, rows, batch, streamed=draws.streamed)
+        self._announce(handed)
 
     def _announce(self, batches: list[Rows]) -> None:
-        if self.runtime.in_script:
-            for rows in batches:
-                self.runtime.notify("batch_drawn", rows)
+        for rows in batches:
+            self.runtime.notify("batch_drawn", rows)
+
+    def before_backward(self, tensors: Any) -> None:
+        self._coverage.backward_began()
+
+    def after_step(self, optimizer: Any) -> None:
+        self._coverage.stepped(optimizer)
+
+    def finished(self) -> None:
+        self._coverage.end_all()

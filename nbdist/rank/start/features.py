@@ -5,7 +5,7 @@ from nbdist.rank.breaks.source import SourceQuestions
 from nbdist.rank.core.dispatch import CollectiveInterceptor
 from nbdist.rank.core.nccl import NcclEnding, NcclWaits
 from nbdist.rank.core.observer import Observer
-from nbdist.rank.loaders import LoaderWatch
+from nbdist.rank.loaders import LoaderWatch, SplitLayerWatch
 from nbdist.rank.memory import MemoryWatch
 from nbdist.rank.probes import PROBES
 from nbdist.rank.silent import FirstStepsWatch, NonFiniteTracing, NonFiniteWatch
@@ -39,6 +39,7 @@ FEATURES: tuple[type[Observer], ...] = (
     *PROBES,
     Comparing,
     LoaderWatch,
+    SplitLayerWatch,
     FirstStepsWatch,
     NonFiniteWatch,
     NonFiniteTracing,

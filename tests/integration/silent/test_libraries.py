@@ -32,6 +32,7 @@ TRAINER = """
 OPTIMIZER = "optimizer = torch.optim.AdamW(model.parameters())"
 ADAPTER = "model = get_peft_model(model, lora)"
 LOADER = "loader = torch.utils.data.DataLoader(rows[:24], batch_size=2)"
+SAMPLER = "sampler = torch.utils.data.DistributedSampler(rows[:24], 2, Accelerator().process_index)"
 LOOP = """
     accelerator = Accelerator(gradient_accumulation_steps=2)
     {0} = accelerator.prepare({0})
@@ -74,8 +75,13 @@ def test_healthy(cluster, tmp_path, body):
             "accelerator.prepare()",
             [ADAPTER, OPTIMIZER, LOADER + HERE, LOOP.format("model, optimizer")],
         ),
+        (
+            "data-coverage",
+            "Shard the data only once",
+            [ADAPTER, OPTIMIZER, SAMPLER + HERE, LOADER[:-1] + ", sampler=sampler)", WHOLE_LOOP],
+        ),
     ],
-    ids=["optimizer before LoRA", "loader not prepared"],
+    ids=["optimizer before LoRA", "loader not prepared", "sharded twice"],
 )
 def test_faults(cluster, tmp_path, cause, advice, body):
     """The healthy accelerate script above is each of these with its fix applied."""

@@ -6,6 +6,7 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from nbdist.diagnose.live.guard import attempt
+from nbdist.diagnose.live.silent.coverage import coverage_checked, coverage_reads, coverage_verdicts
 from nbdist.diagnose.live.silent.first_steps import first_steps_checked, first_steps_verdicts
 from nbdist.diagnose.live.silent.non_finite import non_finite_checked, non_finite_verdicts
 from nbdist.diagnose.live.silent.replicas import PATIENCE
@@ -30,6 +31,7 @@ class Check(NamedTuple):
 CHECKS = (
     Check(non_finite_verdicts, non_finite_checked),
     Check(first_steps_verdicts, first_steps_checked),
+    Check(coverage_verdicts, coverage_checked, coverage_reads),
 )
 
 

@@ -3,6 +3,7 @@
 from nbdist.common.grouping import group_by_value
 from nbdist.common.wording import name_ranks
 from nbdist.diagnose.live.findings import finding
+from nbdist.diagnose.live.silent.overlap import deals_out_repeats
 from nbdist.diagnose.live.silent.replicas import Reports, listed, replica_sets, step_stage
 from nbdist.diagnose.live.silent.shared_batches import data_parallel_fix, splits_the_model
 from nbdist.protocol.silent import BatchFingerprint, FirstSteps, NonFinite, UnupdatedParameters
@@ -47,7 +48,7 @@ def _within(steps: int) -> str:
 
 def duplicates_verdict(state: RunState, reports: Reports) -> Verdict | None:
     camps = [camp for replicas in replica_sets(reports) for camp in _fed_alike(replicas)]
-    if not camps:
+    if not camps or deals_out_repeats(state):
         return None
     ranks = sorted(rank for camp in camps for rank in camp)
     first = reports[ranks[0]]
@@ -124,7 +125,10 @@ def _sharding_fix(state: RunState, report: FirstSteps) -> str:
             "it takes each rank's own from the process group."
         )
     if "Infinite" in report.sampler:  # torch's, for an iterable dataset
-        return f"Have the iterable dataset of {loader} yield only every world_size-th item."
+        return (
+            f"Have the iterable dataset of {loader} yield only every world_size-th item, from the "
+            "rank on. With several workers, shard that again by `get_worker_info()`."
+        )
     return (
         f"Give the DataLoader at {loader} `sampler=DistributedSampler(dataset)` in place of "
         "`shuffle`, and call sampler.set_epoch(epoch); or pass it through accelerator.prepare()."
