@@ -22,7 +22,7 @@ from nbdist.common.wording import name_ranks, ranks_that, sentence
 from nbdist.diagnose.live import DISAGREEMENTS, verdict_so_far
 from nbdist.errors import NbdistError, RankError
 from nbdist.launching import LaunchOptions, LaunchSpec
-from nbdist.launching.functions import dumps, redefined
+from nbdist.launching.functions import cell_of, dumps, redefined
 from nbdist.launching.jobs import whole_job
 from nbdist.launching.resolution import with_options
 from nbdist.protocol import commands as cmd
@@ -188,6 +188,8 @@ class ClusterCore:
         spec = spec or redefined(self.spec)
         check_stage(stage, spec, self.state)
         planning.check_ours(spec, "restart")
+        with self.lock:
+            self._session.breaks.rename_file(cell_of(self.spec), cell_of(spec))
         if env:
             spec = with_options(spec, LaunchOptions(env=dict(env)))
         if cold or spec.options.warm is False:
@@ -269,7 +271,7 @@ class ClusterCore:
         if self.spec.program.kind == "idle":
             raise NbdistError("These ranks have no script to stop in; run cells with %%dist.")
         condition = breakpoints.read_condition(condition)
-        point = breakpoints.read_place(where, self._locate)
+        point = breakpoints.read_place(where, self.locate)
         with self.lock:
             chosen = breakpoints.read_ranks(ranks, self.state)
             point = msgspec.structs.replace(point, condition=condition, ranks=chosen)
@@ -279,7 +281,7 @@ class ClusterCore:
         with self.lock:
             self._session.breaks.remove(number)
 
-    def _locate(self, name: str, line: int) -> Line:
+    def locate(self, name: str, line: int) -> Line:
         """A rank knows best: it may have other folders, another Python or another machine."""
         if self.state.abilities.owns_ranks and not self._session.gathering:
             self._wait_until_started()

@@ -42,6 +42,12 @@ def redefined(spec: LaunchSpec) -> LaunchSpec:
     return with_function(spec, function, args)
 
 
+def cell_of(spec: LaunchSpec) -> str | None:
+    """What the ranks call the cell that defines the launched function."""
+    code = spec.call and getattr(spec.call[0], "__code__", None)
+    return _name_of_cell(code.co_filename) if code else None
+
+
 def dumps(value: object, named: Mapping[str, object]) -> bytes:
     """`named` has the parts of `value`, so that one which cannot be sent can be named."""
     try:

@@ -1,12 +1,15 @@
 """The magic that sets, lists and removes breakpoints."""
 
 import re
+import shlex
 
 from IPython.core.magic import line_magic, magics_class
 
+from nbdist.cli.options import parse
 from nbdist.errors import NbdistError
 from nbdist.magics.base import DistMagics, documented_by, magic_parser
 from nbdist.magics.cells import parse_ranks
+from nbdist.magics.lines import fill_in
 from nbdist.protocol.breakpoints import breakpoints_text
 
 BREAK = magic_parser(
@@ -34,7 +37,7 @@ class BreakMagics(DistMagics):
         condition = None
         if parts := _CONDITION.fullmatch(line):
             line, condition = parts[1], self._filled_in(parts[2])
-        options, rest = self.parse_words(BREAK, line)
+        options, rest = parse(BREAK, self._words(line))
         if rest:
             raise NbdistError(f"%dist_break does not take {rest[0]!r}; a condition follows `if`.")
         cluster = self.cluster
@@ -50,6 +53,15 @@ class BreakMagics(DistMagics):
             for number in options.clear or [None]:
                 cluster.clear_breaks(number)
         print(breakpoints_text(cluster.state.breakpoints))
+
+    def _words(self, line: str) -> list[str]:
+        """A cell may be named as nbdist shows it, and `>` is no shell's here."""
+        assert self.shell is not None
+        line = re.sub(r"<cell (In\[\d+\])>", r"\1", fill_in(line, self.shell.user_ns))
+        try:
+            return shlex.split(line)
+        except ValueError:
+            raise NbdistError(f"A quote is not closed in {line!r}.") from None
 
     def _filled_in(self, condition: str) -> str:
         assert self.shell is not None

@@ -86,6 +86,7 @@ def board(parts: Mapping[str, Content], drawers: Mapping[str, Content], tabs: st
         map(slot, ("problem", "notices", "grid", "waits")),
         tag("div.usage", slot("gauges"), slot("plot")),
         map(slot, ("verdict", "details")),
+        parts.get("source"),
         tag("div.drawers", (drawer(name) for name in drawers if drawers[name])),
     )
 

@@ -16,6 +16,7 @@ from nbdist.views.markup import Html, asset, tag
 
 _BUTTONS = {
     "step": "Run to the end of the next stage",
+    "next": "Run one line of your code",
     "continue": "Run on without pausing",
     "interrupt": "Pause the ranks, or free them from a hang",
     "restart": "Start again with the edited code",
@@ -41,9 +42,9 @@ class PlotWidget(ipywidgets.Widget):
 
     frame = traitlets.Unicode().tag(sync=True)
 
-    def __init__(self, frame: Html, script: str) -> None:
+    def __init__(self, frame: Html, *scripts: str) -> None:
         super().__init__(frame=frame)
-        self._view = _View(_esm=asset("page.js") + asset(script), source=self)
+        self._view = _View(_esm="".join(map(asset, ("page.js", *scripts))), source=self)
 
     def show(self, display_id: str, *, update: bool = False) -> None:
         bundle = self._view._repr_mimebundle_()
@@ -74,6 +75,8 @@ class DashboardWidget(PlotWidget):
     controls = traitlets.Dict().tag(sync=True)
     plot = traitlets.Dict(None, allow_none=True).tag(sync=True)
     output = traitlets.Unicode().tag(sync=True)
+    listing = traitlets.Unicode().tag(sync=True)
+    source_pane = traitlets.Dict().tag(sync=True)
 
     heading = traitlets.Unicode().tag(sync=True)
     notices = traitlets.Unicode().tag(sync=True)
@@ -88,7 +91,7 @@ class DashboardWidget(PlotWidget):
     breakdown = traitlets.Unicode().tag(sync=True)
 
     def __init__(self, key: str) -> None:
-        super().__init__(_frame(key), "dashboard.js")
+        super().__init__(_frame(key), "source.js", "dashboard.js")
 
 
 def _frame(key: str) -> Html:
@@ -104,6 +107,7 @@ def _frame(key: str) -> Html:
     board = html.board(
         {
             "controls": (tag("span", data_slot="hint"), buttons),
+            "source": _source_pane(),
             "plot": (tag("p.caption"), tag("div.canvas")),
         },
         drawers={
@@ -128,7 +132,33 @@ def _frame(key: str) -> Html:
         },
         tabs=key,
     )
-    return html.styled(tag("style", asset("controls.css"), hiding_copy(key)), board, board=True)
+    return html.styled(
+        tag("style", asset("controls.css"), asset("source.css"), hiding_copy(key)),
+        board,
+        board=True,
+    )
+
+
+def _source_pane() -> Html:
+    def part(selector: str, name: str) -> Html:
+        return tag(selector, data_part=name)
+
+    tools = (
+        part("b", "file"),
+        part("span.faint.small", "others"),
+        tag(
+            "button", "Into", data_action="into", title="Stop in the function that this line calls"
+        ),
+        tag("button", "Out", data_action="out", title="Run until this function has returned"),
+    )
+    beside = tag("div.beside", part("div", "stack"), part("div", "variables"))
+    return tag(
+        "details.source",
+        tag("summary", "Source"),
+        tag("div.tools", tools),
+        part("p", "problem"),
+        tag("div.columns", part("div", "listing"), beside),
+    )
 
 
 def hiding_copy(key: str) -> Html:

@@ -47,9 +47,11 @@ def test_a_function_of_a_cell_is_launched_diagnosed_and_redefined(tmp_path, devi
         kernel.check("run.push([1], describe=describe)")
         assert "7 of 8" in kernel.check("%%dist -r 1\ndescribe(rows)")
 
-        kernel.check("WIDTH = 3\n" + MAIN.format(fault=""))
+        kernel.check("%dist_break In[4]:7")  # it follows the function to its new cell
+        kernel.check(MAIN.format(fault="") + "WIDTH = 3")
         kernel.check("%dist_restart first_forward")
         assert "[3, 3]" in kernel.check("run.eval('model.in_features')")
+        assert "line  torch.save(model" in kernel.check("%dist_continue")
         assert "Ranks 0-1 finished" in kernel.check("%dist_continue")
 
 

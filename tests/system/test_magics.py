@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+import textwrap
 
 import pytest
 
@@ -20,6 +21,16 @@ LOOP = """
         if step == 20:
             pathlib.Path("training").touch()
 """
+NESTED = """
+    def inner(depth):
+        "Goes in."
+        rare = {"a": "text"}
+        return rare
+    def outer():
+        for round_ in range(3):
+            inner(round_)
+    outer()
+"""
 
 
 @pytest.fixture(scope="module")
@@ -34,6 +45,32 @@ def kernel(folder):
         assert "Nothing has been launched yet" in kernel.run("%dist_step").error
         yield kernel
         assert kernel.check("import sys; 'torch' in sys.modules") == "False\n"
+
+
+def test_breakpoints_completion_and_help(kernel):
+    kernel.check(f"%%dist_launch --replace -n 2 --device cpu\n{textwrap.dedent(NESTED).strip()}")
+    kernel.check("limit, rare_in_the_kernel = 1, 0")
+    assert kernel.check("%dist_break cell.py:4 -r 0-1 if depth > {limit}") == (
+        "Breakpoint 1 at cell.py:4 on ranks 0-1 if depth > 1\n"
+    )
+    assert "Ranks 0-1 paused on breakpoint 1 (cell.py:4)" in kernel.check("%dist_continue")
+    assert kernel.check("%%dist --up 1\nround_") == "[ranks 0-1]\n2\n"
+    assert kernel.complete("%%dist\nprint(rar") == ["%%dist\nprint(rare"]
+    assert kernel.complete("%%dist --up 1\nround_") == ["%%dist --up 1\nround_"]
+    assert kernel.complete("%%dist -r 1\nrare['a'].star") == ["%%dist -r 1\nrare['a'].startswith"]
+    assert kernel.complete("%dist_compare rare.pope") == []
+    assert kernel.complete("%dist_compare rare.popi") == ["%dist_compare rare.popitem"]
+    assert kernel.complete("%dist_break sp") == ["%dist_break spike"]
+    assert "Signature: (depth)" in kernel.check("%%dist\ninner?")
+    assert "return rare" in kernel.check("%%dist\ninner??")
+    assert "for round_ in" in kernel.check("%dist_next --out")
+
+    kernel.check("%dist_restart")
+    assert "breakpoint 1" in kernel.check("%dist_continue")
+    assert "follows `if`" in kernel.run("%dist_break step depth > 1").error
+    assert "cannot come to step 0" in kernel.run("%dist_continue --until-step 0").error
+    assert kernel.check("%dist_break --clear 1") == "No breakpoint is set.\n"
+    assert "finished" in kernel.check("%dist_continue --until-step 3")
 
 
 def test_idle_ranks_run_cells_and_an_interrupt_frees_them(kernel, folder):

@@ -61,6 +61,15 @@ class Breaks:
             raise NbdistError(f"There is no breakpoint {number!r}; those that are set: {known}.")
         self._replace(point for point in self.points if number not in (None, point.number))
 
+    def rename_file(self, old: str | None, new: str | None) -> None:
+        """For the next run. A cell gets a new name each time that it is run."""
+        self.points = tuple(
+            replace(point, line=replace(point.line, file=new))
+            if new and point.line and point.line.file == old
+            else point
+            for point in self.points
+        )
+
     def _replace(self, points: Iterable[Breakpoint]) -> None:
         self.points = tuple(points)
         if not self._session.spec.sandboxed:

@@ -54,6 +54,9 @@ _DECISIVE = (
     LauncherReached,
     Unreachable,
 )
+# The answers to these stay out of the state. A value goes to the user's own code as it is, and
+# the Source pane masks a file in a way that keeps its code and its lines.
+_UNMASKED = ("evaluate", "listing")
 
 Listener = Callable[[Entry], None]
 OutputListener = Callable[[int | None, ev.Output], None]  # None is the job
@@ -255,7 +258,7 @@ class Session:
         with self.lock:
             request = self._open(ranks)
             command = make(request.id)
-            request.exact = isinstance(command, cmd.Ask) and command.question == "evaluate"
+            request.exact = isinstance(command, cmd.Ask) and command.question in _UNMASKED
             self._deliver(request.pending, command)
             return request
 

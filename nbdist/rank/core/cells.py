@@ -6,6 +6,7 @@ import ctypes
 import itertools
 import linecache
 import os
+import sys
 import threading
 from collections.abc import Iterator
 from types import ModuleType
@@ -23,7 +24,8 @@ from nbdist.rank.core.side_stream import never_stuck
 from nbdist.rank.core.stages import Stages
 from nbdist.rank.introspect import frames
 from nbdist.rank.introspect.mime import bundle_of, new_figures
-from nbdist.rank.introspect.paused_frame import PausedFrame
+from nbdist.rank.introspect.names import completions, help_text, split_help
+from nbdist.rank.introspect.paused_frame import PausedFrame, forget_later
 
 _ASIDE = (
     "This rank is not paused, so the cell runs beside its script and may not issue a collective. "
@@ -135,6 +137,9 @@ class Cells(Hooks):
     @question
     def cell(self, code: str, up: int = 0) -> None:
         with self.as_cell(up) as namespace, new_figures() as figures:
+            if asked := split_help(code):
+                print(help_text(self.execute(asked[0], namespace), with_source=asked[1]))
+                return
             value = self.execute(code, namespace)
             if value is None or code.rstrip().endswith(";"):
                 shown = []
@@ -146,6 +151,15 @@ class Cells(Hooks):
     def evaluate(self, code: str) -> Any:
         with self.as_cell() as namespace:
             return pack(self.execute(code, namespace))
+
+    @side_question
+    def complete(self, text: str, up: int) -> list[str]:
+        frame = self.place.outer(up).frame
+        names = vars(sys.modules["__main__"])
+        if frame is not None:
+            names = {**frame.f_globals, **frame.f_locals}
+            forget_later(frame)
+        return completions(text, {"_stage": self._stages.objects, **names})
 
     @question
     def assign(self, pickled: bytes) -> None:

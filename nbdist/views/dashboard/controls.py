@@ -8,6 +8,7 @@ from nbdist.common.log import log_bug
 from nbdist.errors import NbdistError
 from nbdist.operations.memory import memory_report
 from nbdist.views.markup import Html, joined
+from nbdist.views.source.pane import SourcePane
 
 if TYPE_CHECKING:
     from nbdist.cluster import ClusterCore
@@ -29,7 +30,13 @@ class NoControls:
     def answers(self) -> dict[str, Html]:
         return {}
 
+    def source_traits(self) -> dict[str, Any]:
+        return {}
+
     def click(self, action: object, pause: object) -> None:
+        pass
+
+    def click_in_source(self, message: dict[str, Any]) -> None:
         pass
 
     def search(self, span: str, pause: object, display_id: str) -> bool:
@@ -45,9 +52,13 @@ class Controls(NoControls):
     def __init__(self, cluster: "ClusterCore", changed: Callable[[], None]) -> None:
         self._cluster, self._changed = cluster, changed
         self._acting = threading.Lock()
+        self._source = SourcePane(cluster, changed)
         self._answers: dict[str, tuple[int, Html]] = {}  # with the pause that each is about
         self._actions: dict[str, Callable[[], object]] = {
             "step": lambda: cluster.step(wait=False),
+            "next": lambda: cluster.next(wait=False),
+            "into": lambda: cluster.next("into", wait=False),
+            "out": lambda: cluster.next("out", wait=False),
             "continue": lambda: cluster.resume(wait=False),
             "interrupt": lambda: cluster.interrupt(wait=False),
             "restart": lambda: cluster.restart(wait=False),
@@ -85,6 +96,12 @@ class Controls(NoControls):
         now = self._cluster.pause_id
         return {name: answer if pause == now else Html() for name, (pause, answer) in given.items()}
 
+    def source_traits(self) -> dict[str, Any]:
+        return self._source.traits()
+
+    def click_in_source(self, message: dict[str, Any]) -> None:
+        self._source.hear(message)
+
     def allows(self, action: object, pause: object) -> bool:
         """A busy kernel gets its clicks late, so those meant for an earlier pause are dropped."""
         with self._cluster.lock:
@@ -104,7 +121,7 @@ class Controls(NoControls):
         movable = state.status == "paused" and self._cluster.spec.program.kind != "idle"
         actions = []
         if movable:
-            actions += ["step", "continue"]
+            actions += ["step", "next", "into", "out", "continue"]
         if running:
             actions.append("interrupt")
         if state.abilities.can_restart:

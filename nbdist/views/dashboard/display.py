@@ -121,6 +121,8 @@ class Dashboard:
             self._searching = True
             arguments = [message["bisect"], message.get("pause")]
             threading.Thread(target=self._search, args=arguments, daemon=True).start()
+        elif "source" in message:
+            self._controls.click_in_source(message["source"])
         elif "filter" in message:
             rank, text = message["filter"]["rank"], message["filter"]["text"]
             only = None
@@ -151,7 +153,9 @@ class Dashboard:
             now = time.monotonic()
             state = self._run.state
             verdict = state.verdict
-            glance = (self._controls.moment(), _is_over(state), verdict and verdict.cause)
+            moved = max((rank.phase_since for rank in state.ranks), default=0.0)
+            cause = verdict and verdict.cause
+            glance = (self._controls.moment(), _is_over(state), cause, moved, state.breakpoints)
             if woken or glance != seen or now >= due:
                 cost = time.thread_time()
                 self._publish(self._snapshot())
@@ -182,6 +186,7 @@ class Dashboard:
                 "controls": self._controls.view(),
                 "problem": joined(self._controls.problem),
                 **self._controls.answers(),
+                **self._controls.source_traits(),
             }
             copy = self._copy(state, parts, plot, save=save)
             return _Snapshot(time.monotonic(), traits, copy, last=_is_over(state))

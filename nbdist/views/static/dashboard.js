@@ -127,6 +127,7 @@ function render({ model, el }) {
   for (const name of model.get("parts")) follow(name, (html) => patch(slot(name), html));
   mountButtons(model, el, follow);
   mountOutput(model, el, follow);
+  mountSource(model, el.querySelector("details.source"), follow);
   mountBisect(model, el.querySelector("form.bisect"), follow);
   const unmountPlot = mountPlot(model, slot("plot"), follow);
   model.send({ page: page.id, needs_plotly: !page.loading });

@@ -127,3 +127,61 @@ def check_the_output(board):
     expect(texts).to_have_text("<b>hello</b> from rank 1")
     board.get_by_label("Show only this rank").clear()
     board.get_by_label("Filter the lines").clear()
+
+
+STEPPED = """\
+import os
+import torch
+
+rank = int(os.environ["RANK"])
+api_key = "hunter2-9f8e7d6c5b4a"
+
+def scale(batch):
+    label = "<img src=x>"
+    batch = batch * (rank + 1)
+    return batch
+
+for step in range(3):
+    scaled = scale(torch.arange(4.0))
+"""
+
+
+def test_a_breakpoint_in_the_gutter_a_step_and_a_variable_that_differs(lab):
+    (lab.folder / "stepped.py").write_text(STEPPED)
+    lab.create("source.ipynb", "%load_ext nbdist", "%dist_launch -n 2 --device cpu stepped.py")
+    lab.run("%load_ext", "%dist_launch")
+    pane = lab.dashboard.locator(".source")
+    pane.locator("summary").click()
+
+    def line(number):
+        return pane.locator(f'[data-line="{number}"]')
+
+    def variable(name):
+        return pane.locator(f'[data-variable="{name}"] td')
+
+    line(6).locator(".gutter").click()
+    expect(pane).to_contain_text("stepped.py:6 has no code to stop at; try stepped.py:7")
+    line(9).locator(".gutter").click()
+    expect(line(9)).to_have_attribute("data-breakpoint", "Breakpoint 1 at stepped.py:9")
+    lab.click("Continue")
+    expect(line(9)).to_have_attribute("data-ranks", "ranks 0-1")
+    expect(variable("batch")).to_have_text(["[4] float32, 0 to 3 on cpu"])
+    expect(variable("label")).to_have_text(["'<img src=x>'"])
+
+    lab.click("Next")
+    expect(line(10)).to_have_attribute("data-ranks", "ranks 0-1")
+    expect(variable("batch")).to_have_text(
+        ["rank 0", "[4] float32, 0 to 3 on cpu", "rank 1", "[4] float32, 0 to 6 on cpu"]
+    )
+    expect(pane.locator("tr").first).to_have_attribute("data-variable", "batch")
+
+    pane.locator("[data-frame]", has_text="<module>").click()
+    expect(line(13)).to_have_attribute("data-ranks", "ranks 0-1")
+    expect(variable("api_key")).to_have_count(1)
+    assert "hunter2" not in lab.page.content()
+    expect(pane.locator("img")).to_have_count(0)
+
+    line(9).locator(".gutter").click()
+    expect(pane.locator("[data-breakpoint]")).to_have_count(0)
+    lab.click("Continue")
+    expect(lab.dashboard).to_contain_text("FINISHED")
