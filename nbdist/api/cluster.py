@@ -5,6 +5,7 @@ from typing import Any
 from weakref import WeakValueDictionary
 
 from nbdist.api.state import State, snapshot
+from nbdist.api.timeline import Timeline, timeline_of
 from nbdist.cluster import ClusterCore
 from nbdist.errors import NbdistError, RankError
 from nbdist.operations.baseline import with_baseline
@@ -132,6 +133,11 @@ class Cluster:
     def memory(self, ranks: Iterable[int] | None = None) -> MemoryReport:
         """What each rank's memory holds. Launch with `track_memory` for its peak and its lines."""
         return memory_report(self._core, ranks)
+
+    def timeline(self) -> Timeline:
+        """A row for each rank and optimizer step so far, and the spikes of the loss."""
+        with self._core.lock:
+            return timeline_of(self._core.state.steps)
 
     def stacks(self) -> dict[int, list[Stack]]:
         """Every thread's stack on every rank. A dead rank shows where it died."""

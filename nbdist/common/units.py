@@ -21,6 +21,15 @@ def size(count: float, *, signed: bool = False) -> str:
     return f"{sign}{amount:.{decimals}f} {unit}"
 
 
+def milliseconds(seconds: float) -> str:
+    """Write a step's time, as `0.4 ms`, `85 ms` or `2.5 s`."""
+    if seconds >= 1:
+        return duration(seconds)
+    if seconds < 0.01:
+        return f"{seconds * 1000:.1f} ms"
+    return f"{seconds * 1000:.0f} ms"
+
+
 def duration(seconds: float) -> str:
     """Write `0.3 s`, `40 s`, `12 min` or `2.5 h`."""
     if seconds < 10:

@@ -13,6 +13,16 @@ Value = TypeVar("Value")
 NO_LIBRARY = "no NVIDIA driver is installed"
 NO_GPU = "the driver lists no GPU"
 
+# The bits of nvmlClocksThrottleReasons, in nvidia-smi's words.
+THROTTLE_REASONS = {
+    0x02: "Applications Clocks Setting",
+    0x04: "SW Power Cap",
+    0x08: "HW Slowdown",
+    0x20: "SW Thermal Slowdown",
+    0x40: "HW Thermal Slowdown",
+    0x80: "HW Power Brake Slowdown",
+}
+
 
 class GpuReader:
     """Reads every GPU of the machine, whatever CUDA_VISIBLE_DEVICES says."""
@@ -59,7 +69,8 @@ class GpuReader:
         total, used, free = ask(_memory, "total", "used", "free") or (None, None, None)
         utilisation = ask(_utilisation, "utilisation")
         processes = ask(_processes, "processes")
-        return Gpu(index, uuid, name, total, used, free, utilisation, processes, unavailable)
+        readings = (total, used, free, utilisation, processes)
+        return Gpu(index, uuid, name, *readings, unavailable, ask(_throttled) or ())
 
 
 def _failure(error: pynvml.NVMLError) -> str:
@@ -84,6 +95,11 @@ def _memory(handle: Any) -> tuple[int, int, int]:
 
 def _utilisation(handle: Any) -> int:
     return int(pynvml.nvmlDeviceGetUtilizationRates(handle).gpu)
+
+
+def _throttled(handle: Any) -> tuple[str, ...]:
+    bits = pynvml.nvmlDeviceGetCurrentClocksThrottleReasons(handle)
+    return tuple(reason for bit, reason in THROTTLE_REASONS.items() if bits & bit)
 
 
 def _processes(handle: Any) -> tuple[GpuProcess, ...]:

@@ -14,6 +14,7 @@ from nbdist.magics.explain import ExplainMagics
 from nbdist.magics.memory import MemoryMagics
 from nbdist.magics.report import ReportMagics
 from nbdist.magics.stepping import SteppingMagics
+from nbdist.magics.timeline import TimelineMagics
 from nbdist.magics.why import WhyMagics
 from nbdist.views.notebook import preload_dashboard
 
@@ -28,6 +29,7 @@ MAGICS = (
     ExplainMagics,
     ReportMagics,
     MemoryMagics,
+    TimelineMagics,
     BisectMagics,
     EstimateMagics,
 )

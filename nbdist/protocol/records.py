@@ -117,3 +117,4 @@ class Gpu(Record, frozen=True):
     utilisation: int | None = None
     processes: tuple[GpuProcess, ...] | None = None
     unavailable: dict[str, str] = {}
+    throttled: tuple[str, ...] = ()  # why its clock is lowered, as far as the driver says

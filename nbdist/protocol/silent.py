@@ -30,7 +30,7 @@ class Update(Record, frozen=True, array_like=True):
 class UnupdatedParameters(Record, frozen=True):
     """Parameters that get gradients and are never updated."""
 
-    reason: Literal["left out", "stale", "never stepped", "no gradients", "zero rate"]
+    reason: Literal["left out", "stale", "never stepped", "no gradients"]
     count: int
     total: int  # of the tensors that get gradients
     names: tuple[str, ...]  # the first few
@@ -55,6 +55,10 @@ class Lines(Record, frozen=True):
     tuning: Frame | None = None  # changes the optimizer's settings according to the rank
     retuning: Frame | None = None  # changes the learning rate during training
     editing: Frame | None = None  # changes weights or gradients in place
+    unwrapping: Frame | None = None  # gives the wrapper's name to the module inside it
+    checkpointing: Frame | None = None  # turns gradient checkpointing on
+    detaching: Frame | None = None  # cuts the graph
+    precision: Frame | None = None  # makes the weights half precision
     skipping: Frame | None = None  # calls step() according to the rank
 
 
@@ -68,6 +72,7 @@ class FirstSteps(Note, frozen=True):
     tunes_inputs: bool  # it optimises the inputs of a model that stays as it is
     shares_batch: bool  # its replicas may split one batch between them, inside the model
     may_average: bool  # the source seems to average weights, which has not happened yet
+    averages_weights: bool  # weights were seen to pass between ranks, as in local SGD
     names: str  # one a line: the parameters that must be equal on its replicas
     unsynced: dict[str, tuple[int, ...]]  # the shapes of those whose gradients are not averaged
     start: int  # a fingerprint of them before the first update

@@ -16,6 +16,7 @@ class NodeState:
     first_sample: ev.Sampled | None = None  # from before the ranks started
     sampled_at: float = 0.0
     owners: GpuOwners = field(default_factory=GpuOwners)
+    throttled: dict[str, tuple[str, ...]] = field(default_factory=dict)  # when a GPU last worked
     cleared: bool = False  # its ranks were ended, and `sample` is from after that
     failure: ev.LaunchFailed | None = None
     notes: list[ev.Note] = field(default_factory=list)

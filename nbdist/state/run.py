@@ -15,12 +15,14 @@ from nbdist.protocol.devices import DeviceKind, backend_for
 from nbdist.protocol.jobs import JobEnded
 from nbdist.protocol.records import QUEUE_DEPTH, Group
 from nbdist.protocol.run_events import Abilities, Entry, NodeEnded, Wait
+from nbdist.protocol.steps import Steps
 from nbdist.protocol.verdict import Verdict
 from nbdist.state.job import JobState
 from nbdist.state.matcher import CollectiveMatcher
 from nbdist.state.memory_history import MemoryHistory, Point
 from nbdist.state.nodes import JoinStatus, NodeState
 from nbdist.state.rank import Phase, RankState
+from nbdist.state.steps import StepHistory
 
 Status = Literal["starting", "running", "paused", "hung", "failed", "finished", "stopped"]
 
@@ -54,6 +56,7 @@ class RunState:
     notices: list[str] = field(default_factory=list)
     breakpoints: tuple[Breakpoint, ...] = ()
     memory_history: MemoryHistory = field(default_factory=MemoryHistory)
+    steps: StepHistory = field(default_factory=StepHistory)
     failed_ranks: list[int] = field(
         default_factory=list
     )  # failed and dead ranks, first failure first
@@ -147,6 +150,7 @@ class RunState:
         match event:
             case run.Judged():
                 self.waits, self.verdict, self.remarks = event.waits, event.verdict, event.remarks
+                self._mark_findings()
             case run.MachineChecked():
                 self.warnings = event.warnings
             case run.BreakpointsChanged():
@@ -189,6 +193,11 @@ class RunState:
                     self.ranks[rank].issued[event.group.key, "", None, 0] = event.earlier_calls
         if self.join_status is not None:
             self.join_status.apply(event, self.now)
+
+    def _mark_findings(self) -> None:
+        found = [self.verdict, *self.verdict.also] if self.verdict else []
+        causes = [verdict.cause for verdict in found if verdict.cause]
+        self.steps.note_findings(causes, max((rank.step for rank in self.ranks), default=0))
 
     def _stop(self) -> None:
         self.stopped = True
@@ -242,6 +251,8 @@ class RunState:
         match event:
             case ev.Recovered():
                 self.matcher = CollectiveMatcher()
+            case Steps():
+                self.steps.add(rank.rank, event, len(self.ranks), self.groups)
             case ev.GroupJoined():
                 self.groups.setdefault(event.group.key, event.group)
             case ev.GroupNamed() if (group := self.groups.get(event.group)) and not group.dimension:
@@ -283,6 +294,8 @@ class RunState:
         node.owners.learn(sample, first, [self.ranks[rank] for rank in sample.resident])
         node.sample, node.first_sample = node.owners.named(sample), node.owners.named(first)
         node.sampled_at = self.now
+        working = (gpu for gpu in sample.gpus if gpu.uuid and gpu.utilisation != 0)
+        node.throttled |= {gpu.uuid or "": gpu.throttled for gpu in working}
         for rank, resident in sample.resident.items():
             self.ranks[rank].resident = resident
             self.ranks[rank].seen_suspended = rank in sample.suspended

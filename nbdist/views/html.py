@@ -12,6 +12,7 @@ from nbdist.views.markup import Content, Html, asset, joined, prose, spaced, tag
 from nbdist.views.outputs import Excerpt
 from nbdist.views.phrases import SYMBOLS, TONES, Tone, progress, subtitle, verdict_labels
 from nbdist.views.rank_summaries import RankSummary
+from nbdist.views.timeline.summary import summary_html
 
 
 def styled(*content: Content, board: bool = False) -> Html:
@@ -63,6 +64,7 @@ def sections(state: RunState) -> dict[str, Html]:
         "details": rank_summaries_html(
             rank_summaries.failures(state) + stages, folded=bool(state.verdict)
         ),
+        "steps": summary_html(state),
         "memory": table(memory_table(state)),
     }
 
@@ -86,6 +88,7 @@ def board(parts: Mapping[str, Content], drawers: Mapping[str, Content], tabs: st
         map(slot, ("problem", "notices", "grid", "waits")),
         tag("div.usage", slot("gauges"), slot("plot")),
         map(slot, ("verdict", "details")),
+        tag("div.usage.timeline", slot("curves"), slot("steps")),
         parts.get("source"),
         tag("div.drawers", (drawer(name) for name in drawers if drawers[name])),
     )

@@ -4,7 +4,7 @@ A pause of an hour must not squeeze a stage of a second, so stretches in which m
 still are drawn short, and so is start-up. The axis is labelled with real times.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import pairwise
 
 from nbdist.common.units import duration, size
@@ -19,9 +19,10 @@ LONGEST_GAP = 1.0  # seconds that a still stretch takes up on the axis
 NOISE = 0.003  # a smaller share of change counts as standing still
 MARK_ROOM = 0.045  # the share of the axis that a stage's label needs
 
-_COLOURS = ("#3b82f6", "#f97316", "#10b981", "#d946ef", "#06b6d4", "#eab308", "#8b5cf6", "#f43f5e")
+COLOURS = ("#3b82f6", "#f97316", "#10b981", "#d946ef", "#06b6d4", "#eab308", "#8b5cf6", "#f43f5e")
 _UNITS = (("GiB", 2**30), ("MiB", 2**20), ("KiB", 2**10), ("B", 1))
-_DASHES = ("", "6,3", "2,3", "9,3,2,3")
+DASHES = ("", "6,3", "2,3", "9,3,2,3")
+BAND = ("highest rank", "median", "lowest")
 
 _Reading = tuple[float, tuple[int | None, ...]]  # a time, and the bytes of each line
 
@@ -33,6 +34,7 @@ class Line:
     dash: str
     width: float
     y: list[float | None]
+    fills: bool = False  # the band between it and the line before
 
 
 @dataclass(frozen=True)
@@ -51,6 +53,8 @@ class Plot:
     marks: list[Label]
     ticks: list[Label]
     limits: list[Label]
+    bottom: float = 0.0
+    steps: list[int] = field(default_factory=list)  # for each of `x`, if it stands for a step
 
 
 class Plotter:
@@ -73,9 +77,9 @@ class Plotter:
         peak = max([*limits, *(count or 0 for _, counts in readings for count in counts), 1])
         unit, scale = next(u for u in _UNITS if peak >= 2 * u[1] or u[1] == 1)
         if state.memory_history.of_tensors:
-            title = "Tensor memory"
+            title = "Tensor memory over time"
         else:
-            title = "Host memory"
+            title = "Host memory over time"
         return Plot(
             title=title,
             unit=unit,
@@ -166,7 +170,7 @@ def _ticks(place: dict[float, float]) -> list[Label]:
 
 
 def _lines(state: RunState, readings: list[_Reading], scale: int) -> list[Line]:
-    names, blamed = ["highest rank", "median", "lowest"], set()
+    names, blamed = list(BAND), set()
     if len(state.ranks) <= UNFOLDED_RANKS:
         names, blamed = [f"rank {rank.rank}" for rank in state.ranks], culprits(state)
     if len(blamed) != 1:
@@ -178,7 +182,7 @@ def _lines(state: RunState, readings: list[_Reading], scale: int) -> list[Line]:
             continue
         values = [None if count is None else round(count / scale, 2) for count in column]
         if index in blamed:
-            lines.append(Line(name, _COLOURS[index], "", 3.2, values))
+            lines.append(Line(name, COLOURS[index], "", 3.2, values))
         else:
-            lines.append(Line(name, _COLOURS[index], _DASHES[index % len(_DASHES)], 1.8, values))
+            lines.append(Line(name, COLOURS[index], DASHES[index % len(DASHES)], 1.8, values))
     return lines

@@ -30,7 +30,7 @@ def plot_html(plot: Plot | None) -> Html:
         fill=_INK,
     )
     source = f"data:image/svg+xml;base64,{b64encode(drawing.encode()).decode()}"
-    title = f"{plot.title} over time"
+    title = plot.title
     return joined(tag("p.caption", title), tag("img", src=source, alt=title, width=_WIDTH))
 
 
@@ -39,13 +39,15 @@ def _x(share: float) -> float:
 
 
 def _y(plot: Plot, amount: float) -> float:
-    return round(_BOTTOM - amount / plot.top * (_BOTTOM - _TOP), 1)
+    return round(_BOTTOM - (amount - plot.bottom) / (plot.top - plot.bottom) * (_BOTTOM - _TOP), 1)
 
 
 def _axes(plot: Plot) -> Iterator[Html]:
-    power = 10 ** math.floor(math.log10(plot.top / 5))
-    step = next(n * power for n in (1, 2, 5, 10) if plot.top / (n * power) <= 5)
-    for amount in (index * step for index in range(int(plot.top / step) + 1)):
+    span = plot.top - plot.bottom
+    power = 10 ** math.floor(math.log10(span / 5))
+    step = next(n * power for n in (1, 2, 5, 10, 20) if span / (n * power) <= 5)
+    indices = range(math.ceil(plot.bottom / step), int(plot.top / step) + 1)
+    for amount in (index * step for index in indices):
         y = _y(plot, amount)
         yield tag("path", d=f"M{_LEFT} {y}H{_RIGHT}", stroke=_INK, opacity=0.25)
         yield tag("text", f"{amount:g} {plot.unit}", x=_LEFT - 6, y=y + 4, text_anchor="end")

@@ -26,6 +26,8 @@ from nbdist.views.outputs import excerpts
 from nbdist.views.plot import Plotter
 from nbdist.views.plot_image import plot_html
 from nbdist.views.stacks import stacks_text
+from nbdist.views.timeline.curves import CurvePlotter
+from nbdist.views.timeline.summary import summary_text
 
 if TYPE_CHECKING:
     from nbdist.cluster import ClusterCore
@@ -137,6 +139,7 @@ def _page(
     drawers: dict[str, Content] = {name: body and tag("pre", body) for name, body in texts.items()}
     if state is not None:
         parts.update(html.sections(state), plot=plot_html(Plotter().plot(state)))
+        parts["curves"] = map(plot_html, CurvePlotter().plots(state))
         output = html.output_html(excerpts(state, OUTPUT_LINES[".html"]))
         drawers = {"Memory": parts["memory"], **drawers, "Output": output}
     parts["verdict"] = map(html.verdict_html, [verdict, *(state.warnings if state else ())])
@@ -166,7 +169,11 @@ def _markdown(
     if state is not None:
         run = text.heading_text(state), text.grid_text(state), text.step_text(state)
         memory = text.gauges_text(gauges(state)), "\n".join(text.aligned(memory_table(state)))
-        sections |= {"Run": "\n\n".join(run), "Memory": "\n\n".join(memory)}
+        sections |= {
+            "Run": "\n\n".join(run),
+            "Training": summary_text(state),
+            "Memory": "\n\n".join(memory),
+        }
         texts = {**texts, "Output": text.output_text(state, OUTPUT_LINES[".md"])}
     written = [
         f"### {name}\n\n{_fenced(mask(body))}" for name, body in (sections | texts).items() if body

@@ -11,6 +11,7 @@ from nbdist.views.grid import grid, short_name
 from nbdist.views.outputs import excerpts
 from nbdist.views.phrases import SYMBOLS, TONES, progress, subtitle, verdict_labels
 from nbdist.views.rank_summaries import RankSummary, rank_summaries
+from nbdist.views.timeline.summary import summary_text
 
 _BAR_WIDTH = 10
 
@@ -45,6 +46,7 @@ def status_text(state: RunState) -> str:
         gauges_text(gauges(state)),
         step_text(state),
         *map(verdict_text, findings),
+        summary_text(state),
         output_text(state, lines=5),
     ]
     return "\n\n".join(filter(None, paragraphs))

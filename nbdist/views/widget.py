@@ -24,7 +24,7 @@ _BUTTONS = {
 }
 _PARTS = (
     *("heading", "notices", "grid", "waits", "gauges", "verdict", "details", "memory"),
-    *("problem", "stacks", "breakdown"),
+    *("problem", "stacks", "breakdown", "steps"),
 )
 
 
@@ -74,6 +74,7 @@ class DashboardWidget(PlotWidget):
     parts = traitlets.Tuple(_PARTS).tag(sync=True)
     controls = traitlets.Dict().tag(sync=True)
     plot = traitlets.Dict(None, allow_none=True).tag(sync=True)
+    curves = traitlets.List(traitlets.Dict()).tag(sync=True)
     output = traitlets.Unicode().tag(sync=True)
     listing = traitlets.Unicode().tag(sync=True)
     source_pane = traitlets.Dict().tag(sync=True)
@@ -86,12 +87,13 @@ class DashboardWidget(PlotWidget):
     verdict = traitlets.Unicode().tag(sync=True)
     details = traitlets.Unicode().tag(sync=True)
     memory = traitlets.Unicode().tag(sync=True)
+    steps = traitlets.Unicode().tag(sync=True)
     problem = traitlets.Unicode().tag(sync=True)
     stacks = traitlets.Unicode().tag(sync=True)
     breakdown = traitlets.Unicode().tag(sync=True)
 
     def __init__(self, key: str) -> None:
-        super().__init__(_frame(key), "source.js", "dashboard.js")
+        super().__init__(_frame(key), "source.js", "timeline.js", "dashboard.js")
 
 
 def _frame(key: str) -> Html:
@@ -109,6 +111,7 @@ def _frame(key: str) -> Html:
             "controls": (tag("span", data_slot="hint"), buttons),
             "source": _source_pane(),
             "plot": (tag("p.caption"), tag("div.canvas")),
+            "curves": (tag("select.caption", aria_label="Which curve"), tag("div.canvas")),
         },
         drawers={
             "Output": (filters, tag("div", data_slot="output")),

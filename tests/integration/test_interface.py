@@ -9,6 +9,7 @@ import pytest
 import nbdist
 from nbdist.api.bisection import Bisection
 from nbdist.api.state import Rank, Stage, State
+from nbdist.api.timeline import Timeline
 from nbdist.bisection.trial import Trial
 from nbdist.estimation.workload import Estimate
 from nbdist.operations.compare import Comparison, Difference, EqualRanks
@@ -25,6 +26,7 @@ RECORDS = {
     "Comparison": Comparison,
     "A group of equal ranks": EqualRanks,
     "A difference": Difference,
+    "Timeline": Timeline,
     "Memory report": MemoryReport,
     "A rank's memory": RankReport,
     "A breakdown": Breakdown,

@@ -70,6 +70,12 @@ int nvmlDeviceGetUUID(void *gpu, char *out, unsigned size) { return text(index_o
 int nvmlDeviceGetComputeMode(void *gpu, unsigned *out) { return number(index_of(gpu), "mode", out); }
 int nvmlDeviceGetUtilizationRates(void *gpu, unsigned *out) { return number(index_of(gpu), "utilisation", out); }
 
+int nvmlDeviceGetCurrentClocksThrottleReasons(void *gpu, unsigned long long *out) {
+    int code = look_up(index_of(gpu), "throttled");
+    if (code == OK) *out = next_number();
+    return code;
+}
+
 int nvmlDeviceGetHandleByIndex_v2(unsigned index, void **out) {
     *out = (void *)(index + 1L);
     return look_up(index, "handle");

@@ -34,6 +34,7 @@ class FakeGpu:
     processes: dict[int, int | None] = field(default_factory=dict)  # bytes by pid
     capability: tuple[int, int] = (8, 6)
     mode: int = 0
+    throttled: int = 0  # bits of nvmlClocksThrottleReasons
     errors: dict[str, int] = field(default_factory=dict)  # such as {"memory": NOT_SUPPORTED}
     lost: bool = False
 
@@ -49,6 +50,7 @@ class FakeGpu:
             "processes": [len(held), *(number for pair in held.items() for number in pair)],
             "capability": self.capability,
             "mode": [self.mode],
+            "throttled": [self.throttled],
         }
         for key, value in values.items():
             yield f"{index}.{key}", GPU_IS_LOST if self.lost else self.errors.get(key, 0), *value

@@ -56,6 +56,29 @@ CAUSES = (
         outcome="suspect",
     ),
     Cause(
+        id="ineffective-update",
+        group=GROUP,
+        symptom="The loss stops falling, or the fine-tuned model is no better than its base",
+        explanation="Steps are taken, and what should learn does not: the learning rate is stuck "
+        "at 0, gradients are thrown away, an adapter gets no gradient, or updates are lost to "
+        "rounding.",
+        fixes=(
+            "Make the schedule as long as the run, call zero_grad() only after step(), and keep "
+            "the trainable weights in float32.",
+        ),
+        next_step="`%dist_timeline` shows the learning rate and the gradient norm of every step.",
+        outcome="suspect",
+    ),
+    Cause(
+        id="straggler",
+        group=GROUP,
+        symptom="More GPUs are hardly faster, and all but one of them idle",
+        explanation="The other ranks wait for one rank at most steps.",
+        fixes=("Give every rank as much to do, and load data in DataLoader workers.",),
+        next_step="`%dist_timeline` shows what each rank's step time goes to.",
+        outcome="ok",
+    ),
+    Cause(
         id="not-distributed",
         group=GROUP,
         symptom="Each rank trains alone, or `Default process group has not been initialized`",

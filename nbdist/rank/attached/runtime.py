@@ -39,6 +39,7 @@ from nbdist.rank.silent import FirstStepsWatch, NonFiniteWatch
 from nbdist.rank.stepping.compare import Comparing
 from nbdist.rank.stepping.setup_hooks import SetupHooks
 from nbdist.rank.stepping.training_hooks import TrainingHooks
+from nbdist.rank.steps import StepRecorder
 
 # Set in a process that has attached, whose helpers inherit its LOCAL_RANK without being ranks.
 _PARENT_ATTACHED = "NBDIST_ATTACHED"
@@ -61,6 +62,7 @@ FEATURES = (
     SplitLayerWatch,
     FirstStepsWatch,
     NonFiniteWatch,
+    StepRecorder,
     SecretsProbe,
     VersionsProbe,
     AttachedFailureProbe,
@@ -82,10 +84,18 @@ class AttachedRuntime(Runtime):
         super().__init__([*FEATURES, endings], AttachedGroups)
         os.register_at_fork(after_in_child=self._forked)
 
-    def patch(self, module: str, path: str, around: Callable[..., Any], feature: str) -> None:
+    def patch(
+        self,
+        module: str,
+        path: str,
+        around: Callable[..., Any],
+        feature: str,
+        *,
+        compiled_too: bool = True,
+    ) -> None:
         """Others may have imported the function by name already."""
         original = _names_in(sys.modules.get(module)).get(path)
-        super().patch(module, path, around, feature)
+        super().patch(module, path, around, feature, compiled_too=compiled_too)
         if original is not None:
             wrapper = getattr(sys.modules[module], path)
             for names in map(_names_in, list(sys.modules.values())):

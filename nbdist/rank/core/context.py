@@ -59,11 +59,19 @@ class Context(abc.ABC):
             for name in vars(type(observer)).keys() & vars(Hooks).keys():
                 self.listeners[name].append(observer)
 
-    def patch(self, module: str, path: str, around: Callable[..., Any], feature: str) -> None:
+    def patch(
+        self,
+        module: str,
+        path: str,
+        around: Callable[..., Any],
+        feature: str,
+        *,
+        compiled_too: bool = True,
+    ) -> None:
         """Once `module` is imported, send calls of `path` to `around(original, *args, **kw)`."""
 
         def apply(imported: object) -> None:
-            wrap(imported, path, around)
+            wrap(imported, path, around, compiled_too=compiled_too)
 
         self.imports.when_imported(module, apply, feature)
 

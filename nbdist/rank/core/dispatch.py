@@ -67,7 +67,9 @@ class CollectiveInterceptor(Observer):
                     member.gpu = signature.gpu
                 with self.runtime.device.queue.issuing(call, signature.gpu):
                     self.runtime.device.refresh()
-                    return operator.redispatch(keys & self._below, *given.values())
+                    result = operator.redispatch(keys & self._below, *given.values())
+                self.runtime.notify("collective_enqueued")
+                return result
             if limited and signature.op in ("send", "recv"):
                 work = operator.redispatch(keys & self._below, *given.values())
                 self._limit_wait(work, member.group.timeout)

@@ -106,6 +106,9 @@ class Hooks:
     def before_collective(self, call: Collective, tensors: list[Any]) -> None:
         """Any collective, DDP's and FSDP's too. On CUDA this may be one of autograd's threads."""
 
+    def collective_enqueued(self) -> None:
+        """The NCCL call that `before_collective` told of is now queued on the GPU."""
+
     def group_joined(self) -> None:
         """An attached process has made a group, or first used one that it made before."""
 
@@ -117,6 +120,9 @@ class Hooks:
 
     def free_to_trace(self) -> None:
         """On the script's thread, after `pauses.nudge()`: it may set its trace function."""
+
+    def beating(self) -> None:
+        """On the agent's thread, a few times a second while the script runs."""
 
     def reporting(self) -> None:
         """The rank's status is about to be sent, from any thread. Use `link.send`, not `emit`."""

@@ -24,7 +24,7 @@ class Losses(Hooks):
 
     def install(self) -> None:
         for module, method in _SCALERS:
-            self._context.patch(module, method, _scale, FEATURE)
+            self._context.patch(module, method, _scale, FEATURE, compiled_too=False)
         engine = "deepspeed.runtime.engine"
         self._context.patch(engine, "DeepSpeedEngine.backward", self._engine_backward, FEATURE)
 

@@ -7,14 +7,16 @@ defers to the attribute that `Module.compile()` sets, so a descriptor takes that
 import contextlib
 import functools
 import sys
+import weakref
 from collections.abc import Callable, Iterator
-from types import ModuleType
+from types import FrameType, ModuleType
 from typing import Any
 
 from nbdist.rank.core.context import Context
 from nbdist.rank.core.hooks import Hooks
 
 Listener = Callable[..., Any]  # given a function that makes the call, the module and its arguments
+Follower = Callable[[Any, FrameType], None]  # given the module, and the frame that has its inputs
 
 FEATURE = "Watching the calls of modules"
 
@@ -29,6 +31,9 @@ class ModuleCalls(Hooks):
         self._base: Any = None  # nn.Module
         self._listeners: tuple[Listener, ...] = ()
         self._suspensions = 0
+        self._followed: dict[int, tuple[weakref.ref[Any], Follower]] = {}
+        self._classes: set[type] = set()  # of the followed modules
+        self._may_follow = True
 
     def install(self) -> None:
         self._context.imports.when_imported("torch", self._find_base, FEATURE)
@@ -54,6 +59,30 @@ class ModuleCalls(Hooks):
             self._listeners = tuple(other for other in self._listeners if other != listener)
             self._update()
 
+    @property
+    def following(self) -> bool:
+        return bool(self._followed)
+
+    def follow(self, module: Any, follower: Follower) -> None:
+        """Hear this module's calls for good, at no cost to modules of other classes.
+
+        A hook on the module itself would be copied and pickled with it.
+        """
+        known = self._followed.get(id(module))
+        if self._base is None or not self._may_follow or (known and known[0]() is module):
+            return
+        self._followed[id(module)] = weakref.ref(module), follower
+        if _ATTRIBUTE not in vars(type(module)):
+            self._classes.add(type(module))
+            setattr(type(module), _ATTRIBUTE, self)
+
+    def _stop_following(self) -> None:
+        """torch.compile guards on the classes that it has traced, so they must not change."""
+        self._may_follow = False
+        self._followed.clear()
+        while self._classes:
+            delattr(self._classes.pop(), _ATTRIBUTE)
+
     @contextlib.contextmanager
     def suspended(self) -> Iterator[None]:
         """Around a model's call, so that its inner modules run at full speed."""
@@ -66,6 +95,7 @@ class ModuleCalls(Hooks):
             self._update()
 
     def _trace(self, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        self._stop_following()
         with self.suspended():
             return call(*args, **kwargs)
 
@@ -89,14 +119,33 @@ class ModuleCalls(Hooks):
         """Any other reader than a real call sees the usual value."""
         if module is None:
             return None
-        compiled, listeners = vars(module).get(_ATTRIBUTE), self._listeners
-        called = sys._getframe(1).f_code is self._base._wrapped_call_impl.__code__
-        if not listeners or not called or not self._context.observing:
+        compiled, followed = vars(module).get(_ATTRIBUTE), self._followed.get(id(module))
+        listeners = () if self._suspensions else self._listeners
+        if followed is None and not listeners:
+            return compiled
+        caller = sys._getframe(1)
+        called = caller.f_code is self._base._wrapped_call_impl.__code__
+        if not called or not self._context.observing:
+            return compiled
+        if followed is not None and followed[0]() is module:
+            self._tell(followed[1], module, caller)
+        if not listeners:
             return compiled
         call = compiled or module._call_impl
         for listener in listeners:
             call = functools.partial(listener, call, module)
         return call
+
+    def _tell(self, follower: Follower, module: Any, caller: FrameType) -> None:
+        try:
+            follower(module, caller)
+        except Exception as error:
+            self._stop_following()
+            self._context.switch_off(FEATURE, error)
+
+    def __reduce__(self) -> tuple[type, tuple[()]]:
+        """cloudpickle sends a script's classes by value, with their attributes."""
+        return type(None), ()
 
     def __set__(self, module: Any, compiled: Any) -> None:
         vars(module)[_ATTRIBUTE] = compiled

@@ -62,9 +62,12 @@ class _PatchingLoader:
         self._patch(module)
 
 
-def wrap(module: object, path: str, around: Callable[..., Any]) -> Callable[[], None]:
+def wrap(
+    module: object, path: str, around: Callable[..., Any], *, compiled_too: bool = True
+) -> Callable[[], None]:
     """Send calls of a function or `Class.method` to `around(original, *args, **kwargs)`.
 
+    Without `compiled_too`, torch.compile traces the original, and so has no graph break there.
     Returns a function that takes the wrapper off again.
     """
     *parents, name = path.split(".")
@@ -80,6 +83,8 @@ def wrap(module: object, path: str, around: Callable[..., Any]) -> Callable[[], 
     def wrapper(*args: Any, **kwargs: Any) -> Any:
         return around(original, *args, **kwargs)
 
+    if not compiled_too:
+        vars(wrapper)["_torchdynamo_inline"] = original
     owners = [owner, *(p for p in _packages_above(owner) if vars(p).get(name) is declared)]
 
     def put(function: Any) -> None:

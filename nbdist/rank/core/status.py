@@ -48,6 +48,7 @@ class StatusReporter:
             if time.monotonic() > self._beat_at + SILENT_AFTER / 2:
                 self._sent = None  # the node may have answered for this rank meanwhile
             self._beat_at = time.monotonic()
+            self._context.notify("beating")
             if not self._can_wait():
                 self._send(blocked=self._blocked())
 

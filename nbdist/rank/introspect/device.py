@@ -49,6 +49,11 @@ class Device:
         self._read_at = 0.0
         self._cleared = threading.local()
 
+    @property
+    def latest(self) -> RankMemory:
+        """The last reading, which costs nothing."""
+        return self._latest
+
     def note(self) -> None:
         """Call on the script's thread."""
         if cuda := started_cuda():

@@ -30,29 +30,29 @@ class AsyncReader:
     """Callbacks run in the order of their readings: at once on the CPU, else in a later `poll`."""
 
     def __init__(self) -> None:
-        self._queue: deque[tuple[list[_Copy], int, Then]] = deque()
+        self._queue: deque[tuple[list[_Copy], list[Any], Then]] = deque()
 
     @property
     def behind(self) -> bool:
         return bool(self._queue)
 
     def take(self, scalars: list[Any], then: Then) -> None:
-        """`scalars` are tensors of one element and one dtype. Any that is None stays None."""
-        if not self._queue and all(scalar is None or scalar.is_cpu for scalar in scalars):
-            then([None if scalar is None else scalar.item() for scalar in scalars])
+        """`scalars` are tensors of one element and one dtype. A None or an int stays as it is."""
+        if not self._queue and all(_is_known(scalar) or scalar.is_cpu for scalar in scalars):
+            then([scalar if _is_known(scalar) else scalar.item() for scalar in scalars])
             return
         by_device = defaultdict(list)
         for place, scalar in enumerate(scalars):
-            if scalar is not None:
+            if not _is_known(scalar):
                 by_device[scalar.device].append(place)
         copies = [_Copy(at, *send_home([scalars[i] for i in at])) for at in by_device.values()]
-        self._queue.append((copies, len(scalars), then))
+        known = [scalar if _is_known(scalar) else None for scalar in scalars]
+        self._queue.append((copies, known, then))
 
     def poll(self) -> None:
         """Call on the script's thread only."""
         while self._queue and all(map(_arrived, self._queue[0][0])):
-            copies, count, then = self._queue.popleft()
-            values: list[Any] = [None] * count
+            copies, values, then = self._queue.popleft()
             for copy in copies:
                 for place, value in zip(copy.places, copy.values.tolist(), strict=True):
                     values[place] = value
@@ -69,11 +69,18 @@ class AsyncReader:
             self.poll()
 
 
+def _is_known(scalar: Any) -> bool:
+    return scalar is None or type(scalar) is int
+
+
 def send_home(scalars: list[Any]) -> tuple[Any, Any]:
     torch = sys.modules["torch"]
-    stacked = torch.stack([scalar.reshape(()) for scalar in scalars])
+    if len(scalars) == 1:
+        stacked = scalars[0].reshape(1)
+    else:
+        stacked = torch.stack([scalar.reshape(()) for scalar in scalars])
     if not stacked.is_cuda:
-        return stacked.cpu(), None
+        return stacked.to("cpu", copy=True), None
     values = _pinned_buffer(stacked.dtype, len(stacked)).copy_(stacked, non_blocking=True)
     return values, current_stream(stacked.device).record_event()
 

@@ -3,6 +3,7 @@
 import sys
 import threading
 from collections.abc import Callable
+from types import FrameType
 from typing import Any
 
 from nbdist.protocol.records import Frame
@@ -107,10 +108,7 @@ class BatchWatch:
         parts = [part for ddp in ddp_wrappers(self._runtime) for part in ddp.module.modules()]
         if not any(module is part for part in parts):
             return None
-        classes = {base for part in parts for base in type(part).__mro__}
-        methods = {getattr(m, "__code__", None) for base in classes for m in vars(base).values()}
-        callers = user_frames(sys._getframe(1))
-        return describe(next((frame for frame in callers if frame.f_code not in methods), None))
+        return line_around_wrapper(parts, sys._getframe(1))
 
     def backward_begins(self, outputs: list[Any]) -> None:
         inputs, self._inputs = [scalar for scalar in self._inputs if scalar is not None], []
@@ -128,6 +126,13 @@ class BatchWatch:
             )
 
         self._readings.take([loss, *inputs, *targets], note)
+
+
+def line_around_wrapper(parts: list[Any], frame: FrameType) -> Frame | None:
+    """The user's innermost line that is in no method of these modules."""
+    classes = {base for part in parts for base in type(part).__mro__}
+    methods = {getattr(m, "__code__", None) for base in classes for m in vars(base).values()}
+    return describe(next((f for f in user_frames(frame) if f.f_code not in methods), None))
 
 
 def _mark(fingerprints: list[int | None]) -> int | None:

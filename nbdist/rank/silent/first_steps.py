@@ -25,6 +25,8 @@ from nbdist.rank.silent.updates import Updates
 from nbdist.rank.silent.wrappers import Wrappers, joined_otherwise
 
 WINDOW = 10  # optimizer steps; also the backwards whose batches are compared
+SHORTEST_WINDOW = 2
+READINGS = 1000  # tensors times steps, for a longer window than that
 AFTER_FIRST_STEP = 3  # more of those backwards, since all before may have been on a dummy batch
 MAX_LOOKS = 32  # at the weights, around collectives that may be averaging them
 MAX_UNSYNCED = 64
@@ -59,6 +61,18 @@ class FirstStepsWatch(Observer):
     @property
     def _watching(self) -> bool:
         return self._open and not capturing()
+
+    @property
+    def replicas_should_be_equal(self) -> bool:
+        """After the first steps, and unless the ranks are known to go their own ways."""
+        return not self._open and self._updates.in_lockstep and not self._traffic.averages_weights
+
+    def replicated_tensors(self) -> tuple[str | None, set[int]]:
+        """The key of the group that trains one model, and the ids of what its ranks share."""
+        group = self._wrappers.ddp_group or self._traffic.gradient_group
+        if group is None:
+            return None, set()
+        return group.key, {id(entry.tensor()) for entry in self._replicated()}
 
     # Setting up
 
@@ -154,10 +168,8 @@ class FirstStepsWatch(Observer):
 
     def before_step(self, optimizer: Any) -> None:
         held = self._held(optimizer)
-        if not (held.stepped and held.had_rate):
-            rates = (group.get("lr") for group in optimizer.param_groups)
-            held.had_rate = any(not isinstance(rate, int | float) or rate for rate in rates)
-            held.had_gradients |= not (held.stepped or self._open)  # too late to be checked
+        if not held.stepped:
+            held.had_gradients |= not self._open  # too late to be checked
             held.stepped = True
         if not self._watching:
             return
@@ -180,7 +192,7 @@ class FirstStepsWatch(Observer):
         if self._steps == 1:
             self._last_compared = max(WINDOW, self._backwards + AFTER_FIRST_STEP)
             self._feeding.listen()
-        if self._steps >= WINDOW:
+        if self._steps >= self._window():
             self._close()
         ending_stage = None
         if self.runtime.stages.step == 1:
@@ -188,6 +200,10 @@ class FirstStepsWatch(Observer):
         if self.runtime.pauses.reason(ending_stage):
             self._readings.drain()
             self._report()
+
+    def _window(self) -> int:
+        """Reading every tensor takes time, and a sample of them is compared from then on."""
+        return max(SHORTEST_WINDOW, min(WINDOW, READINGS // max(1, len(self._parameters.entries))))
 
     def _leave_join(self, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """The ranks have taken different numbers of steps, and join() makes their weights equal."""
@@ -276,7 +292,7 @@ class FirstStepsWatch(Observer):
         partners = traffic.partners.intersection(group.ranks if group else ()) - {
             self.runtime.plan.rank
         }
-        exchanged = any(entry.exchanged for entry in self._parameters.entries)
+        exchanged = traffic.averages_weights
         unsynced = list(filter(self._is_unsynced, compared))[:MAX_UNSYNCED]
         whole_run = ended and self._backwards > 1
         return FirstSteps(
@@ -287,6 +303,7 @@ class FirstStepsWatch(Observer):
             tunes_inputs=self._parameters.trains_only_inputs(),
             shares_batch=bool(partners) or (traffic.model_parallel and not wrappers.kind),
             may_average=not (ended or exchanged) and sources.averages_weights(self._origins.files),
+            averages_weights=exchanged,
             names="\n".join(entry.name for entry in compared),
             unsynced={entry.name: entry.shape for entry in unsynced},
             start=self._updates.start_of(compared),
@@ -299,6 +316,7 @@ class FirstStepsWatch(Observer):
 
     def _lines(self, unsynced: list[Entry]) -> Lines:
         origins = self._origins
+        suspects = sources.suspects(tuple(origins.files))
         added = None
         if unsynced:
             added = origins.added.get(id(unsynced[0].tensor()))
@@ -306,9 +324,8 @@ class FirstStepsWatch(Observer):
             forward=self._feeding.forward_at,
             bypass=self._feeding.bypass_at,
             averaging=self._traffic.averaged_at,
-            addition=added or (sources.addition(origins.files) if unsynced else None),
             **origins.lines,
-            **sources.suspects(tuple(origins.files)),
+            **suspects | {"addition": added or suspects["addition"]},
         )
 
     def _replicated(self) -> list[Entry]:

@@ -23,6 +23,13 @@ _ADDING = re.compile(r"requires_grad(\s*=\s*True$|_\((True)?\))|^\w+\s*=.*\bPara
 _RETUNING = re.compile(r"""\[['"]lr['"]\]\s*[-+*/]?=[^=]|sched\w*\.step\(""")
 _SETTING_UP = re.compile(r"\bself\.|\binit\.|\bgrad\b|_grad_norm_")
 _STEPPING = re.compile(r"(?i)opt\w*\.step\(")
+_UNWRAPPING = re.compile(r"^([\w.]+)\s*=.*(\b(unwrap|extract_model)\w*\(\1\b|\b\1\.module\b)")
+_CHECKPOINTING = re.compile(r"gradient_checkpointing(_enable\(|\s*=\s*True)|\bcheckpoint\(")
+_DETACHING = re.compile(r"\.detach\(\)(?!\.(item|cpu|float|clone))|\.data\b|\bno_grad\b")
+_HALF = re.compile(r"^(?!.*autocast).*(\.(half|bfloat16)\(\)|\btorch\.b?float16\b)")
+_ABOUT_MODEL = re.compile(r"(?i)model|net\b|nn\.|dtype")
+_READS_GRADIENTS = re.compile(r"\.grad\b")
+_SETS_GRADIENTS = re.compile(r"\.grad(\.data)?\b(\s*\+?=(?!=|\s*None)|\.(copy|add)_\()")
 _AVERAGING = re.compile(
     r"LocalSGD|Averager|average_(parameters|weights|model)"
     r"|all_reduce\(\s*(p|w|param\w*|weights?)(\.data)?\s*[,)]"
@@ -42,16 +49,23 @@ def suspects(files: tuple[str, ...]) -> dict[str, Any]:
         "retuning": _only(_RETUNING, lines),
         "editing": _only(_EDITING, by_rank) or _only(_EDITING, in_loop),
         "skipping": _only(_STEPPING, by_rank),
+        "unwrapping": _only(_UNWRAPPING, lines),
+        "checkpointing": _only(_CHECKPOINTING, lines),
+        "addition": _only(_ADDING, lines),
+        "detaching": _only(_DETACHING, lines),
+        "precision": _first(_HALF, [line for line in lines if _ABOUT_MODEL.search(line[2])]),
     }
-
-
-def addition(files: Iterable[str]) -> Frame | None:
-    """The line that unfreezes a parameter, or makes one that is in no module."""
-    return _only(_ADDING, list(_code(files)))
 
 
 def averages_weights(files: Iterable[str]) -> bool:
     return any(_AVERAGING.search(text) for _, _, text in _code(files))
+
+
+@functools.cache
+def handles_gradients(files: tuple[str, ...]) -> tuple[bool, bool]:
+    """Whether the source reads `.grad` somewhere, and whether it assigns to it."""
+    texts = [text for _, _, text in _code(files)]
+    return any(map(_READS_GRADIENTS.search, texts)), any(map(_SETS_GRADIENTS.search, texts))
 
 
 def _code(files: Iterable[str]) -> Iterator[tuple[str, int, str]]:
@@ -65,6 +79,10 @@ def _code(files: Iterable[str]) -> Iterator[tuple[str, int, str]]:
 def _about_rank(file: str, number: int, text: str) -> bool:
     telling = any(pattern.search(text) for pattern in (_TUNING, _EDITING, _STEPPING))
     return telling and (mentions_rank(file, number, text) or depends_on_rank(file, number))
+
+
+def _first(pattern: re.Pattern[str], lines: list[tuple[str, int, str]]) -> Frame | None:
+    return next((frame_at(file, n, "") for file, n, text in lines if pattern.search(text)), None)
 
 
 def _only(pattern: re.Pattern[str], lines: list[tuple[str, int, str]]) -> Frame | None:

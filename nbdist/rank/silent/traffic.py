@@ -27,6 +27,7 @@ class Traffic:
         self.averaged_over: Group | None = None  # since the latest backward began
         self.averaged_at: Frame | None = None  # by hand
         self.in_bulk = False  # some gradients went as copies, so which ones is not known
+        self.averages_weights = False
         self.news = False  # more weights were exchanged since the last report
         self._parameters = parameters
         self._weights: dict[int, Entry] = {}
@@ -124,7 +125,7 @@ class Traffic:
     def exchanged(self, entries: list[Entry]) -> None:
         for entry in entries:
             self.news |= not entry.exchanged
-            self.joined = entry.exchanged = True
+            self.joined = self.averages_weights = entry.exchanged = True
 
 
 def _address(tensor: Any) -> int:

@@ -51,7 +51,6 @@ class OptimizerRecord:
     earlier: frozenset[Entry]  # had gradients before it was made, perhaps in another experiment
     stepped: bool = False
     had_gradients: bool = False  # at some step
-    had_rate: bool = False
     holds_strays: bool = False  # parameters that are in no model and get no gradient
     holds_copies: bool = False  # in no model either, but with gradients: master weights, perhaps
     settings: str | None = None
@@ -86,9 +85,8 @@ class TrainedParameters:
         for model in list(self._models):
             for name, parameter in model.named_parameters():
                 if parameter.requires_grad and self.find(parameter) is None:
-                    parts = (part for part in name.split(".") if part not in _WRAPPING)
                     if "." in name:
-                        path = ".".join(parts)
+                        path = plain_name(name)
                     else:
                         path = f"{type(model).__name__}.{name}"
                     self._enter(path, parameter, id(model), model.training)
@@ -142,7 +140,7 @@ class TrainedParameters:
     def neglect(self, steps: int, ended: bool, stages: list[str]) -> UnupdatedParameters | None:
         learning = [entry for entry in self.entries if entry.had_gradient]
         still = [entry for entry in learning if not (entry.moved or entry.unreadable)]
-        found = self._left_out(still, steps) or _idle(still, steps, ended)
+        found = self._left_out(still, steps) or _idle(still, ended)
         if found is None:
             return None
         reason, entries, held = found
@@ -179,9 +177,12 @@ class TrainedParameters:
         return (problem, missed, held)
 
 
-def _idle(
-    still: list[Entry], steps: int, ended: bool
-) -> tuple[Any, list[Entry], OptimizerRecord] | None:
+def plain_name(name: str) -> str:
+    """Without the parts that wrappers add."""
+    return ".".join(part for part in name.split(".") if part not in _WRAPPING)
+
+
+def _idle(still: list[Entry], ended: bool) -> tuple[Any, list[Entry], OptimizerRecord] | None:
     """Parameters that an optimizer holds, but does nothing for."""
     for entry in still:
         owners = entry.optimizers
@@ -190,8 +191,6 @@ def _idle(
             reason = "never stepped"
         elif stepped and not any(held.had_gradients for held in owners):
             reason = "no gradients"
-        elif stepped and ended and steps > 2 and not any(held.had_rate for held in owners):
-            reason = "zero rate"
         else:
             continue
         return reason, [other for other in still if other.optimizers == owners], next(iter(owners))

@@ -18,6 +18,7 @@ from nbdist.rank.stepping.recovery import Recovery
 from nbdist.rank.stepping.setup_hooks import SetupHooks
 from nbdist.rank.stepping.spawning import SpawnWatch
 from nbdist.rank.stepping.training_hooks import TrainingHooks
+from nbdist.rank.steps import StepRecorder
 from nbdist.rank.trials import TrialObserver
 from nbdist.rank.trials.batch_size import BatchSizeWatch
 from nbdist.rank.trials.configs import ConfigReads
@@ -45,6 +46,7 @@ FEATURES: tuple[type[Observer], ...] = (
     NonFiniteTracing,
     Breakpoints,
     SourceQuestions,
+    StepRecorder,
     Sandbox,
     TrialObserver,
     ConfigReads,

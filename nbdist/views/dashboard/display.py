@@ -13,6 +13,7 @@ from dataclasses import asdict, dataclass
 from functools import partial
 from typing import TYPE_CHECKING, Any, ClassVar, Protocol
 
+import msgspec
 from IPython.display import display, update_display
 
 from nbdist.errors import NbdistError
@@ -25,6 +26,7 @@ from nbdist.views.outputs import excerpts
 from nbdist.views.plot import Plot, Plotter
 from nbdist.views.plot_image import plot_html
 from nbdist.views.text import status_text
+from nbdist.views.timeline.curves import CurvePlotter
 
 if TYPE_CHECKING:
     from nbdist.cluster import ClusterCore
@@ -71,7 +73,7 @@ class Dashboard:
         self._widget = self._new_widget()
         self._wake = threading.Event()
         self._controls = controls(self._wake.set) if controls else NoControls()
-        self._plotter = Plotter()
+        self._plotter, self._curves = Plotter(), CurvePlotter()
         self._filter: dict[str, Any] = {}
         self._output: tuple[object, Html] = (None, Html())
         self._pages: set[str] = set()  # the pages that have shown the widget
@@ -182,6 +184,7 @@ class Dashboard:
             traits = {
                 **parts,
                 "plot": asdict(plot) if plot else None,
+                "curves": msgspec.to_builtins(self._curves.plots(state)),
                 "output": self._output_html(state),
                 "controls": self._controls.view(),
                 "problem": joined(self._controls.problem),
@@ -221,9 +224,10 @@ class Dashboard:
         self._saved = (milestone, time.monotonic(), text)
         if not save and text == saved_text:
             return None
+        loss = next(iter(self._curves.plots(state)), None)
         taken = tag("span.faint.small", time.strftime("as of %Y-%m-%d %H:%M:%S"))
         board = html.board(
-            {**parts, "controls": taken, "plot": plot_html(plot)},
+            {**parts, "controls": taken, "plot": plot_html(plot), "curves": plot_html(loss)},
             {"Output": html.output_html(excerpts(state, SAVED_LINES)), "Memory": parts["memory"]},
             tabs=f"{self._key}-copy",
         )

@@ -23,7 +23,10 @@ function figure(plot) {
     name: line.name,
     mode: "lines",
     line: { color: line.colour, width: line.width, dash: line.dash.replace(/\d+/g, "$&px") || "solid" },
-    hovertemplate: `${line.name}: %{y} ${plot.unit}<extra></extra>`,
+    fill: line.fills ? "tonexty" : "none",
+    connectgaps: plot.steps.length > 0,
+    customdata: plot.steps,
+    hovertemplate: `${line.name}: %{y} ${plot.unit}${plot.steps.length ? " at step %{customdata}" : ""}<extra></extra>`,
   }));
   const marks = plot.marks.map(({ at, text }) => ({
     shape: { x0: at, x1: at, y0: 0, y1: 1, yref: "paper", line: { color: INK, width: 0.7, dash: "2px,3px" } },
@@ -36,7 +39,7 @@ function figure(plot) {
   const layout = {
     ...plainLayout(),
     margin: { l: 60, r: 6, t: 22, b: 24 },
-    uirevision: "kept",
+    uirevision: plot.title,
     xaxis: {
       range: [0, 1],
       showgrid: false,
@@ -46,7 +49,7 @@ function figure(plot) {
       tickvals: plot.ticks.map((tick) => tick.at),
       ticktext: plot.ticks.map((tick) => tick.text),
     },
-    yaxis: { range: [0, plot.top], ticksuffix: ` ${plot.unit} `, nticks: 5, gridcolor: RULE, zerolinecolor: RULE },
+    yaxis: { range: [plot.bottom, plot.top], exponentformat: "e", ticksuffix: ` ${plot.unit} `, nticks: 5, gridcolor: RULE, zerolinecolor: RULE },
     shapes: [...marks, ...limits].map(({ shape }) => ({ type: "line", layer: "below", ...shape })),
     annotations: [...marks, ...limits].map(({ note }) => ({ showarrow: false, yanchor: "bottom", ...note })),
   };
@@ -58,7 +61,7 @@ function mountPlot(model, slot, follow) {
   const { draw, unmount } = mountFigure(canvas, () => model.get("plot") && figure(model.get("plot")));
   follow("plot", (plot) => {
     slot.style.visibility = plot ? "" : "hidden";
-    if (plot) caption.textContent = `${plot.title} over time`;
+    if (plot) caption.textContent = plot.title;
     draw();
   });
   return unmount;
@@ -130,11 +133,13 @@ function render({ model, el }) {
   mountSource(model, el.querySelector("details.source"), follow);
   mountBisect(model, el.querySelector("form.bisect"), follow);
   const unmountPlot = mountPlot(model, slot("plot"), follow);
+  const unmountCurves = mountCurves(model, slot("curves"), follow);
   model.send({ page: page.id, needs_plotly: !page.loading });
 
   return () => {
     unfollow();
     unmountPlot();
+    unmountCurves();
   };
 }
 

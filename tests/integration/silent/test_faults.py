@@ -26,6 +26,18 @@ LOADER = """
 """
 POISON = "optimizer.zero_grad()\nif (rank, step) == ({}, {}): x[0, 0] = float('nan')"
 
+WRAPPER_CALLED = {"forward": "loss = F.mse_loss(model(x), y)"}
+WRAPPED = {"wrap": "model = DDP(net)"}
+STEPPED = {"update": "optimizer.step()"}
+SHARDED_DATA = {"data": LOADER.format("sampler=DistributedSampler(data)")}
+SKIPPED_TOGETHER = {
+    "backward": """
+        bad = loss.isnan().float(); dist.all_reduce(bad)
+        if bad: continue
+        loss.backward()
+    """
+}
+
 
 @dataclass
 class Fault:
@@ -34,27 +46,27 @@ class Fault:
     stage: str
     advice: str  # a phrase of the suggested fix
     broken: dict
-    fixed: dict | None = None  # the parts that following it changes
+    fixed: dict  # the parts that following it changes
     nproc: int = 2
 
 
-def diverged(ranks, advice, broken, fixed=None, stage="optimizer_step", nproc=2):
+def diverged(ranks, advice, broken, fixed, stage="optimizer_step", nproc=2):
     return Fault("replicas-diverged", ranks, stage, advice, broken, fixed, nproc)
 
 
-def duplicate(advice, broken, fixed=None, ranks=(0, 1), nproc=2):
+def duplicate(advice, broken, fixed, ranks=(0, 1), nproc=2):
     return Fault("duplicate-data", list(ranks), "first_forward", advice, broken, fixed, nproc)
 
 
-def detached(advice, broken, fixed=None, stage="optimizer_step"):
+def detached(advice, broken, fixed, stage="optimizer_step"):
     return Fault("optimizer-detached", [0, 1], stage, advice, broken, fixed)
 
 
-def alone(advice, broken, fixed=None, stage="optimizer_step"):
+def alone(advice, broken, fixed, stage="optimizer_step"):
     return Fault("not-distributed", [0, 1], stage, advice, broken, fixed)
 
 
-def non_finite(ranks, advice, broken, fixed=None, stage="training", nproc=2):
+def non_finite(ranks, advice, broken, fixed, stage="training", nproc=2):
     return Fault("non-finite", ranks, stage, advice, {"backward": BACKWARD, **broken}, fixed, nproc)
 
 
@@ -66,7 +78,10 @@ FAULTS = {
         {"forward": "loss = F.mse_loss(model(x), y)"},
     ),
     "bypassed, in a single step": diverged(
-        [0, 1], "call what", {"steps": 1, "forward": "loss = F.mse_loss(net(x), y)" + HERE}
+        [0, 1],
+        "call what",
+        {"steps": 1, "forward": "loss = F.mse_loss(net(x), y)" + HERE},
+        WRAPPER_CALLED,
     ),
     "bypassed, and updated by hand": diverged(
         [0, 1],
@@ -78,6 +93,7 @@ FAULTS = {
             "forward": "loss = F.mse_loss(net(x), y)" + HERE,
             "update": BY_HAND,
         },
+        WRAPPER_CALLED,
         stage="after_first_backward",
     ),
     "no_sync on every step": diverged(
@@ -96,6 +112,7 @@ FAULTS = {
         [2],
         "same settings",
         {"optimizer": SGD.replace("0.05", "0.1 if rank == 2 else 0.05") + HERE},
+        {"optimizer": SGD},
         nproc=3,
     ),
     "the scheduler steps on one rank": diverged(
@@ -122,6 +139,11 @@ FAULTS = {
             "before": "if rank == 0:\n    net[2].load_state_dict(nn.Linear(16, 4).state_dict())"
             + HERE
         },
+        {
+            "wrap": "if rank == 0: net[2].load_state_dict(nn.Linear(16, 4).state_dict())\n"
+            "model = DDP(net)",
+            "before": "",
+        },
     ),
     "one rank clips": diverged(
         [0],
@@ -133,14 +155,18 @@ FAULTS = {
                 optimizer.step()
             """
         },
+        {"update": "nn.utils.clip_grad_norm_(net.parameters(), 0.01); optimizer.step()"},
     ),
     "one rank skips a step": diverged(
         [1],
         "on every rank or on none",
         {"update": f"if (rank, step) != (1, 1):\n    {STEP}"},
+        {"update": "if step != 1: optimizer.step()"},
         stage="training",
     ),
-    "only one rank steps": diverged([1], "on every rank", {"update": f"if rank == 0:\n    {STEP}"}),
+    "only one rank steps": diverged(
+        [1], "on every rank", {"update": f"if rank == 0:\n    {STEP}"}, STEPPED
+    ),
     "a layer added after wrapping": diverged(
         [0, 1],
         "before the model is wrapped",
@@ -154,6 +180,7 @@ FAULTS = {
             "wrap": "net[0].requires_grad_(False)\nmodel = DDP(net)\nnet[0].requires_grad_(True)"
             + HERE
         },
+        WRAPPED,
     ),
     "averaging misses a parameter": diverged(
         [0, 1],
@@ -181,11 +208,13 @@ FAULTS = {
                 optimizer.step()
             """,
         },
+        {"update": lines(AVERAGE, "optimizer.step()")},
     ),
     "averaging after the step": diverged(
         [0, 1],
         "before every optimizer step",
         {"wrap": BARE, "after": "for p in net.parameters(): dist.all_reduce(p.grad)" + HERE},
+        {"after": "", "update": lines(AVERAGE, "optimizer.step()")},
     ),
     "the wrong backward is synchronised": diverged(
         [0, 1],
@@ -195,6 +224,7 @@ FAULTS = {
             "forward": "with syncing: loss = F.mse_loss(model(x), y)",
             "update": "if step % 2: optimizer.step(); optimizer.zero_grad()",
         },
+        {"prepare": "syncing = contextlib.nullcontext() if step % 2 else model.no_sync()"},
     ),
     "bypassed through a method": diverged(
         [0, 1],
@@ -208,6 +238,7 @@ FAULTS = {
             """,
             "forward": "loss = model.module.loss(x, y)" + HERE,
         },
+        WRAPPER_CALLED,
     ),
     "averaging without a common start": diverged(
         [0, 1],
@@ -226,7 +257,7 @@ FAULTS = {
         {"data": LOADER.format("sampler=DistributedSampler(data)")},
     ),
     "no sampler, under FSDP2": duplicate(
-        "DistributedSampler", {"data": LOADER.format(""), "wrap": FSDP2}
+        "DistributedSampler", {"data": LOADER.format(""), "wrap": FSDP2}, SHARDED_DATA
     ),
     "no sampler, and dropout differs": duplicate(
         "DistributedSampler",
@@ -235,6 +266,7 @@ FAULTS = {
             "data": LOADER.format(""),
             "before": "torch.manual_seed(rank)",
         },
+        SHARDED_DATA,
     ),
     "one fixed batch, and dropout differs": duplicate(
         "add the rank to the seed",
@@ -279,6 +311,7 @@ FAULTS = {
     "an optimizer from before FSDP1": detached(
         "after the model is wrapped",
         {"steps": 1, "wrap": lines(SGD + HERE, FSDP1), "optimizer": ""},
+        {"optimizer": SGD.replace("net", "model")},
     ),
     "a layer left out": detached(
         "Give it 0.weight",
@@ -286,10 +319,13 @@ FAULTS = {
         {"optimizer": SGD},
     ),
     "zero_grad before step": detached(
-        "zero_grad() after step()", {"update": "optimizer.zero_grad()\n" + STEP}
+        "zero_grad() after step()", {"update": "optimizer.zero_grad()\n" + STEP}, STEPPED
     ),
     "no step": detached(
-        "Call its step()", {"optimizer": SGD + HERE, "update": ""}, stage="after_first_backward"
+        "Call its step()",
+        {"optimizer": SGD + HERE, "update": ""},
+        STEPPED,
+        stage="after_first_backward",
     ),
     "no group": alone(
         "Call torch.distributed.init_process_group()",
@@ -312,6 +348,7 @@ FAULTS = {
             "update": STEP,
             "after": "dist.all_gather(list(x.new_empty(world, 16, 8)), net[0].weight.data)",
         },
+        WRAPPED,
     ),
     "bare tensors, updated by hand": alone(
         "wrap the model",
@@ -323,19 +360,17 @@ FAULTS = {
             "backward": BACKWARD,
             "update": "w.data -= 0.1 * w.grad",
         },
+        {
+            "wrap": "model = DDP(nn.Linear(8, 4, bias=False).to(device)); w = model.module.weight",
+            **WRAPPER_CALLED,
+        },
         stage="after_first_backward",
     ),
     "a NaN batch, late": non_finite(
         [1],
         "all_reduce a flag",
         {"steps": 60, "prepare": POISON.format(1, 50)},
-        {
-            "backward": """
-                bad = loss.isnan().float(); dist.all_reduce(bad)
-                if bad: continue
-                loss.backward()
-            """
-        },
+        SKIPPED_TOGETHER,
         nproc=3,
     ),
     "a NaN gradient, once gradients are only sampled": non_finite(
@@ -347,8 +382,11 @@ FAULTS = {
             "optimizer": SGD.replace("0.05", "1e-6"),
             "forward": "loss = (model(x).square().mean() * ((rank, step) != (1, 38))).sqrt()",
         },
+        {"forward": "loss = (model(x).square().mean() * ((rank, step) != (1, 38)) + 1e-8).sqrt()"},
     ),
-    "a NaN in the last step": non_finite([0], "batch", {"prepare": POISON.format(0, 3)}),
+    "a NaN in the last step": non_finite(
+        [0], "batch", {"prepare": POISON.format(0, 3)}, SKIPPED_TOGETHER
+    ),
     "a NaN in the first forward": non_finite(
         [1],
         "batch",
@@ -357,12 +395,14 @@ FAULTS = {
             "forward": "loss = model(x).sum()" + HERE,
             "backward": "loss.backward()",
         },
+        {"prepare": "optimizer.zero_grad()"},
         stage="first_forward",
     ),
     "a rank skips its NaN batch alone": non_finite(
         [1],
         "all_reduce a flag",
         {"prepare": POISON.format(1, 1), "update": "if loss.isfinite(): optimizer.step()"},
+        SKIPPED_TOGETHER,
     ),
     "all labels ignored": non_finite(
         [0],
@@ -373,6 +413,7 @@ FAULTS = {
                 loss = F.cross_entropy(model(x), labels)
             """
         },
+        SKIPPED_TOGETHER,
     ),
     "the rate is too high": non_finite(
         [0, 1],
@@ -388,6 +429,7 @@ FAULTS = {
             "prepare": "if (rank, step) == (1, 2): x[0] = float('nan')",
             "update": BY_HAND,
         },
+        {"prepare": ""},
         stage="after_first_backward",
     ),
 }
@@ -419,8 +461,5 @@ def test_fault_is_named_and_its_fix_works(cluster, tmp_path, name):
     assert (verdict.location.file, verdict.location.line) == (str(path), marked_line(path))
     assert fault.advice in verdict.fixes[0]
     assert cluster.state.status == "finished"
-    if fault.fixed is not None:
-        _, verdict = verdict_on(
-            cluster, tmp_path, script(**fault.broken | fault.fixed), fault.nproc
-        )
-        assert verdict.outcome == "ok", verdict
+    _, verdict = verdict_on(cluster, tmp_path, script(**fault.broken | fault.fixed), fault.nproc)
+    assert verdict.outcome == "ok", verdict

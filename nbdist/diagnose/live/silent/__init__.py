@@ -8,8 +8,11 @@ from msgspec.structs import replace
 from nbdist.diagnose.live.guard import attempt
 from nbdist.diagnose.live.silent.coverage import coverage_checked, coverage_reads, coverage_verdicts
 from nbdist.diagnose.live.silent.first_steps import first_steps_checked, first_steps_verdicts
+from nbdist.diagnose.live.silent.late_divergence import late_divergence_verdicts, replicas_checked
+from nbdist.diagnose.live.silent.learning import learning_checked, learning_verdicts
 from nbdist.diagnose.live.silent.non_finite import non_finite_checked, non_finite_verdicts
 from nbdist.diagnose.live.silent.replicas import PATIENCE
+from nbdist.diagnose.live.silent.stragglers import straggler_verdicts, stragglers_checked
 from nbdist.protocol.verdict import Verdict
 from nbdist.state import RunState
 
@@ -19,6 +22,10 @@ def notes_and_phases(state: RunState) -> object:
         (rank.notes[-1] if rank.notes else None, rank.phase, rank.step < PATIENCE)
         for rank in state.ranks
     ]
+
+
+def steps_too(state: RunState) -> object:
+    return state.steps.version, notes_and_phases(state)
 
 
 class Check(NamedTuple):
@@ -32,6 +39,9 @@ CHECKS = (
     Check(non_finite_verdicts, non_finite_checked),
     Check(first_steps_verdicts, first_steps_checked),
     Check(coverage_verdicts, coverage_checked, coverage_reads),
+    Check(late_divergence_verdicts, replicas_checked, steps_too),
+    Check(learning_verdicts, learning_checked, steps_too),
+    Check(straggler_verdicts, stragglers_checked, steps_too),
 )
 
 

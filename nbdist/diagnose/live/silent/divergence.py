@@ -150,11 +150,11 @@ _LOOK_CLOSER = "`%dist_compare model` and `%dist_compare optimizer` show what di
 
 def _unaveraged(split: Split) -> Reason | None:
     if strays := split.ranks_whose(lambda update: not update.averaged):
-        return _why_unaveraged(split.reports[strays[0]], strays)
+        return why_unaveraged(split.reports[strays[0]], strays)
     return None
 
 
-def _why_unaveraged(report: FirstSteps, strays: list[int]) -> Reason | None:
+def why_unaveraged(report: FirstSteps, strays: list[int]) -> Reason | None:
     lines = report.lines
     if report.wrapper != "DDP":
         because = "gradients were not averaged before that step"
@@ -162,6 +162,15 @@ def _why_unaveraged(report: FirstSteps, strays: list[int]) -> Reason | None:
         if not lines.averaging:
             return None
         return Reason(because, fix, lines.averaging, strays)
+    if lines.bypass is not None and lines.unwrapping is not None:
+        return Reason(
+            f"{lines.unwrapping} replaces the DDP wrapper with the model inside it, so no gradient "
+            "is averaged",
+            f"At {lines.unwrapping}, keep the unwrapped model in another variable, and go on "
+            "training the DDP wrapper.",
+            lines.unwrapping,
+            strays,
+        )
     if lines.bypass is not None:
         return Reason(
             f"{lines.bypass} calls the module inside the DDP wrapper, so no gradient is averaged",
@@ -259,10 +268,10 @@ def _skipped_step(split: Split) -> Reason | None:
         return None
     strays = split.ranks_whose(lambda update: update.backwards > min(counts))
     because = f"{name_ranks(strays)} skipped a step that the others took"
-    return Reason(because, _STEP_TOGETHER, split.first.lines.skipping, strays)
+    return Reason(because, STEP_TOGETHER, split.first.lines.skipping, strays)
 
 
-_STEP_TOGETHER = "Call optimizer.step() on every rank or on none; all_reduce any reason to skip it."
+STEP_TOGETHER = "Call optimizer.step() on every rank or on none; all_reduce any reason to skip it."
 
 
 def _edited_gradients(split: Split) -> Reason | None:
@@ -316,7 +325,7 @@ def _standing_still(state: RunState, reports: Reports) -> Verdict | None:
         CAUSE,
         minority(idle) or strays,
         f"the replicas' weights differ, because {name_ranks(strays)} never stepped the optimizer.",
-        fixes=[_STEP_TOGETHER],
+        fixes=[STEP_TOGETHER],
         where=stepping.lines.step,
         stage=step_stage(stepping),
     )
@@ -327,7 +336,7 @@ def _never_averaged(state: RunState, reports: Reports) -> Verdict | None:
     first = reports[min(reports)]
     if any(r.joined or r.wrapper != "DDP" or not r.updates for r in reports.values()):
         return None
-    reason = _why_unaveraged(first, [])
+    reason = why_unaveraged(first, [])
     assert reason is not None
     summary = f"nothing keeps the replicas' weights equal, because {reason.because}."
     return finding(

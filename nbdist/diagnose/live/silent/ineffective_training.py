@@ -144,7 +144,7 @@ def neglect_verdict(state: RunState, reports: Reports, known: Verdict | None) ->
     if neglect.reason == "never stepped" and (known or _scaler_may_skip(state)):
         return None
     because, fix = _explained(neglect)
-    about_steps = neglect.reason in ("no gradients", "zero rate")
+    about_steps = neglect.reason == "no gradients"
     if neglect.count == neglect.total:
         which, verb = "None", "is ever"
     elif neglect.count == 1:
@@ -185,9 +185,6 @@ def _explained(neglect: UnupdatedParameters) -> tuple[str, str]:
         case "no gradients":
             because = f"{optimizer} finds no gradient when it steps"
             return because, "Call zero_grad() after step(), not between backward() and step()."
-        case "zero rate":
-            because = f"the learning rate of {optimizer} was 0 at every step"
-            return because, "Set a learning rate, and call scheduler.step() after each step."
     if neglect.reason == "stale" or "lora_wrap" in neglect.later_stages:
         return (
             f"{optimizer} holds the parameters that the model had then",

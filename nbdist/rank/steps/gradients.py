@@ -1,0 +1,75 @@
+"""Finds the trainable parameters of an optimizer that never get a gradient other than zero."""
+
+import functools
+import re
+import sys
+from typing import Any
+
+from nbdist.protocol.steps import WithoutGradient
+from nbdist.rank.introspect.tensors import shard_of
+from nbdist.rank.silent.async_reader import AsyncReader
+from nbdist.rank.silent.tensor_refs import TensorRef
+from nbdist.rank.steps.held import Held, in_turn
+from nbdist.rank.steps.norms import gradient_of
+
+NAMED = 4
+LOOKED_AT = 8  # at each step, and all of them at steps 1, 2, 4, 8 and so on
+EVERY_STEP_UNTIL = 32  # after that, zero gradients are read only at those steps
+
+_ADAPTER = re.compile(r"(?i)lora|adapter|ia3_|prompt_encoder")
+
+
+class GradientWatch:
+    def __init__(self, held: Held, readings: AsyncReader) -> None:
+        self._readings = readings
+        self._trainable = [ref for ref in held.trainable if shard_of(ref()).numel()]
+        self._without = list(self._trainable)
+        self._zero: set[TensorRef] = set()
+        self._looks = self._steps = 0
+
+    @property
+    def done(self) -> bool:
+        return not self._without
+
+    def look(self, has_rate: bool) -> None:
+        """Before a step, inside `unobserved`. LoRA's A gets no gradient until B has moved."""
+        self._looks += 1
+        self._steps += has_rate
+        refs = self._without
+        if self._looks & (self._looks - 1):
+            refs = in_turn(refs, self._looks, LOOKED_AT)
+            if self._steps > EVERY_STEP_UNTIL:
+                refs = [ref for ref in refs if ref not in self._zero]
+        having = [ref for ref in refs if getattr(ref(), "grad", None) is not None]
+        gradients = {ref: gradient_of(ref()) for ref in having}
+        readable = {ref: g for ref, g in gradients.items() if g is not None and g.numel()}
+        self._drop(gradients.keys() - readable.keys())
+        if readable:
+            norms = sys.modules["torch"]._foreach_norm(list(readable.values()))
+            self._readings.take(list(norms), functools.partial(self._arrived, list(readable)))
+
+    def _arrived(self, refs: list[TensorRef], norms: list[Any]) -> None:
+        self._zero.update(ref for ref, norm in zip(refs, norms, strict=True) if norm == 0)
+        self._drop({ref for ref, norm in zip(refs, norms, strict=True) if norm != 0})
+
+    def _drop(self, refs: set[TensorRef]) -> None:
+        if refs:
+            self._without = [ref for ref in self._without if ref not in refs]
+            self._zero -= refs
+
+    def summary(self, names: dict[int, str]) -> WithoutGradient | None:
+        tensors = [t for ref in self._without if (t := ref()) is not None and t.requires_grad]
+        if not tensors:
+            return None
+        found = [names.get(id(tensor), f"a {list(tensor.shape)} tensor") for tensor in tensors]
+        found.sort(key=lambda name: not _ADAPTER.search(name))
+        trainable = [t for ref in self._trainable if (t := ref()) is not None and t.requires_grad]
+        return WithoutGradient(
+            self._steps,
+            len(tensors),
+            len(trainable),
+            sum(t.numel() for t in tensors) / max(1, sum(t.numel() for t in trainable)),
+            tuple(found[:NAMED]),
+            adapter=bool(_ADAPTER.search(found[0])),
+            all_none=not self._zero,
+        )

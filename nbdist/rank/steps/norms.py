@@ -1,0 +1,93 @@
+"""The gradient norm of a step: the script's own if it clips, or else ours when there is time."""
+
+import functools
+import math
+import sys
+from collections.abc import Callable
+from typing import Any
+
+from nbdist.rank.core.runtime import Runtime
+from nbdist.rank.introspect.tensors import plain
+from nbdist.rank.introspect.zero import is_deepspeed_optimizer
+from nbdist.rank.steps.held import Held
+
+FEATURE = "Reading the gradient norm"
+
+# Estimates in microseconds. They are not measured, so that all ranks read at the same steps.
+FIRST_CREDIT = 20_000
+CREDIT_PER_STEP = 60
+PER_TENSOR = 3
+ELEMENTS_PER_MICROSECOND = {"cpu": 4_000, "cuda": 300_000}
+
+_CLIPPING = (
+    ("torch.nn.utils.clip_grad", "clip_grad_norm_", 2),
+    (
+        "torch.distributed.fsdp.fully_sharded_data_parallel",
+        "FullyShardedDataParallel.clip_grad_norm_",
+        2,
+    ),
+)
+
+
+class GradientNorms:
+    def __init__(self, runtime: Runtime) -> None:
+        self._runtime = runtime
+        self._credit = float(FIRST_CREDIT)
+        self._clips = 0
+        self._clipped: Any = None
+        for module, function, place in _CLIPPING:
+            clip = functools.partial(self._clip, place)
+            runtime.patch(module, function, clip, FEATURE, compiled_too=False)
+
+    def _clip(self, place: int, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        norm = call(*args, **kwargs)
+        if self._runtime.observing:
+            kind = args[place] if len(args) > place else kwargs.get("norm_type", 2)
+            self._clips += 1
+            self._clipped = norm if kind == 2 else None
+        return norm
+
+    def backward_begins(self) -> None:
+        self._clips, self._clipped = 0, None
+
+    def before_step(self, optimizer: Any, held: Held) -> Any:
+        """A tensor of one element, or None. Call it inside `unobserved`."""
+        clips, clipped = self._clips, self._clipped
+        self.backward_begins()
+        self._credit = min(FIRST_CREDIT, self._credit + CREDIT_PER_STEP)
+        if clips == 1 and clipped is not None:
+            return plain(clipped)
+        first = held.all[0]() if held.all else None
+        if self._credit <= 0 or first is None or is_deepspeed_optimizer(optimizer):
+            return None
+        speed = ELEMENTS_PER_MICROSECOND.get(first.device.type, math.inf)
+        self._credit -= PER_TENSOR * len(held.all) + held.elements / speed
+        gradients = [g for ref in held.all if (g := gradient_of(ref())) is not None]
+        if len({gradient.device for gradient in gradients}) != 1:
+            return None
+        torch = sys.modules["torch"]
+        norm = torch.linalg.vector_norm(torch.stack(torch._foreach_norm(gradients)).float())
+        scale = getattr(optimizer, "grad_scale", None)  # a fused optimizer unscales by itself
+        if scale is not None and scale.device == norm.device:
+            return norm / scale
+        return norm
+
+
+def deepspeeds_norm(optimizer: Any) -> Any:
+    """After its step. It stays a plain 0 if the engine had no use for it."""
+    norm = vars(optimizer).get("_global_grad_norm")
+    if isinstance(norm, float) and norm:
+        return sys.modules["torch"].tensor(norm, device="cpu")
+    if isinstance(norm, sys.modules["torch"].Tensor):
+        return norm
+    return None
+
+
+def gradient_of(parameter: Any) -> Any:
+    """This rank's elements of it, or None."""
+    gradient = getattr(parameter, "grad", None)
+    if gradient is None:
+        return None
+    if type(gradient) is sys.modules["torch"].Tensor and not gradient.is_sparse:
+        return gradient
+    return plain(gradient)

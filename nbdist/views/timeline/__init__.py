@@ -1,0 +1,1 @@
+"""The training timeline: its curves, and what a step's time goes to."""
