@@ -101,7 +101,7 @@ def test_a_limit_is_drawn_and_named_as_one_on_tensor_bytes():
     hold(state, 1, 100 * MIB)
     sample(state, GIB)
     plot = Plotter().plot(state)
-    assert (plot.title, plot.unit) == ("Tensor memory", "MiB")
+    assert (plot.title, plot.unit) == ("Tensor memory over time", "MiB")
     assert [(limit.at, limit.text) for limit in plot.limits] == [
         (600, "limit on tensor bytes: 600 MiB")
     ]
@@ -116,7 +116,7 @@ def test_a_limit_is_drawn_and_named_as_one_on_tensor_bytes():
 def test_host_memory_is_never_plotted_as_tensors():
     state, plotter = started(), Plotter()
     sample(state, GIB)
-    assert plotter.plot(state).title == "Host memory"
+    assert plotter.plot(state).title == "Host memory over time"
     hold(state, 1, 100 * MIB, limit=600 * MIB)
     sample(state, GIB)
     assert [(line.name, line.y) for line in plotter.plot(state).lines] == [("rank 1", [100, 100])]
