@@ -14,6 +14,7 @@ from nbdist.protocol.stages import HAPPEN_ONCE
 from nbdist.state import RankState, RunState
 
 CATCH_UP_GRACE = CATCH_UP_WITH_OWN + 5.0
+FOR_A_LATE_WRITER = 4  # times the grace: another rank may yet write the file that one has missed
 
 
 def check_ranks(
@@ -145,6 +146,8 @@ def is_settled(state: RunState, grace: float) -> bool:
     busy = {rank.rank for rank in state.ranks if rank.busy}
     if busy <= _held_up(state, busy):
         return True
+    if any(state.file_races.failed_at(r, state.ranks[r].where) for r in state.failed_ranks[:1]):
+        grace *= FOR_A_LATE_WRITER
     alarms = [state.ranks[rank].phase_since for rank in state.failed_ranks[:1]]
     for rank in state.ranks:
         if rank.pause and rank.pause.reason == "breakpoint":

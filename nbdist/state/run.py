@@ -12,11 +12,13 @@ from nbdist.protocol import events as ev
 from nbdist.protocol import run_events as run
 from nbdist.protocol.breakpoints import Breakpoint
 from nbdist.protocol.devices import DeviceKind, backend_for
+from nbdist.protocol.files import FileAccess
 from nbdist.protocol.jobs import JobEnded
 from nbdist.protocol.records import QUEUE_DEPTH, Group
 from nbdist.protocol.run_events import Abilities, Entry, NodeEnded, Wait
 from nbdist.protocol.steps import Steps
 from nbdist.protocol.verdict import Verdict
+from nbdist.state.file_races import Access, FileRaces
 from nbdist.state.job import JobState
 from nbdist.state.matcher import CollectiveMatcher
 from nbdist.state.memory_history import MemoryHistory, Point
@@ -53,6 +55,7 @@ class RunState:
     job: JobState | None = None
     groups: dict[str, Group] = field(default_factory=dict)
     matcher: CollectiveMatcher = field(default_factory=CollectiveMatcher)
+    file_races: FileRaces = field(default_factory=FileRaces)
     notices: list[str] = field(default_factory=list)
     breakpoints: tuple[Breakpoint, ...] = ()
     memory_history: MemoryHistory = field(default_factory=MemoryHistory)
@@ -253,6 +256,8 @@ class RunState:
                 self.matcher = CollectiveMatcher()
             case Steps():
                 self.steps.add(rank.rank, event, len(self.ranks), self.groups)
+            case FileAccess():
+                self.file_races.enter(Access(rank.rank, node, event))
             case ev.GroupJoined():
                 self.groups.setdefault(event.group.key, event.group)
             case ev.GroupNamed() if (group := self.groups.get(event.group)) and not group.dimension:

@@ -7,7 +7,16 @@ docs/causes.md with `python -m nbdist.diagnose.causes.page > docs/causes.md`.
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple, get_args
 
-from nbdist.diagnose.causes import disagreement, launch, machine, memory, model, other, silent
+from nbdist.diagnose.causes import (
+    disagreement,
+    files,
+    launch,
+    machine,
+    memory,
+    model,
+    other,
+    silent,
+)
 from nbdist.diagnose.causes.entry import Cause, Sign, Strength
 from nbdist.diagnose.causes.phrase import occurrences, says, squash, unsquashed_index
 from nbdist.diagnose.causes.victim_errors import ECHOES, NOT_ECHOES
@@ -18,7 +27,7 @@ __all__ = ["CAUSES", "Cause", "Recognition", "is_echo", "recognise", "silent_cau
 
 CAUSES: dict[str, Cause] = {
     cause.id: cause
-    for group in (memory, machine, launch, disagreement, model, silent, other)
+    for group in (memory, machine, launch, disagreement, model, files, silent, other)
     for cause in group.CAUSES
 }
 

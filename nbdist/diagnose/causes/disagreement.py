@@ -138,4 +138,30 @@ CAUSES = (
             likely("has already been reduced. Gradient computed twice for this partition"),
         ),
     ),
+    Cause(
+        id="buffer-modified-in-place",
+        group=GROUP,
+        symptom="Only under DDP, `one of the variables needed for gradient computation has been "
+        "modified by an inplace operation`",
+        explanation="DDP broadcasts the model's buffers before each forward. With two forwards "
+        "before one backward, that overwrites a buffer which the backward still needs.",
+        fixes=(
+            "Pass broadcast_buffers=False to DDP (ddp_broadcast_buffers in Trainer), or join the "
+            "inputs and call the model once.",
+            "If it also fails without DDP, or with torch 2.13 or later, the script itself changes "
+            "the tensor: torch.autograd.set_detect_anomaly(True) shows where it was used.",
+        ),
+        next_step="`%dist_launch`, then `%dist_why`, names the buffer, if it is one.",
+        stage="first_backward",
+        signs=(
+            # A buffer is the output of no operation, and is most often a vector or a table.
+            likely(
+                "modified by an inplace operation: …Tensor [#]] is at version",
+                "modified by an inplace operation: …Tensor [1, …]] is at version",
+                "modified by an inplace operation: …Tensor []] is at version",
+                "modified by an inplace operation: …Tensor [#, 1, 1]] is at version",
+                unless=("which is output",),
+            ),
+        ),
+    ),
 )

@@ -45,7 +45,6 @@ CAUSES = (
                 "parameters in the parameter fetch queue to be",
                 "Expected weight to be of same shape as normalized_shape, but got weight of "
                 "shape [0]",
-                "copying a param with shape torch.Size([0])",
                 "the shape in current model is torch.Size([0])",
                 "Error: {'id': #, 'status': 'NOT_AVAILABLE'",
                 "Error: {'id': #, 'status': 'INFLIGHT'",

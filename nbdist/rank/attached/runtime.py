@@ -29,6 +29,7 @@ from nbdist.rank.core.dispatch import CollectiveInterceptor
 from nbdist.rank.core.nccl import NcclWaits
 from nbdist.rank.core.runtime import Runtime
 from nbdist.rank.core.status import StatusReporter
+from nbdist.rank.files import FileWatch, LoadWatch, SaveWatch
 from nbdist.rank.introspect.backends import C10D
 from nbdist.rank.introspect.cuda import cuda_is_started
 from nbdist.rank.loaders import LoaderWatch, SplitLayerWatch
@@ -36,6 +37,7 @@ from nbdist.rank.memory import MemoryWatch
 from nbdist.rank.probes.cuda import CudaProbe
 from nbdist.rank.probes.software import SecretsProbe, VersionsProbe
 from nbdist.rank.silent import FirstStepsWatch, NonFiniteWatch
+from nbdist.rank.silent.uninitialised import UninitialisedWatch
 from nbdist.rank.stepping.compare import Comparing
 from nbdist.rank.stepping.setup_hooks import SetupHooks
 from nbdist.rank.stepping.training_hooks import TrainingHooks
@@ -63,6 +65,10 @@ FEATURES = (
     FirstStepsWatch,
     NonFiniteWatch,
     StepRecorder,
+    UninitialisedWatch,
+    FileWatch,
+    LoadWatch,
+    SaveWatch,
     SecretsProbe,
     VersionsProbe,
     AttachedFailureProbe,

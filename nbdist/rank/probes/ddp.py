@@ -6,12 +6,19 @@ import re
 import sys
 import weakref
 import zlib
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
 from types import ModuleType
 from typing import Any, NamedTuple
 
-from nbdist.protocol.evidence import Framework, GradientsMissing, MarkedTwice, WrappedModel
+from nbdist.protocol.evidence import (
+    ErrorNote,
+    Framework,
+    GradientsMissing,
+    MarkedTwice,
+    WrappedModel,
+)
+from nbdist.protocol.files import BufferOverwritten
 from nbdist.protocol.records import Collective, Frame
 from nbdist.rank.core.hooks import StageObjects
 from nbdist.rank.introspect.backends import C10D
@@ -32,6 +39,7 @@ _WRAPPERS = {
 }
 _UNREDUCED = re.compile(r"which did not receive grad for rank \d+: (.*)")
 _TWICE = re.compile(r"Parameter at index (\d+)")
+_MODIFIED = re.compile(r"inplace operation: \[\S+ \[([\d, ]*)\]\] is at version (\d+)")
 
 Parts = list[tuple[str, Any]]  # parameters and buffers, with their names
 
@@ -47,6 +55,7 @@ class DdpProbe(Probe):
         self._missing = self._noted = GradientsMissing(())
         self._branch: Frame | None = None
         self._wrapping = False
+        self._broadcasts: Counter[object] = Counter()  # by DDP, in its forwards
         self._registration: Any = None
         feature = "Comparing the ranks' models"
         self.runtime.imports.when_imported("torch", self._watch_building, feature)
@@ -148,8 +157,28 @@ class DdpProbe(Probe):
     def before_collective(self, call: Collective, tensors: list[Any]) -> None:
         if not self.runtime.stages.in_backward:
             self._report()
+            if call.op == "broadcast" and call.origin == "DDP" and not self._wrapping:
+                self._broadcasts[call.arguments] += 1
 
-    def examine(self, context: ErrorContext) -> Iterator[MarkedTwice]:
+    def examine(self, context: ErrorContext) -> Iterator[ErrorNote]:
+        yield from self._marked_twice(context)
+        yield from self._overwritten_buffer(context)
+
+    def _overwritten_buffer(self, context: ErrorContext) -> Iterator[BufferOverwritten]:
+        """A view of a buffer has another shape, and shares its version."""
+        found = _MODIFIED.search(context.message)
+        if found is None or max(self._broadcasts.values(), default=0) < 2:
+            return  # after one forward, it was the model itself that changed the tensor
+        shape, version = [int(size) for size in re.findall(r"\d+", found[1])], int(found[2])
+        for ddp, replica in self._replicas.items():
+            if not _overwrites_buffers(ddp) or _has_parameter(ddp, shape, version):
+                continue
+            changed = [(n, b) for n, b in ddp.module.named_buffers() if b._version == version]
+            changed.sort(key=lambda named: list(named[1].shape) != shape)
+            if changed:
+                yield BufferOverwritten(changed[0][0], replica.framework)
+
+    def _marked_twice(self, context: ErrorContext) -> Iterator[MarkedTwice]:
         found = _TWICE.search(context.message)
         if found is None or "marked as ready twice" not in context.message or not self._replicas:
             return
@@ -170,6 +199,18 @@ def _synchronised(module: Any, *, buffers: bool = False) -> Parts:
     ignored = set(getattr(module, "_ddp_params_and_buffers_to_ignore", ()))
     parts = [*module.named_parameters(), *(module.named_buffers() if buffers else ())]
     return [(name, part) for name, part in parts if name not in ignored]
+
+
+def _overwrites_buffers(ddp: Any) -> bool:
+    """Newer versions of torch hide the broadcast from autograd."""
+    hidden = "_unsafe_preserve_version_counter" in ddp._sync_buffers.__code__.co_names
+    return ddp.broadcast_buffers and not hidden
+
+
+def _has_parameter(ddp: Any, shape: list[int], version: int) -> bool:
+    """If so, it was a step between the forward and the backward that changed the tensor."""
+    buffers = any(list(b.shape) == shape and b._version == version for b in ddp.buffers())
+    return not buffers and any(list(p.shape) == shape for p in ddp.parameters())
 
 
 def _unfinished(ddp: Any) -> str:

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from nbdist.protocol.evidence import ShardedWeight
+from nbdist.rank.introspect.shards import flat_parameter_of
 from nbdist.rank.introspect.tensors import local
 from nbdist.rank.probes.error_context import ErrorContext, plain_name
 from nbdist.rank.probes.source import (
@@ -57,7 +58,7 @@ def _shards(context: ErrorContext) -> Iterator[Shard]:
 
 
 def _own_shards(module: Any, fsdp2: bool) -> Iterator[tuple[str, Any, str, Any]]:
-    flat = getattr(vars(module).get("_handle"), "flat_param", None)
+    flat = flat_parameter_of(module)
     if flat is not None:
         for (attribute, owner, _), shape in zip(flat._param_infos, flat._shapes, strict=True):
             if not _is_whole(getattr(owner, attribute, None), shape):

@@ -5,10 +5,12 @@ from nbdist.rank.breaks.source import SourceQuestions
 from nbdist.rank.core.dispatch import CollectiveInterceptor
 from nbdist.rank.core.nccl import NcclEnding, NcclWaits
 from nbdist.rank.core.observer import Observer
+from nbdist.rank.files import FileWatch, LoadWatch, SaveWatch
 from nbdist.rank.loaders import LoaderWatch, SplitLayerWatch
 from nbdist.rank.memory import MemoryWatch
 from nbdist.rank.probes import PROBES
 from nbdist.rank.silent import FirstStepsWatch, NonFiniteTracing, NonFiniteWatch
+from nbdist.rank.silent.uninitialised import UninitialisedWatch
 from nbdist.rank.start.preload import Preloader
 from nbdist.rank.stepping.compare import Comparing
 from nbdist.rank.stepping.debugger import Debugger
@@ -47,6 +49,10 @@ FEATURES: tuple[type[Observer], ...] = (
     Breakpoints,
     SourceQuestions,
     StepRecorder,
+    UninitialisedWatch,
+    FileWatch,
+    LoadWatch,
+    SaveWatch,
     Sandbox,
     TrialObserver,
     ConfigReads,

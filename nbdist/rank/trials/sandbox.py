@@ -20,6 +20,7 @@ from nbdist.protocol.evidence import error_key
 from nbdist.protocol.sandbox import Confinement, SandboxedFailure, TrainingBegan
 from nbdist.rank.core.observer import Observer
 from nbdist.rank.core.patching import wrap
+from nbdist.rank.core.tensor_files import READERS, WRITERS
 from nbdist.rank.introspect.frames import describe_error
 from nbdist.rank.trials.redirects import Redirects
 
@@ -42,9 +43,6 @@ FOLDER_WRITERS = (
     ("peft.peft_model", "PeftModel.save_pretrained"),
     ("accelerate.accelerator", "Accelerator.save_state"),
 )
-# A function, and which of its arguments is the file.
-WRITERS = (("torch", "save", "f"), ("safetensors.torch", "save_file", "filename"))
-READERS = (("torch", "load", "f"), ("safetensors.torch", "load_file", "filename"))
 
 HARMLESS_TRAINER = {
     "report_to": "none",

@@ -7,13 +7,14 @@ from itertools import zip_longest
 import msgspec
 
 from nbdist.common.grouping import group_by_value
-from nbdist.common.wording import at, name_ranks, ranks_that
+from nbdist.common.wording import at, name_ranks, ranks_that, sentence
 from nbdist.diagnose.live.failures.case import Case, Explanation, some_names
 from nbdist.diagnose.live.findings import finding
 from nbdist.diagnose.live.hangs import whereabouts
 from nbdist.diagnose.live.waits import left_unmatched
 from nbdist.diagnose.shared.minority import minority
 from nbdist.protocol.evidence import GradientsMissing, MarkedTwice, TensorFacts, WrappedModel
+from nbdist.protocol.files import BufferOverwritten
 from nbdist.protocol.verdict import Outcome, Verdict
 from nbdist.state import RankState, RunState
 
@@ -22,6 +23,10 @@ _FIND_UNUSED = {
     "trainer": "set `ddp_find_unused_parameters={}` in the training arguments",
     "accelerate": "give Accelerator "
     "`kwargs_handlers=[DistributedDataParallelKwargs(find_unused_parameters={})]`",
+}
+_KEEP_BUFFERS = {
+    framework: advice.replace("find_unused_parameters={}", "broadcast_buffers=False")
+    for framework, advice in _FIND_UNUSED.items()
 }
 _SYMPTOMS = ("collective-mismatch", "replicas-diverged", "model-mismatch-across-ranks")
 
@@ -126,6 +131,22 @@ def marked_twice(case: Case) -> Explanation | None:
     fixes = fixes or ["Add the losses up and call backward once for each forward."]
     what_happened = f"gave DDP two gradients for {name} in one step."
     return Explanation("marked-ready-twice", what_happened, evidence, fixes)
+
+
+def buffer_overwritten(case: Case) -> Explanation | None:
+    note = case.note(BufferOverwritten)
+    if note is None:
+        return None
+    fixes = [
+        f"{sentence(_KEEP_BUFFERS[note.framework])}. Each rank then keeps its own buffers.",
+        "Or join the inputs, and call the model once for each backward.",
+    ]
+    return Explanation(
+        "buffer-modified-in-place",
+        f"needed the buffer `{note.name}` in backward, after DDP's broadcast had overwritten it.",
+        ["DDP broadcasts buffers before each forward, and a second one ran before this backward"],
+        fixes,
+    )
 
 
 def gave_up_waiting(case: Case) -> Explanation | None:

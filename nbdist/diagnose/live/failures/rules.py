@@ -1,6 +1,16 @@
 """The rules that explain one rank's failure, in the order in which they are tried."""
 
-from nbdist.diagnose.live.failures import deaths, gpus, host, model, oom, replicas, sandbox, script
+from nbdist.diagnose.live.failures import (
+    deaths,
+    files,
+    gpus,
+    host,
+    model,
+    oom,
+    replicas,
+    sandbox,
+    script,
+)
 from nbdist.diagnose.live.failures.case import Case, Explanation, Rule
 from nbdist.diagnose.live.guard import attempt
 
@@ -10,10 +20,13 @@ RULES: tuple[Rule, ...] = (
     oom.out_of_memory,
     sandbox.refused_write,
     script.bad_usage,
+    files.incomplete_checkpoint,
+    files.file_race,
     script.deliberate_stop,
     script.batch_sizes,
     replicas.unused_parameters,
     replicas.marked_twice,
+    replicas.buffer_overwritten,
     replicas.gave_up_waiting,
     model.sharded_access,
     script.missing_name,
@@ -31,6 +44,7 @@ RULES: tuple[Rule, ...] = (
     gpus.architecture,
     host.port_in_use,
     host.no_space,
+    files.unfit_checkpoint,
     script.match_catalogue,
 )
 

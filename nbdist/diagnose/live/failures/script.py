@@ -9,7 +9,12 @@ from nbdist.diagnose.live.failures.model import follows_from_nan
 from nbdist.protocol.evidence import BadUsage, MissingName
 
 # Live objects would have proven these; the words alone also fit an ordinary mistake.
-_NEED_PROOF = ("index-out-of-range", "sharded-param-access", "device-map-with-ddp")
+_NEED_PROOF = (
+    "index-out-of-range",
+    "sharded-param-access",
+    "device-map-with-ddp",
+    "buffer-modified-in-place",
+)
 _UNMISTAKABLE = re.compile(r"device-side assert|device_map|[48]-bit|out of range in self")
 _KEEP_THEIR_ARGUMENTS = ("torch", "numpy")  # so an unknown one is a slip, unless it is listed
 _RETIRED = re.compile(r"is now removed|has been removed|was removed in")

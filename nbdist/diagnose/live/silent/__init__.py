@@ -6,6 +6,7 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from nbdist.diagnose.live.guard import attempt
+from nbdist.diagnose.live.silent import checkpoints, file_races
 from nbdist.diagnose.live.silent.coverage import coverage_checked, coverage_reads, coverage_verdicts
 from nbdist.diagnose.live.silent.first_steps import first_steps_checked, first_steps_verdicts
 from nbdist.diagnose.live.silent.late_divergence import late_divergence_verdicts, replicas_checked
@@ -36,11 +37,14 @@ class Check(NamedTuple):
 
 # The gravest first.
 CHECKS = (
+    Check(checkpoints.load_verdicts, checkpoints.loads_checked),
     Check(non_finite_verdicts, non_finite_checked),
     Check(first_steps_verdicts, first_steps_checked),
     Check(coverage_verdicts, coverage_checked, coverage_reads),
     Check(late_divergence_verdicts, replicas_checked, steps_too),
     Check(learning_verdicts, learning_checked, steps_too),
+    Check(checkpoints.save_verdicts, checkpoints.saves_checked, checkpoints.saves_and_progress),
+    Check(file_races.file_race_verdicts, file_races.file_races_checked, file_races.races_found),
     Check(straggler_verdicts, stragglers_checked, steps_too),
 )
 

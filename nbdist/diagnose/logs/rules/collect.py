@@ -16,6 +16,7 @@ from nbdist.diagnose.logs.rules.errors import (
     judge_error,
     judge_stack,
 )
+from nbdist.diagnose.logs.rules.files import cause_of_file_error
 from nbdist.diagnose.logs.rules.finding import AFTERMATH, UNKNOWN, Finding, Priority
 from nbdist.diagnose.logs.rules.recovered import looks_caught, outlived
 from nbdist.diagnose.logs.rules.vocabulary import cause_of_message
@@ -109,6 +110,8 @@ def _judge(raised: Raised, evidence: ParsedRun) -> Finding:
             finding.standing = Priority.SPECIFIC
     else:
         cause = judge_error(raised)
+        if cause in ("user-error", None):
+            cause = cause_of_file_error(raised, evidence) or cause
         garbled = cause == "user-error" and evidence.tracebacks.is_garbled(raised)
         if garbled and raised.name == "RuntimeError":  # the type alone says nothing
             cause = None

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from nbdist.diagnose.causes.removals import successor
 from nbdist.diagnose.logs.parse.frames import is_library, passes_through
 from nbdist.diagnose.logs.parse.parsed_run import ParsedRun
+from nbdist.diagnose.logs.rules.files import advise_on_files
 from nbdist.diagnose.logs.rules.finding import Finding, Priority
 from nbdist.diagnose.logs.rules.memory import weigh_memory
 from nbdist.diagnose.logs.rules.timeouts import weigh_timeout
@@ -122,4 +123,6 @@ _LOOKS: dict[str, Callable[[Finding, ParsedRun], None]] = {
     "model-mismatch-across-ranks": _weigh_parameter_counts,
     "index-out-of-range": _weigh_index,
     "sharded-param-access": _weigh_sharding,
+    "file-race": advise_on_files,
+    "checkpoint-incomplete": advise_on_files,
 }

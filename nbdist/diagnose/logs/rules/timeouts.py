@@ -19,6 +19,7 @@ _WORK = (
 _COUNTS = r"lastenqueued(?:nccl)?work:(-?\d{1,12}),lastcompleted(?:nccl)?work:(-?\d{1,12})"
 _WORLD = r"(?:nranks|worldsize[=:]|nprocpernode=?|numprocesses[=:]?)(?P<size>\d{1,5})"
 _ABSENT = r"ranks?(?P<ranks>\d{1,6}(?:,\d{1,6})*)failedtopassmonitoredbarrier"
+_DEFAULT_GROUP = re.compile(r"default_pg|\[PG (?:ID )?0 ")
 _SET_UP_CALLS = 1000  # more collectives than loading and wrapping a model takes
 _UNEVEN = ("send", "recv", "alltoall", "alltoallbase", "coalesced", "gather", "scatter")
 
@@ -55,7 +56,7 @@ def weigh_timeout(finding: Finding, evidence: ParsedRun) -> None:
         finding.notes.append(f"The wait was at {place.file}:{place.line}.")
     if any((wait.seq or 0) > _SET_UP_CALLS for wait in waits.values()):
         finding.stage = "training"
-    if _disagree(list(groups)):
+    if _disagree(list(groups)) or _ran_past(evidence, waits):
         _blame_minority(finding, waits, list(groups.values()))
     elif absent := _absent(evidence, set(waits)):
         finding.ranks = absent
@@ -88,6 +89,18 @@ def _disagree(waits: list[Wait]) -> bool:
     numbers = [wait.seq for wait in even if wait.seq is not None]
     close = bool(numbers) and max(numbers) - min(numbers) <= 2
     return close and len({wait.op for wait in even}) > 1
+
+
+def _ran_past(evidence: ParsedRun, waits: dict[int, Wait]) -> bool:
+    """Whether a rank has completed a call in which another member of its group is still waiting."""
+    counts: dict[int, int] = {}
+    for index, match in evidence.log.matches(_COUNTS):
+        line = evidence.log.lines[index]
+        if line.rank in waits and line.rank is not None and _DEFAULT_GROUP.search(line.text):
+            counts[line.rank] = int(match[2])
+    operations = {waits[rank].op for rank in counts}
+    apart = len(counts) > 1 and max(counts.values()) - min(counts.values()) > 1
+    return apart and len(operations) > 1 and operations.isdisjoint(_UNEVEN)
 
 
 def _blame_minority(finding: Finding, waits: dict[int, Wait], groups: list[list[int]]) -> None:

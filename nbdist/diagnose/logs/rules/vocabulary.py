@@ -20,6 +20,13 @@ _DTYPE = r"(?:\b|cuda)(?:b?float\d*|half|double|long|[bf][fp](?:8|16|32))(?:\b|_
 _FAILED = r"\b(?:fail|error|unable|cannot|could ?n.t|could not|not found)"
 
 _RULES = (
+    (
+        "checkpoint-mismatch",
+        r"checkpoint|ckpt|\bsaved\b|resum",
+        r"world.?size|parallel|\b(?:[dtmp]p|ranks|shards|gpus|processes|topology|partitions)\b",
+        r"\bbut\b|match|differ|!=|not equal|same|chang",
+        r"^(?!.*(?:checkpointing|available|visible))",
+    ),
     ("arch-unsupported", r"(?:compute|cuda|device) capabilit|dprops|\bis_sm\d| sm_?\d{2,3}a?\b"),
     ("arch-unsupported", r"(?:gpu|cuda) arch|requires? (?:an? )?[ah]100"),
     (
