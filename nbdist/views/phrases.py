@@ -139,7 +139,10 @@ def pause_place(rank: RankState) -> str:
 
 
 def _step_of(rank: RankState) -> str:
-    if rank.pause and rank.pause.hit and rank.pause.hit.where == "spike":
+    where = rank.pause and rank.pause.hit and rank.pause.hit.where
+    if where == f"step:{rank.step}":
+        return ""
+    if where == "spike":
         return f" in step {rank.step + 1:,}"
     return f" after step {rank.step:,}" if rank.step else ""
 

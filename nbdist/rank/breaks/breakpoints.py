@@ -191,11 +191,11 @@ class Breakpoints(Observer):
 
     def _reached_line(self, frame: FrameType, file: str, line: int) -> None:
         if self.runtime.observing and not _is_our_own_work(frame):
-            self._pass(self._at_line.get((file, line), []), frame)
+            self._pass(self._at_line.get((file, line), []), frame, line)
 
-    def _stepped(self, frame: FrameType) -> None:
+    def _stepped(self, frame: FrameType, line: int) -> None:
         if self.runtime.in_script and not _is_our_own_work(frame):
-            self.runtime.pauses.pause("line", frame, origin=self._left[1])
+            self.runtime.pauses.pause("line", frame, line=line, origin=self._left[1])
 
     @uncompiled
     def _reached(self, kind: Kind) -> None:
@@ -282,11 +282,13 @@ class Breakpoints(Observer):
 
     # Stopping
 
-    def _pass(self, points: list[Breakpoint], frame: FrameType | None) -> None:
+    def _pass(
+        self, points: list[Breakpoint], frame: FrameType | None, line: int | None = None
+    ) -> None:
         self._count(points)
         hit = self._hit(points, frame)
         if hit or self._has_caught_up(points):
-            self._pause(hit, frame)
+            self._pause(hit, frame, line)
 
     def _count(self, points: list[Breakpoint]) -> None:
         for point in points:
@@ -301,8 +303,8 @@ class Breakpoints(Observer):
                     return Hit(point.number, point.where, step, passes, problem or why)
         return None
 
-    def _pause(self, hit: Hit | None, frame: FrameType | None) -> None:
-        self.runtime.pauses.pause("breakpoint" if hit else "peer", frame, hit=hit)
+    def _pause(self, hit: Hit | None, frame: FrameType | None, line: int | None = None) -> None:
+        self.runtime.pauses.pause("breakpoint" if hit else "peer", frame, line=line, hit=hit)
 
     def _halted_by(self) -> Hit | None:
         halt = self._halt

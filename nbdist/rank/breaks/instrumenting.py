@@ -17,6 +17,7 @@ from types import CodeType, FrameType, FunctionType, GeneratorType
 from typing import Any, TypeVar
 
 from nbdist.machine.source_lines import Function, canonical, codes_in, first_line, is_inert
+from nbdist.rank.breaks.running_frames import switch_callers_code
 from nbdist.rank.breaks.statements import Lines, lines_in
 from nbdist.rank.core.patching import wrap
 from nbdist.rank.introspect.frames import outwards
@@ -56,9 +57,16 @@ class InstrumentedLines:
                 self._prepare_definitions(frame.f_code)
 
     def missed_frames(self, innermost: FrameType | None) -> list[FrameType]:
-        """Those that hold a breakpoint and were running before it was set."""
+        """Those that hold a breakpoint and were running before it was set. They need a trace."""
         running = [frame for frame in outwards(innermost) if self._is_missed(frame.f_code)]
         return running + self._generators
+
+    def catch_caller(self, callee: FrameType) -> bool:
+        """Give a frame that was missed our calls after all, if this call of its allows that."""
+        caller = callee.f_back
+        if caller is None or not self._is_missed(caller.f_code):
+            return False
+        return switch_callers_code(callee, self.prepare(caller.f_code))
 
     def _is_missed(self, code: CodeType) -> bool:
         return id(code) not in self._originals and bool(lines_in(code, self._lines))

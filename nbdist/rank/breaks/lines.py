@@ -11,6 +11,7 @@ from nbdist.protocol.breakpoints import LineMode
 from nbdist.protocol.user_code import is_users
 from nbdist.rank.breaks.instrumenting import InstrumentedLines
 from nbdist.rank.breaks.monitoring import MonitoredLines, monitoring
+from nbdist.rank.breaks.running_frames import SUPPORTED
 from nbdist.rank.breaks.statements import Lines, Statements, has_statements, is_generated
 from nbdist.rank.core.dynamo import uncompiled
 from nbdist.rank.introspect.frames import outwards
@@ -28,22 +29,25 @@ class LineStep:
     def enters_calls(self) -> bool:
         return self._mode == "into" or self.frame is None
 
-    def ends_at(self, frame: FrameType) -> bool:
+    def ends_at(self, frame: FrameType) -> int | None:
+        """At a line event: the statement at which the step ends, if it does."""
         code = frame.f_code
         if frame is self.frame:
             eligible = self._mode != "out"
         else:
             eligible = self.enters_calls and is_users(code.co_filename) and has_statements(code)
-        return eligible and not is_generated(code) and bool(self._statements.beginning(frame))
+        if not eligible or is_generated(code):
+            return None
+        return self._statements.beginning(frame)
 
 
 class LineWatch:
-    """Only a step, and before Python 3.12 a frame that is already running, needs a trace."""
+    """It traces during a step, and frames that were already running until they can be caught."""
 
     def __init__(
         self,
         reached: Callable[[FrameType, str, int], None],
-        stepped: Callable[[FrameType], None],
+        stepped: Callable[[FrameType, int], None],
         tell: Callable[[str], None],
     ) -> None:
         self._reached, self._stepped = reached, stepped
@@ -75,6 +79,10 @@ class LineWatch:
         """Call on the script's thread, whenever it goes on or there is something new to watch."""
         self.untrace()
         if self._lines:
+            callee: FrameType | None = innermost
+            while callee is not None and self._step is None:  # a step remembers offsets
+                self._source.catch_caller(callee)
+                callee = callee.f_back
             self._statements.start_at(innermost)
             self._missed = self._source.missed_frames(innermost)
         frames = list(self._missed)
@@ -104,25 +112,36 @@ class LineWatch:
                 self._reached(frame, file, line)
 
     def _on_call(self, frame: FrameType, _event: str, _: Any) -> Any:
-        if self._step is not None and self._step.enters_calls and _is_users(frame):
-            return self._on_event
+        if self._step is not None:
+            return self._on_event if self._step.enters_calls and _is_users(frame) else None
+        if SUPPORTED and frame.f_back in self._missed:
+            self._catch_caller(frame)
         return None
+
+    @uncompiled
+    def _catch_caller(self, callee: FrameType) -> None:
+        if (caller := callee.f_back) and self._source.catch_caller(callee):
+            caller.f_trace = None
+            self._let_go(caller)
+
+    def _let_go(self, frame: FrameType) -> None:
+        self._missed.remove(frame)
+        if self._step is None and not self._missed:
+            self.untrace()
 
     @uncompiled
     def _on_event(self, frame: FrameType, event: str, _: Any) -> Any:
         step = self._step
         if event == "line":
-            if step is not None and step.ends_at(frame):
-                self._stepped(frame)
+            if step is not None and (line := step.ends_at(frame)):
+                self._stepped(frame, line)
             elif frame in self._missed:
                 self._on_line(frame)
         elif event == "return":
             if step is not None and frame is step.frame:
                 step.frame = None
             if frame in self._missed and not frame.f_code.co_flags & inspect.CO_GENERATOR:
-                self._missed.remove(frame)
-                if step is None and not self._missed:
-                    self.untrace()
+                self._let_go(frame)
         return frame.f_trace  # a pause may have changed it
 
 

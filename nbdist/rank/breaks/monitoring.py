@@ -43,6 +43,9 @@ class MonitoredLines:
     def missed_frames(self, innermost: FrameType | None) -> list[FrameType]:
         return []
 
+    def catch_caller(self, callee: FrameType) -> bool:
+        return False
+
     def _register(self) -> int:
         tool = next((number for number in _TOOL_IDS if monitoring.get_tool(number) is None), None)
         if tool is None:

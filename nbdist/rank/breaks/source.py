@@ -64,12 +64,14 @@ class SourceQuestions(Observer):
     def _entries(self) -> list[tuple[FrameType, int]]:
         """The outermost first, and with the library's frames inside the one that cells run in."""
         place = self.runtime.cells.place
+        entries = place.stack()
         if place.error is None and place.frame is not None:
             for innermost in (sys._getframe(1), *other_threads_frames().values()):
                 if place.frame in outwards(innermost):
-                    place = PausedFrame(innermost)
-                    break
-        return place.stack()[::-1][-MAX_FRAMES:]
+                    entries = PausedFrame(innermost).stack()
+        if place.line is not None:
+            entries = [(f, place.line if f is place.frame else line) for f, line in entries]
+        return entries[::-1][-MAX_FRAMES:]
 
     def _described(self, entries: list[tuple[FrameType, int]]) -> tuple[Frame, ...]:
         frames = filter(None, (describe(*entry) for entry in entries))

@@ -182,12 +182,13 @@ class PauseController:
         reason: ev.PauseReason,
         frame: FrameType | None,
         *,
+        line: int | None = None,
         hit: Hit | None = None,
         origin: Frame | None = None,
     ) -> None:
         self._untrace()
         self._progress.before_pause()
-        place = PausedFrame(frame)
+        place = PausedFrame(frame, line=line)
         self.serve(place, ev.Paused(reason, place.where, hit, origin))
 
     def stop(self, place: PausedFrame, event: ev.Event) -> NoReturn:

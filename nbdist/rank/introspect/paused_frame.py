@@ -22,10 +22,11 @@ _snapshots: list[dict[str, Any]] = []
 class PausedFrame:
     frame: FrameType | None  # None: the globals of `__main__`
     error: BaseException | None = None  # what it failed with
+    line: int | None = None  # the first of a statement, which Python may begin on a later one
 
     @property
     def where(self) -> Frame | None:
-        return describe(self.frame)
+        return describe(self.frame, self.line)
 
     def stack(self) -> list[tuple[FrameType, int]]:
         """Frames and their lines, the innermost first. After a failure, those of its traceback."""

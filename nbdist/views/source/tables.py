@@ -10,7 +10,7 @@ from nbdist.views.markup import Html, joined, tag
 from nbdist.views.phrases import brief_ranks
 
 MOST_GROUPS = 4  # of ranks, for one variable or with a stack of their own
-LONGEST_VALUE = 200
+LONGEST_VALUE = 400
 
 
 class Value(NamedTuple):
@@ -47,7 +47,7 @@ def variables_html(variables: Mapping[int, Sequence[Variable]], note: str) -> Ht
 
 def _rows(name: str, values: list[Value]) -> Iterator[Html]:
     if len(values) == 1:
-        cells = tag("th", name), tag("td", values[0].text, colspan=2)
+        cells = tag("th", name), tag("td", _cell(values[0].text), colspan=2)
         yield tag("tr", cells, data_variable=name)
         return
     cells_of = [(brief_ranks(value.ranks), value.text) for value in values]
@@ -57,7 +57,13 @@ def _rows(name: str, values: list[Value]) -> Iterator[Html]:
         cells_of[MOST_GROUPS - 1 : -1] = [rest]
     for index, (ranks, text) in enumerate(cells_of):
         head = None if index else tag("th", name, rowspan=len(cells_of))
-        yield tag("tr.differs", head, tag("td.ranks", ranks), tag("td", text), data_variable=name)
+        yield tag(
+            "tr.differs", head, tag("td.ranks", ranks), tag("td", _cell(text)), data_variable=name
+        )
+
+
+def _cell(text: str) -> Html:
+    return tag("div", text, title=text)
 
 
 def stacks_html(stacks: Mapping[int, RankStack], chosen: FrameKey | None) -> Html:

@@ -40,7 +40,11 @@ function mountSource(model, pane, follow) {
     if (source.reveals > reveals) pane.open = true;
     reveals = source.reveals;
     setHtml("listing", model.get("listing"));
-    setHtml("stack", source.stack);
+    if (shown.stack !== source.stack) {
+      setHtml("stack", source.stack);
+      const chosen = part("stack").querySelector("[aria-current]");
+      if (chosen) part("stack").scrollTop = chosen.offsetTop - part("stack").clientHeight / 2;
+    }
     setHtml("variables", source.variables);
     part("file").textContent = source.file.split("/").pop();
     part("file").title = source.file;

@@ -80,7 +80,7 @@ class Watched:
         self.on_step = None
         self.lines = LineWatch(
             lambda frame, file, line: self.hits.append(line),
-            lambda frame: self.on_step(frame),
+            lambda frame, line: self.on_step(frame, line),
             self.told.append,
         )
 
@@ -129,6 +129,34 @@ def test_each_statement_is_reported_once_whenever_its_breakpoint_is_set(watched,
         assert module.traces == [None] * 3
 
 
+@pytest.mark.skipif(sys.version_info < (3, 11), reason="3.10 has to trace a running frame")
+@pytest.mark.parametrize("set_from", ["pause()", "any(map(pause, [0]))"])
+def test_code_that_is_already_running_slows_nothing_that_it_calls(watched, set_from):
+    source = f"""
+        import contextlib, sys
+        traces = []
+        def helper(i):
+            traces.append(sys.gettrace())
+            if i == 1:
+                raise KeyError(i)
+            return [i]
+        total = []
+        with contextlib.nullcontext():
+            for i in range(4):
+                try:
+                    if i == 0:
+                        {set_from}
+                    total += helper(i)  # <- top
+                except KeyError:
+                    total.append("caught")  # <- caught
+    """
+    write_script(watched.script.parent, source, watched.script.name)
+    names = {"pause": lambda *_: watched.watch("top", "caught")}
+    exec(compile(watched.script.read_text(), watched.file, "exec"), names)
+    assert (names["total"], names["traces"]) == ([0, "caught", 2, 3], [None] * 4)
+    assert watched.hits == list(map(watched.line, ["top", "top", "caught", "top", "top"]))
+
+
 def test_a_function_gets_its_own_code_back(watched):
     module = watched.load()
     before = module.helper.__code__, module.main.__code__
@@ -155,8 +183,8 @@ def test_steps_go_by_statements(watched, with_breakpoints):
     modes = ["over", "over", "into", "over", "out", "over", "over", "over"]
     stops = []
 
-    def step(frame):
-        stops.append(frame.f_lineno)
+    def step(frame, line):
+        stops.append(line)
         watched.lines.end_step()
         if modes:
             watched.lines.begin_step(modes.pop(0), frame)
@@ -165,7 +193,7 @@ def test_steps_go_by_statements(watched, with_breakpoints):
     watched.on_step = step
     if with_breakpoints:
         watched.watch("long", "yields")
-    watched.load().main(lambda: stops or step(sys._getframe(1)))
+    watched.load().main(lambda: stops or step(sys._getframe(1), watched.line("pause")))
     line = watched.line
     assert stops == [
         *map(line, ["pause", "for", "long"]),
