@@ -174,24 +174,39 @@ def restarts(repeats: int) -> Iterator[Row]:
 def overhead(repeats: int) -> Iterator[Row]:
     """The kernel and the node work during both copies' turns, so their share is given apart."""
     turns = str(12 * repeats)
-    Path("job.py").write_text(workloads.TRAINING)
-    Path("nbdist.0").touch()
-    command = ["env", STEADY_HEAP, BIN / "torchrun", "--nproc-per-node=2", "job.py"]
-    rival = subprocess.Popen([*command, "torchrun", "nbdist", turns], stderr=subprocess.DEVNULL)
-    with rival, notebook() as kernel:
+    with beside_torchrun("nbdist", turns), notebook() as kernel:
         kernel.check(f"%dist_launch -n 2 --device cpu {STEADY_HEAP} job.py nbdist torchrun {turns}")
         kernel.check("%dist_step optimizer_step\n%dist_continue --background")
         beside = cpu_share([kernel.process, *kernel.process.children()], 10)
         kernel.check("nbdist.current().wait()")
-    ours, theirs = (Path(f"{name}.seconds").read_text().split() for name in ("nbdist", "torchrun"))
-    ratios = [float(a) / float(b) for a, b in zip(ours, theirs, strict=True)]
+    yield step_ratio("nbdist")
+    yield "Kernel and node during training", f"{beside:.1%} of a core"
+    traceml = [sys.executable, "-m", "traceml_ai.launcher.cli", "run", "job.py"]
+    options = ["--nproc-per-node=2", "--master-port=29600", "--args", "peer", "torchrun", turns]
+    with beside_torchrun("peer", turns):
+        command = ["env", STEADY_HEAP, *traceml, *options, "traceml"]
+        subprocess.run(command, check=True, capture_output=True)
+    yield step_ratio("peer", "TraceML")
+
+
+def beside_torchrun(name: str, turns: str) -> subprocess.Popen[bytes]:
+    Path("job.py").write_text(workloads.TRAINING)
+    for earlier in Path().glob("torchrun.*"):
+        earlier.unlink()
+    Path(f"{name}.0").touch()
+    command = ["env", STEADY_HEAP, BIN / "torchrun", "--nproc-per-node=2", "job.py"]
+    return subprocess.Popen([*command, "torchrun", name, turns], stderr=subprocess.DEVNULL)
+
+
+def step_ratio(name: str, title: str = "nbdist") -> Row:
+    tools, plain = (Path(f"{who}.seconds").read_text().split() for who in (name, "torchrun"))
+    ratios = [float(a) / float(b) for a, b in zip(tools, plain, strict=True)]
     low, middle, high = statistics.quantiles(ratios)
-    step = statistics.median(map(float, theirs))
-    yield (
-        f"A training step of {step * 1000:.0f} ms, against torchrun",
+    step = statistics.median(map(float, plain))
+    return (
+        f"A training step of {step * 1000:.0f} ms, against torchrun: {title}",
         f"{middle:.3f} x (quartiles {low:.3f} and {high:.3f})",
     )
-    yield "Kernel and node during training", f"{beside:.1%} of a core"
 
 
 def responses(_: int) -> Iterator[Row]:

@@ -22,21 +22,27 @@ TINY_LORA = LORA.replace(
 
 # Two copies take turns, so that both meet the same machine. Its speed drifts by 10% in a minute.
 TRAINING = """
-import os, sys, time, torch, torch.distributed as dist
+import contextlib, os, sys, time, torch, torch.distributed as dist
 from torch import nn
 
 dist.init_process_group("gloo")
 layers = [layer for _ in range(4) for layer in (nn.Linear(512, 512), nn.GELU())]
 model = nn.parallel.DistributedDataParallel(nn.Sequential(*layers))
 optimizer = torch.optim.AdamW(model.parameters())
-me, other, turns = sys.argv[1:]
+me, other, turns = sys.argv[1:4]
+traced = contextlib.nullcontext
+if "traceml" in sys.argv:  # it needs these lines in the script
+    import traceml_ai
+    traceml_ai.init(mode="auto")
+    traced = traceml_ai.trace_step
 
 def train(steps):
     began = time.perf_counter()
     for _ in range(steps):
-        model(torch.randn(640, 512)).square().mean().backward()
-        optimizer.step()
-        optimizer.zero_grad()
+        with traced(model):
+            model(torch.randn(640, 512)).square().mean().backward()
+            optimizer.step()
+            optimizer.zero_grad()
     return (time.perf_counter() - began) / steps
 
 train(25)

@@ -10,7 +10,7 @@ from nbdist.views.gauges import Gauge, Gauges, gauges, memory_table
 from nbdist.views.grid import Row, grid, short_name
 from nbdist.views.markup import Content, Html, asset, joined, prose, spaced, tag
 from nbdist.views.outputs import Excerpt
-from nbdist.views.phrases import SYMBOLS, TONES, Tone, progress, subtitle, verdict_labels
+from nbdist.views.phrases import SYMBOLS, TONES, Tone, progress, subtitle, tone_of, verdict_labels
 from nbdist.views.rank_summaries import RankSummary
 from nbdist.views.timeline.summary import summary_html
 
@@ -24,7 +24,7 @@ def styled(*content: Content, board: bool = False) -> Html:
 
 
 def verdict_html(verdict: Verdict, *, also: bool = False) -> Html:
-    tone = TONES[verdict.outcome]
+    tone = tone_of(verdict)
     rows = [("Evidence", verdict.evidence), ("Fix", verdict.fixes)]
     if verdict.outcome == "ok":
         rows.append(("Checked", verdict.checked))

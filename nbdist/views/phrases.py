@@ -45,6 +45,13 @@ _ABSENCES = {
 }
 
 
+def tone_of(verdict: Verdict) -> Tone:
+    """A finding such as a straggler is no good news, although it leaves the outcome `ok`."""
+    if verdict.outcome == "ok" and verdict.cause:
+        return "warn"
+    return TONES[verdict.outcome]
+
+
 def brief_ranks(ranks: Collection[int]) -> str:
     """Name ranks, but count them once the list gets too long to read."""
     spans = name_ranks(ranks).split(", ")

@@ -9,7 +9,7 @@ from nbdist.state import RunState
 from nbdist.views.gauges import Gauge, Gauges, gauges
 from nbdist.views.grid import grid, short_name
 from nbdist.views.outputs import excerpts
-from nbdist.views.phrases import SYMBOLS, TONES, progress, subtitle, verdict_labels
+from nbdist.views.phrases import SYMBOLS, progress, subtitle, tone_of, verdict_labels
 from nbdist.views.rank_summaries import RankSummary, rank_summaries
 from nbdist.views.timeline.summary import summary_text
 
@@ -23,7 +23,7 @@ def verdict_text(verdict: Verdict) -> str:
         ("Fix", "\n".join(verdict.fixes)),
         ("Checked", "\n".join(verdict.checked) if verdict.outcome == "ok" else ""),
     ]
-    lines = [f"{SYMBOLS[TONES[verdict.outcome]]} {verdict.summary}", *_labelled(rows)]
+    lines = [f"{SYMBOLS[tone_of(verdict)]} {verdict.summary}", *_labelled(rows)]
     for finding in verdict.also:
         lines += ["", f"Also: {verdict_text(finding)}"]
     return "\n".join(lines)

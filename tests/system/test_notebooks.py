@@ -14,6 +14,13 @@ every_notebook = pytest.mark.parametrize("name", sorted(p.name for p in FOLDER.g
 
 # What a tutorial must show, beyond running.
 LESSONS = {
+    "06_spike_and_straggler.ipynb": [
+        "the update has not been applied",
+        "9999.0",
+        "Step 28 on rank 1: the corrupt row is 331",
+        "straggler · rank 1",
+        "spiky.py:32",
+    ],
     "04_oom_bisection.ipynb": [
         "device-oom",
         "fits on every rank",

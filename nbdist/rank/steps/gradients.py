@@ -13,8 +13,9 @@ from nbdist.rank.steps.held import Held, in_turn
 from nbdist.rank.steps.norms import gradient_of
 
 NAMED = 4
-LOOKED_AT = 8  # at each step, and all of them at steps 1, 2, 4, 8 and so on
-EVERY_STEP_UNTIL = 32  # after that, zero gradients are read only at those steps
+LOOKED_AT = 8  # at each step
+WHOLE_AT = (1, 3, 8, 64)  # the steps at which all are
+EVERY_STEP_UNTIL = 31  # after that, gradients that were zero are read only this often
 
 _ADAPTER = re.compile(r"(?i)lora|adapter|ia3_|prompt_encoder")
 
@@ -36,10 +37,10 @@ class GradientWatch:
         self._looks += 1
         self._steps += has_rate
         refs = self._without
-        if self._looks & (self._looks - 1):
+        if self._looks not in WHOLE_AT:
             refs = in_turn(refs, self._looks, LOOKED_AT)
-            if self._steps > EVERY_STEP_UNTIL:
-                refs = [ref for ref in refs if ref not in self._zero]
+        if self._steps > EVERY_STEP_UNTIL and self._looks % EVERY_STEP_UNTIL:
+            refs = [ref for ref in refs if ref not in self._zero]
         having = [ref for ref in refs if getattr(ref(), "grad", None) is not None]
         gradients = {ref: gradient_of(ref()) for ref in having}
         readable = {ref: g for ref, g in gradients.items() if g is not None and g.numel()}

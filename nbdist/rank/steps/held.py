@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from nbdist.rank.core.runtime import Runtime
-from nbdist.rank.introspect.tensors import shard_of
+from nbdist.rank.introspect.tensors import shard_of, unobserved
 from nbdist.rank.introspect.zero import parameters_of
 from nbdist.rank.silent.tensor_refs import TensorRef
 from nbdist.rank.silent.trained_parameters import plain_name
@@ -50,7 +50,10 @@ def learning_rate(optimizer: Any) -> float | None:
             break
     if rate is None:
         return None
-    return float(rate)
+    if isinstance(rate, int | float):
+        return float(rate)
+    with unobserved():
+        return float(rate)
 
 
 def models_of(runtime: Runtime) -> Iterator[Any]:

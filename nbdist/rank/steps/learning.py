@@ -58,14 +58,16 @@ class LearningWatch:
         return watched.held
 
     def before_step(self, rate: float | None, has_gradients: bool) -> None:
-        """Inside `unobserved`, after `held_by`. A closure makes its gradients during the step."""
+        """After `held_by`. A closure makes its gradients during the step."""
         watched = self._latest
         if watched is None or not has_gradients:
             return
         if watched.gradients is not None and not watched.gradients.done:
-            watched.gradients.look(has_rate=rate != 0)
+            with unobserved():
+                watched.gradients.look(has_rate=rate != 0)
         if rate and watched.rounding.is_due(rate):
-            watched.rounding.before_step(rate)
+            with unobserved():
+                watched.rounding.before_step(rate)
 
     def after_step(self) -> None:
         self.discards.step_ended()

@@ -7,17 +7,19 @@ from collections.abc import Callable
 from typing import Any
 
 from nbdist.rank.core.runtime import Runtime
-from nbdist.rank.introspect.tensors import plain
+from nbdist.rank.introspect.tensors import plain, unobserved
 from nbdist.rank.introspect.zero import is_deepspeed_optimizer
+from nbdist.rank.silent.async_reader import AsyncReader, Then
 from nbdist.rank.steps.held import Held
 
 FEATURE = "Reading the gradient norm"
 
 # Estimates in microseconds. They are not measured, so that all ranks read at the same steps.
-FIRST_CREDIT = 20_000
+FIRST_CREDIT = 40_000
 CREDIT_PER_STEP = 60
-PER_TENSOR = 3
-ELEMENTS_PER_MICROSECOND = {"cpu": 4_000, "cuda": 300_000}
+PER_READING = 15
+PER_TENSOR = 5
+ELEMENTS_PER_MICROSECOND = {"cpu": 2_000, "cuda": 300_000}
 
 _CLIPPING = (
     ("torch.nn.utils.clip_grad", "clip_grad_norm_", 2),
@@ -30,8 +32,8 @@ _CLIPPING = (
 
 
 class GradientNorms:
-    def __init__(self, runtime: Runtime) -> None:
-        self._runtime = runtime
+    def __init__(self, runtime: Runtime, readings: AsyncReader) -> None:
+        self._runtime, self._readings = runtime, readings
         self._credit = float(FIRST_CREDIT)
         self._clips = 0
         self._clipped: Any = None
@@ -50,21 +52,25 @@ class GradientNorms:
     def backward_begins(self) -> None:
         self._clips, self._clipped = 0, None
 
-    def before_step(self, optimizer: Any, held: Held) -> Any:
-        """A tensor of one element, or None. Call it inside `unobserved`."""
+    def read(self, optimizer: Any, held: Held, then: Then) -> None:
+        """Before a step. If the norm is not known, `then` is not called."""
         clips, clipped = self._clips, self._clipped
         self.backward_begins()
         self._credit = min(FIRST_CREDIT, self._credit + CREDIT_PER_STEP)
         if clips == 1 and clipped is not None:
-            return plain(clipped)
-        first = held.all[0]() if held.all else None
-        if self._credit <= 0 or first is None or is_deepspeed_optimizer(optimizer):
-            return None
-        speed = ELEMENTS_PER_MICROSECOND.get(first.device.type, math.inf)
-        self._credit -= PER_TENSOR * len(held.all) + held.elements / speed
+            with unobserved():
+                self._readings.take([plain(clipped)], then)
+        elif self._credit > 0 and held.all and not is_deepspeed_optimizer(optimizer):
+            with unobserved():
+                self._readings.take([self._compute(optimizer, held)], then)
+
+    def _compute(self, optimizer: Any, held: Held) -> Any:
         gradients = [g for ref in held.all if (g := gradient_of(ref())) is not None]
+        self._credit -= PER_READING + PER_TENSOR * len(held.all)
         if len({gradient.device for gradient in gradients}) != 1:
             return None
+        speed = ELEMENTS_PER_MICROSECOND.get(gradients[0].device.type, math.inf)
+        self._credit -= held.elements / speed
         torch = sys.modules["torch"]
         norm = torch.linalg.vector_norm(torch.stack(torch._foreach_norm(gradients)).float())
         scale = getattr(optimizer, "grad_scale", None)  # a fused optimizer unscales by itself

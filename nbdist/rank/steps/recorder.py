@@ -33,7 +33,7 @@ from nbdist.rank.steps.timing import Marks
 KEPT_BATCHES = 256
 MOST_SAMPLES = 4096  # that a spike names
 MOST_BYPASSES = 64  # whose line is looked up
-MOST_UNSENT = 100_000
+MOST_UNSENT = 20_000
 SUMMARY_EVERY = 256  # steps, and at each power of two before that
 WAIT_WHEN_STOPPING = 0.5  # seconds; the GPU may stand behind a collective for good
 
@@ -79,7 +79,7 @@ class StepRecorder(Observer):
     def install(self) -> None:
         runtime = self.runtime
         self._readings = AsyncReader()
-        self._phases, self._norms = Phases(runtime), GradientNorms(runtime)
+        self._phases, self._norms = Phases(runtime), GradientNorms(runtime, self._readings)
         self._learning = LearningWatch(runtime, self._readings)
         self._replicas = ReplicaWatch(runtime, self._readings)
         watch_saves(runtime, lambda: True, functools.partial(self._mark, "save"))
@@ -92,7 +92,7 @@ class StepRecorder(Observer):
         self._resumed_at = self._summarised_at = self._bypasses = 0
         self._marked: dict[str, int] = {}
         # The agent's thread takes these.
-        self._unsent: deque[StepRecord] = deque(maxlen=MOST_UNSENT)
+        self._unsent: deque[_Draft] = deque(maxlen=MOST_UNSENT)
         self._lines: deque[Frame] = deque(maxlen=KEPT_BATCHES)
         self._marks: deque[tuple[int, str]] = deque(maxlen=KEPT_BATCHES)
         self._summaries: deque[Learning] = deque(maxlen=1)
@@ -188,12 +188,10 @@ class StepRecorder(Observer):
             self._resumed_at = _trainers_step(sys._getframe(1))
         draft = self._draft
         self._held = self._learning.held_by(optimizer)
-        with unobserved():
-            draft.lr = learning_rate(optimizer)
-            if draft.backwards:
-                norm = self._norms.before_step(optimizer, self._held)
-                self._readings.take([norm], draft.set_norm)
-            self._learning.before_step(draft.lr, self._has_gradients())
+        draft.lr = learning_rate(optimizer)
+        if draft.backwards:
+            self._norms.read(optimizer, self._held, draft.set_norm)
+        self._learning.before_step(draft.lr, self._has_gradients())
 
     def _has_gradients(self) -> bool:
         """One backward may serve several optimizers. A closure's comes during the step."""
@@ -219,7 +217,10 @@ class StepRecorder(Observer):
                 self._readings.take([deepspeeds_norm(optimizer)], draft.set_norm)
         self._learning.after_step()
         self._replicas.read(self._held, optimizer, draft.set_replica)
-        self._readings.take([], draft.set_arrived)
+        if self._readings.behind:
+            self._readings.take([], draft.set_arrived)
+        else:
+            draft.arrived = True
         self._waiting.append(draft)
         self._finish_drafts()
         if draft.step % SUMMARY_EVERY == 0 or draft.step & (draft.step - 1) == 0:
@@ -232,19 +233,22 @@ class StepRecorder(Observer):
         return peak
 
     def _finish_drafts(self) -> None:
-        self._readings.poll()
+        if self._readings.behind:
+            self._readings.poll()
         while self._waiting and self._waiting[0].arrived:
-            draft = self._waiting[0]
-            if draft.marks is not None and not draft.marks.reached():
+            marks = self._waiting[0].marks
+            if marks is not None and not marks.reached():
                 return
-            self._waiting.popleft()
-            spike = None
-            if draft.loss is not None and self._losses.add(draft.loss):
-                spike = Spike(self._losses.usual, draft.samples())
-            times = None if draft.marks is None else draft.marks.times()
-            numbers = (draft.loss, draft.grad_norm, draft.lr, draft.peak_bytes, draft.input_size)
-            record = StepRecord(draft.step, draft.backwards, *numbers, times, spike, draft.replica)
-            self._unsent.append(record)
+            self._unsent.append(self._waiting.popleft())
+
+    def _record(self, draft: _Draft) -> StepRecord:
+        """On the agent's thread, and for many steps at once, which costs far less than each."""
+        spike = None
+        if draft.loss is not None and self._losses.add(draft.loss):
+            spike = Spike(self._losses.usual, draft.samples())
+        times = None if draft.marks is None else draft.marks.times()
+        numbers = (draft.loss, draft.grad_norm, draft.lr, draft.peak_bytes, draft.input_size)
+        return StepRecord(draft.step, draft.backwards, *numbers, times, spike, draft.replica)
 
     def _summarise(self) -> None:
         self._summarised_at = self.runtime.stages.step
@@ -284,7 +288,8 @@ class StepRecorder(Observer):
 
     def reporting(self) -> None:
         if self._unsent or self._marks or self._summaries or self._final:
-            records, lines, marks = _taken(self._unsent), _taken(self._lines), _taken(self._marks)
+            records = tuple(map(self._record, _taken(self._unsent)))
+            lines, marks = _taken(self._lines), _taken(self._marks)
             learning = next(iter(_taken(self._summaries)), None)
             final = next(iter(_taken(self._final)), None)
             self.runtime.link.send(Steps(records, lines, marks, learning, final, self._resumed_at))

@@ -23,7 +23,7 @@ from nbdist.rank.steps.samples import fingerprint
 
 FEATURE = "Naming what made replicas differ"
 
-SAMPLED_TRAINABLE, SAMPLED_FROZEN = 6, 2  # tensors at each step
+SAMPLED_TRAINABLE, SAMPLED_FROZEN = 4, 1  # tensors at each step
 LOOKED_AT_FROZEN = 64  # at each step, for whether they are still frozen
 
 _CHANGES = (

@@ -57,4 +57,4 @@ def _span(count: int, turn: int) -> tuple[int, int]:
 def _in_host_memory(tensor: Any, torch: Any) -> bool:
     if type(tensor) not in (torch.nn.Parameter, torch.Tensor) or tensor.layout is not torch.strided:
         return False
-    return bool(tensor.is_cpu and tensor.is_contiguous() and tensor.untyped_storage().nbytes())
+    return bool(tensor.is_cpu and tensor.is_contiguous() and tensor.data_ptr())

@@ -27,24 +27,34 @@ class Marks:
     descheduled: float = 0.0
 
     def reached(self) -> bool:
-        """Whether the GPU has got to all of them. Waits may be on other streams."""
+        """Whether the GPU has got to all of them. If so, they become plain times."""
         if isinstance(self.began, float):
             return True
         last = [end for _, end in self.phases[-1:]] + [end for _, _, end in self.waits]
-        return all(event.query() for event in last)
+        if not all(event.query() for event in last):  # a wait may be on another stream
+            return False
+        first, self.began = self.began, 0.0
+
+        def since(event: Mark) -> float:
+            return float(first.elapsed_time(event)) / 1000
+
+        self.phases = [(phase, since(end)) for phase, end in self.phases]
+        self.waits = [(index, since(began), since(end)) for index, began, end in self.waits]
+        self.pauses = [(index, since(began), since(end)) for index, began, end in self.pauses]
+        return True
 
     def times(self) -> StepTimes | None:
         if not self.whole:
             return None
         lengths, start = [], self.began
         for _, end in self.phases:
-            lengths.append(_seconds(start, end))
+            lengths.append(max(0.0, end - start))
             start = end
         for index, began, end in self.pauses:
-            lengths[index] = max(0.0, lengths[index] - _seconds(began, end))
+            lengths[index] = max(0.0, lengths[index] - (end - began))
         total, waiting = sum(lengths), 0.0
         for index, began, end in self.waits:
-            waited = min(lengths[index], _seconds(began, end))  # on a GPU, several may overlap
+            waited = min(lengths[index], max(0.0, end - began))  # on a GPU, several may overlap
             lengths[index] -= waited
             waiting += waited
         spent: dict[Phase, float] = {}
@@ -56,12 +66,6 @@ class Marks:
         return StepTimes(
             total, spent.get("data"), forward, backward, optimizer, waiting, descheduled
         )
-
-
-def _seconds(began: Mark, end: Mark) -> float:
-    if isinstance(began, float):
-        return float(end - began)
-    return max(0.0, float(began.elapsed_time(end)) / 1000)
 
 
 class StepTimer:

@@ -3,7 +3,7 @@
 from html import escape
 from typing import Any
 
-from nbdist.views.plot import Plot
+from nbdist.views.plot import Line, Plot
 
 _INK = "#8a8f98"  # legible on light and dark pages
 _RULE = "rgba(138, 143, 152, 0.22)"
@@ -28,7 +28,8 @@ def timeline_figure(plots: list[Plot]) -> dict[str, Any]:
     for row, plot in enumerate(plots, 1):
         title = " ".join([plot.title.partition(" by ")[0], plot.unit and f"({plot.unit})"])
         axis = {"title": {"text": title}, "gridcolor": _RULE, "zerolinecolor": _RULE}
-        layout[f"yaxis{row}" if row > 1 else "yaxis"] = axis | {"exponentformat": "e"}
+        scale = {"range": [plot.bottom, plot.top], "exponentformat": "e"}
+        layout[f"yaxis{row}" if row > 1 else "yaxis"] = axis | scale
         data += [
             {
                 "x": plot.steps,
@@ -40,11 +41,16 @@ def timeline_figure(plots: list[Plot]) -> dict[str, Any]:
                 "mode": "lines",
                 "connectgaps": True,
                 "fill": "tonexty" if line.fills else "none",
-                "line": {"color": line.colour, "width": line.width},
+                "line": {"color": line.colour, "width": line.width, "dash": _dashes(line)},
             }
             for line in plot.lines
         ]
     return {"data": data, "layout": layout, "config": {"displayModeBar": False}}
+
+
+def _dashes(line: Line) -> str:
+    """So that a curve does not hide an equal one."""
+    return ",".join(f"{length}px" for length in line.dash.split(",") if length) or "solid"
 
 
 def _rule(step: float) -> dict[str, Any]:

@@ -26,7 +26,8 @@ def notes_and_phases(state: RunState) -> object:
 
 
 def steps_too(state: RunState) -> object:
-    return state.steps.version, notes_and_phases(state)
+    """Each of many ranks reports every second, which is too often to look at them all."""
+    return state.steps.version // (1 + len(state.ranks) ** 2 // 100), notes_and_phases(state)
 
 
 class Check(NamedTuple):

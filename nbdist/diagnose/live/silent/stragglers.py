@@ -24,7 +24,7 @@ LARGER_INPUTS = 1.25
 FEWEST_SAMPLES = 3
 
 _DOING = {
-    "data": "before the forward, where data is loaded",
+    "data": "on data loading and other work before the forward",
     "forward": "in the forward",
     "backward": "in the backward",
     "optimizer": "between the backward and the end of the optimizer's step",
