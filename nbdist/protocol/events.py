@@ -5,7 +5,7 @@ from typing import Any, Literal
 import msgspec
 
 from nbdist.protocol.breakpoints import Hit
-from nbdist.protocol.records import Collective, Error, Frame, Gpu, Group, RankMemory, Stack
+from nbdist.protocol.records import Collective, Drawn, Error, Frame, Gpu, Group, RankMemory, Stack
 
 STEADY_AFTER = 20  # optimizer steps; from then on, a run that moves is looked at less often
 SILENT_AFTER = 2.5  # seconds without a heartbeat, after which a node answers for its rank
@@ -45,6 +45,7 @@ class RankStatus(Event, frozen=True):
     blocked: bool = False  # standing still in a call that may be waiting for peers
     unfinished: Collective | None = None  # if blocked: the NCCL call that its GPU has got to
     nccl_error: bool = False  # NCCL has reported that this call's connection is broken
+    drawn: Drawn = (0, 0)
 
 
 class GroupJoined(Event, frozen=True):

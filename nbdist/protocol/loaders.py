@@ -66,3 +66,12 @@ class Epoch(Note, frozen=True):
     sampled: bytes = b""  # a byte for each row that is followed: 1 if it was drawn
     repeated: int = 0  # draws of those rows after their first, but for the last batch's
     workers: tuple[WorkerOutput, ...] = ()
+
+
+class ShortBatch(Note, frozen=True):
+    """A loader has handed out a batch with fewer rows than its first."""
+
+    rows: int
+    usual: int
+    loader: Frame | None
+    number: int  # counts the batches of all the rank's loaders

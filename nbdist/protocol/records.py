@@ -9,6 +9,9 @@ QUEUE_DEPTH = 1100  # a launch blocks behind about 1,024 kernels, so Python gets
 # Calls that make a group. They are recorded as collectives, since they too wait for peers.
 MEETINGS = ("init_process_group", "new_group", "split_group")
 
+# How many batches a rank's DataLoaders have handed out so far, and how often one has run out.
+Drawn = tuple[int, int]
+
 
 class Record(msgspec.Struct, frozen=True):
     pass
@@ -71,7 +74,9 @@ class Collective(Record, frozen=True, array_like=True, gc=False):
     guarded: bool = False  # the user's code reached it through an `if` on the rank
     position: str = ""  # see stages.position; empty for a cell's call
     gives_up_after: float | None = None  # seconds; it then raises an error that the script catches
-    subject: str = ""  # the module whose weights ZeRO gathers, or the bucket that it reduces
+    subject: str = ""  # the module that FSDP or ZeRO makes it for, or ZeRO's bucket
+    route: int = 0  # the key of its way through the user's code; see `routes`
+    drawn: Drawn = (0, 0)
 
     @property
     def arguments(self) -> tuple[object, ...]:

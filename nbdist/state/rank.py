@@ -6,7 +6,14 @@ from dataclasses import dataclass, field
 from typing import Literal, TypeVar
 
 from nbdist.protocol import events as ev
-from nbdist.protocol.records import QUEUE_DEPTH, Collective, Frame, RankMemory, innermost_user_frame
+from nbdist.protocol.records import (
+    QUEUE_DEPTH,
+    Collective,
+    Drawn,
+    Frame,
+    RankMemory,
+    innermost_user_frame,
+)
 from nbdist.protocol.stages import position
 from nbdist.state.output import OutputTail
 
@@ -39,6 +46,7 @@ class RankState:
     phase_since: float = 0.0
     where: Frame | None = None  # the innermost frame of the user's code
     step: int = 0
+    drawn: Drawn = (0, 0)
     stages: list[ev.StageEnded] = field(default_factory=list)
     open_stages: list[tuple[str, float]] = field(default_factory=list)  # with when each began
     pause: ev.Paused | None = None
@@ -175,7 +183,7 @@ class RankState:
                 self.notes.append(event)
 
     def _take_status(self, status: ev.RankStatus, now: float) -> None:
-        self.step, self.memory = status.step, status.memory
+        self.step, self.memory, self.drawn = status.step, status.memory, status.drawn
         if self.phase == "running":
             self.where = status.where
         self._issue(status.collectives, now)

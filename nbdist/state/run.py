@@ -15,6 +15,7 @@ from nbdist.protocol.devices import DeviceKind, backend_for
 from nbdist.protocol.files import FileAccess
 from nbdist.protocol.jobs import JobEnded
 from nbdist.protocol.records import QUEUE_DEPTH, Group
+from nbdist.protocol.routes import Route, RouteTaken
 from nbdist.protocol.run_events import Abilities, Entry, NodeEnded, Wait
 from nbdist.protocol.steps import Steps
 from nbdist.protocol.verdict import Verdict
@@ -54,6 +55,7 @@ class RunState:
     join_status: JoinStatus | None = None
     job: JobState | None = None
     groups: dict[str, Group] = field(default_factory=dict)
+    routes: dict[int, Route] = field(default_factory=dict)  # by the key that collectives carry
     matcher: CollectiveMatcher = field(default_factory=CollectiveMatcher)
     file_races: FileRaces = field(default_factory=FileRaces)
     notices: list[str] = field(default_factory=list)
@@ -258,6 +260,8 @@ class RunState:
                 self.steps.add(rank.rank, event, len(self.ranks), self.groups)
             case FileAccess():
                 self.file_races.enter(Access(rank.rank, node, event))
+            case RouteTaken():
+                self.routes.setdefault(event.key, event.route)
             case ev.GroupJoined():
                 self.groups.setdefault(event.group.key, event.group)
             case ev.GroupNamed() if (group := self.groups.get(event.group)) and not group.dimension:

@@ -59,6 +59,9 @@ def describe_call(state: RunState, call: Collective) -> str:
         text += f" (from {call.origin})"
     if group is not None and (group.dimension or group.name not in ("0", "init")):
         text += f" in {name_group(group)}"
+    route = state.routes.get(call.route, ())
+    if len(route) > 1 and not call.origin:  # a helper's line is the same for all of its callers
+        return f"{text}{at(call.where)} (called from {route[-2].where})"
     return text + at(call.where)
 
 

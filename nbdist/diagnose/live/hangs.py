@@ -13,6 +13,7 @@ from nbdist.diagnose.live.mismatches import (
     odd_ones,
     sequence_fixes,
 )
+from nbdist.diagnose.live.parting_advice import SHARDING, in_users_terms
 from nbdist.diagnose.live.skips import skipped_call
 from nbdist.diagnose.live.waits import will_give_up
 from nbdist.protocol.records import MEETINGS
@@ -96,7 +97,7 @@ def absence_verdict(state: RunState, wait: Wait, absent: list[int], outcome: Out
     if len(waiting) < len(absent):
         culprits = waiting
         where = call.where
-    return finding(
+    verdict = finding(
         state,
         outcome,
         "collective-mismatch",
@@ -106,6 +107,7 @@ def absence_verdict(state: RunState, wait: Wait, absent: list[int], outcome: Out
         fixes=sequence_fixes(call),
         where=where,
     )
+    return in_users_terms(state, verdict, dict.fromkeys(absent) | dict.fromkeys(waiting, call))
 
 
 def _cycle_verdict(state: RunState, waits: list[Wait]) -> Verdict:
@@ -113,13 +115,17 @@ def _cycle_verdict(state: RunState, waits: list[Wait]) -> Verdict:
     messages = all(wait.call.op in ("send", "recv") for wait in cycle)
     everyone = sorted(rank for wait in cycle for rank in wait.ranks)
     summary = f"{name_ranks(everyone)} wait for each other, and none of them can go on."
+    blocked = {rank: wait.call for wait in cycle for rank in wait.ranks}
+    skip = None
+    if not messages and not any(call.origin in SHARDING for call in blocked.values()):
+        skip = skipped_call(state, cycle)
     if messages:  # they are branched on the rank by right, so no side is the odd one
         culprits = everyone
         fixes = [
             "Order the calls so that each send meets its recv: let even ranks send first and odd "
             "ranks receive first, or use `batch_isend_irecv`."
         ]
-    elif skip := skipped_call(state, cycle):
+    elif skip:
         culprits, call = skip
         summary = f"{name_ranks(culprits)} skipped {describe_call(state, call)}, so {summary}"
         fixes = [
@@ -132,7 +138,7 @@ def _cycle_verdict(state: RunState, waits: list[Wait]) -> Verdict:
     if any(wait.call.op in MEETINGS for wait in cycle):
         fixes = ["Call `new_group` on every rank, members or not, in the same order."]
     first = next(wait.call for wait in cycle if culprits[0] in wait.ranks)
-    return finding(
+    verdict = finding(
         state,
         "hung",
         "collective-mismatch",
@@ -142,6 +148,9 @@ def _cycle_verdict(state: RunState, waits: list[Wait]) -> Verdict:
         fixes=fixes,
         where=first.where,
     )
+    if skip:  # the members of a subgroup have no sequence in common with the other ranks
+        return verdict
+    return in_users_terms(state, verdict, blocked)
 
 
 def _without_bystanders(waits: list[Wait]) -> list[Wait]:

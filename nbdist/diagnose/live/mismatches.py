@@ -6,20 +6,27 @@ from math import prod
 
 from nbdist.common.grouping import group_by_value
 from nbdist.common.wording import ranks_that
+from nbdist.diagnose.live.decisions import TRAINING
 from nbdist.diagnose.live.findings import describe_call, finding
-from nbdist.diagnose.live.zero import all_rank_fix, different_modules, first_departure
+from nbdist.diagnose.live.parting_advice import JOIN, NOT_SEEN, SHARDING, in_users_terms
+from nbdist.diagnose.live.pipelines import resized_message_verdict
 from nbdist.protocol.records import Collective
-from nbdist.protocol.verdict import Outcome, Verdict
-from nbdist.protocol.zero import ZERO
+from nbdist.protocol.verdict import Confidence, Outcome, Verdict
 from nbdist.state import RankState, RunState
 from nbdist.state.matcher import Pairing
 
 Side = tuple[Sequence[int], Collective]  # some ranks, and the call that they make
 
-_TRAINING = ("DDP", "backward", "FSDP", ZERO)  # the origins of the calls that every step makes
-_SAME_STEPS = (
-    "Give every rank the same number of steps: use a DistributedSampler or "
-    "`drop_last=True`, and skip a batch on all ranks or on none."
+_SAME_CALLS = (
+    "Make every rank call the same collectives in the same order. If one rank decides to "
+    "skip or stop, share the decision with a broadcast or an all_reduce first."
+)
+_SAME_TRAINING = (
+    "Every forward, backward and save of a wrapped model needs all ranks. Look for a rank that "
+    "has fewer batches, or that skips, stops, evaluates or saves alone."
+)
+_SAME_MODEL = (
+    "Build, freeze and wrap the model in the same way on every rank, and use the same parts of it."
 )
 
 
@@ -74,10 +81,16 @@ def first_mismatch(state: RunState) -> Pairing | None:
 
 
 def mismatch_verdict(state: RunState, pairing: Pairing, outcome: Outcome) -> Verdict:
-    pairing = first_departure(state, pairing)
-    aspect = difference(pairing) or "op"  # if ZeRO's calls differ only in what they are for
+    if resized := resized_message_verdict(state, pairing, outcome):
+        return resized
+    return in_users_terms(state, _differing_calls(state, pairing, outcome), pairing)
+
+
+def _differing_calls(state: RunState, pairing: Pairing, outcome: Outcome) -> Verdict:
+    aspect = difference(pairing) or "op"
     # A user's all_reduce against DDP's own differs in size, but is really another collective.
-    strayed = aspect == "op" or len({call.origin for call in pairing.values()}) > 1
+    strayed = aspect == "op" or len({(c.origin, c.subject) for c in pairing.values()}) > 1
+    wrappers = {call.origin for call in pairing.values()} <= {*TRAINING}
     if strayed:
         sides: Mapping[Hashable, list[int]] = group_by_value(
             {r: _kind(c) for r, c in pairing.items()}
@@ -94,10 +107,8 @@ def mismatch_verdict(state: RunState, pairing: Pairing, outcome: Outcome) -> Ver
     ]
     if outcome == "suspect":
         evidence.append("The call returned without an error, so its result is wrong.")
-    if branch := different_modules(state, pairing):
-        culprits, summary, fixes = branch
-        call = pairing[culprits[0]]
-    elif strayed:
+    confidence: Confidence = "proven"
+    if strayed:
         other = next(r for r, c in pairing.items() if _kind(c) != _kind(call))
         peers = next(ranks for ranks in sides.values() if other in ranks)
         own = next(ranks for ranks in sides.values() if culprits[0] in ranks)
@@ -108,6 +119,11 @@ def mismatch_verdict(state: RunState, pairing: Pairing, outcome: Outcome) -> Ver
         fixes = sequence_fixes(call, pairing[other])
     else:
         words, fix = _WORDS[aspect]
+        if wrappers:  # the tensor is not the user's to pad or cast
+            fix = _SAME_MODEL
+            if len({c.route for c in pairing.values()}) == 1:
+                confidence = "likely"
+                evidence.append(NOT_SEEN)
         summary, fixes = (
             f"The ranks call {describe_call(state, call)} with different {words}.",
             [fix],
@@ -120,6 +136,7 @@ def mismatch_verdict(state: RunState, pairing: Pairing, outcome: Outcome) -> Ver
         summary,
         evidence=evidence,
         fixes=fixes,
+        confidence=confidence,
         where=call.where,
         stage=call.position or None,
     )
@@ -130,30 +147,18 @@ def _kind(call: Collective) -> Hashable:
 
 
 def sequence_fixes(*calls: Collective) -> list[str]:
-    """Advice for ranks that did not all make these calls."""
-    if fix := all_rank_fix(*calls):
-        if any(call.guarded for call in calls):
-            return [fix]
-        return [fix, f"Some ranks may only have got there early. {_SAME_STEPS}"]
+    """Advice for ranks that did not all make these calls, for a reason that is not known."""
+    origins = {call.origin for call in calls}
+    if not origins.isdisjoint(SHARDING):
+        return [_SAME_TRAINING]
+    if not origins.isdisjoint(TRAINING):
+        return [_SAME_TRAINING, JOIN]
     if guarded := next((call for call in calls if call.guarded and call.where), None):
-        if guarded.origin in ("DDP", "backward"):
-            return [
-                f"Only some ranks run the wrapped model at {guarded.where}, and DDP communicates "
-                "there. Run it on every rank, or call `model.module` under `torch.no_grad()`."
-            ]
         return [
             f"Move the call at {guarded.where} out of its `if` on the rank: every member of the "
             f"group must reach this {guarded.op}."
         ]
-    if any(call.origin in _TRAINING for call in calls):
-        return [
-            _SAME_STEPS,
-            "If the ranks' inputs must be uneven under DDP, loop inside `with model.join():`.",
-        ]
-    return [
-        "Make every rank call the same collectives in the same order. If one rank decides to "
-        "skip or stop, share the decision with a broadcast or an all_reduce first."
-    ]
+    return [_SAME_CALLS]
 
 
 def _in_full(state: RunState, call: Collective) -> str:
@@ -181,5 +186,5 @@ def _normality(rank: RankState, call: Collective) -> tuple[int, ...]:
     follows = any(
         (a.where, b.where) == (earlier[-1].where, call.where) for a, b in pairwise(earlier)
     )
-    trains = bool(same_line) and call.origin in _TRAINING
+    trains = bool(same_line) and call.origin in TRAINING
     return repeats, bool(same_line), not call.guarded, follows, trains

@@ -7,6 +7,7 @@ from itertools import islice
 from math import prod
 
 from nbdist.diagnose.live.mismatches import cannot_complete, first_mismatch
+from nbdist.diagnose.live.partings import purpose
 from nbdist.protocol.records import Collective
 from nbdist.state import RankState, RunState, Wait
 from nbdist.state.rank import Lane, lane
@@ -36,7 +37,9 @@ def find_waits(state: RunState) -> list[Wait]:
     stuck = _stuck(state, options)
     together: dict[tuple[object, ...], list[int]] = defaultdict(list)
     for rank, ((call, missing), *_) in options.items():
-        together[lane(call), call.seq, call.op, call.where, id(missing), rank in stuck].append(rank)
+        together[
+            lane(call), call.seq, purpose(call), call.where, id(missing), rank in stuck
+        ].append(rank)
     waits = [
         Wait(tuple(ranks), *options[ranks[0]][0], deadlocked=ranks[0] in stuck)
         for ranks in together.values()
@@ -68,7 +71,9 @@ def left_unmatched(state: RunState) -> list[Wait]:
     for rank in state.ranks:
         for call, missing in list(progress.outstanding(rank))[:1]:
             if call.op not in ("send", "recv", "new_group", "split_group"):
-                together.setdefault((call.group, call.seq), []).append((rank.rank, call, missing))
+                together.setdefault((call.seq, purpose(call)), []).append(
+                    (rank.rank, call, missing)
+                )
     return [Wait(tuple(e[0] for e in entries), *entries[0][1:]) for entries in together.values()]
 
 

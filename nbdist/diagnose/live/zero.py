@@ -1,22 +1,23 @@
-"""Why the collectives of ranks under DeepSpeed's ZeRO have come apart."""
+"""Which module a rank has skipped, where the line of the branch is not on any collective's way.
 
+ZeRO gathers ahead and reduces in buckets, and a library's model has its branches in its own code.
+"""
+
+from collections.abc import Mapping
 from itertools import pairwise
 from typing import NamedTuple
 
 from nbdist.common.grouping import group_by_value
 from nbdist.common.wording import at, name_ranks
-from nbdist.protocol.records import Collective
-from nbdist.protocol.zero import ALL_RANK_CALLS, GATHER, ZERO, GradientBucket, LeftOrder
+from nbdist.diagnose.live.decisions import route_of
+from nbdist.protocol.records import Collective, Frame
+from nbdist.protocol.routes import ConditionalModules
+from nbdist.protocol.zero import ZERO, GradientBucket, LeftOrder
 from nbdist.state import RankState, RunState
 from nbdist.state.matcher import Pairing
 
 NAMED = 4
 
-_SAME_MODULES = (
-    "Under ZeRO every rank must run the same modules in the same order. Take the branch on all "
-    "ranks or on none, or run {module} everywhere and multiply its output by 0 where it is not "
-    "wanted."
-)
 _LEAF = (
     "If it is one of a block's experts, pass the block's class to "
     "`deepspeed.utils.set_z3_leaf_modules`."
@@ -27,42 +28,23 @@ class Branch(NamedTuple):
     ranks: list[int]
     summary: str
     fixes: list[str]
+    where: Frame | None
 
 
-def all_rank_fix(*calls: Collective) -> str | None:
-    """Advice if only some ranks made a call of DeepSpeed's that communicates."""
-    call = next((call for call in calls if call.origin in ALL_RANK_CALLS), None)
-    if call is None or (len(calls) > 1 and len({call.origin for call in calls}) == 1):
-        return None
-    if call.origin == GATHER:
-        return (
-            f"Every rank must enter `{GATHER}`, since each holds a part of the weights: make the "
-            f"call{at(call.where)} on all ranks, and test the rank only inside the block."
-        )
-    return (
-        f"Every rank must call `{call.origin}`, since each holds a part of the state: make the "
-        f"call{at(call.where)} on all ranks."
-    )
-
-
-def first_departure(state: RunState, pairing: Pairing) -> Pairing:
-    """Layers are often of one size, so calls for different ones may have paired for a while."""
-    latest = next(iter(pairing.values()))
-    if not _of_zero(pairing):
-        return pairing
-    earlier = {rank: _before(state.ranks[rank], latest) for rank in pairing}
-    for seq in sorted(set.intersection(*map(set, earlier.values()))):
-        calls = {rank: earlier[rank][seq] for rank in pairing}
-        if _of_zero(calls) and len({(call.origin, call.subject) for call in calls.values()}) > 1:
-            return calls
-    return pairing
-
-
-def different_modules(state: RunState, pairing: Pairing) -> Branch | None:
+def different_modules(state: RunState, calls: Mapping[int, Collective | None]) -> Branch | None:
     """The ranks gather or reduce for different modules, because their forwards differ."""
-    if any(call.origin != ZERO for call in pairing.values()):
+    pairing = {rank: call for rank, call in calls.items() if call is not None}
+    if len(pairing) < len(calls) or {c.origin for c in pairing.values()} not in ({ZERO}, {"FSDP"}):
         return None
     return _by_order(state, pairing) or _by_subjects(state, pairing)
+
+
+def same_modules_fix(modules: str, branch: Frame | None) -> str:
+    return (
+        "A sharded model must run the same modules in the same order on every rank. Run "
+        f"{modules} everywhere, on a dummy input if need be, and multiply its output by 0 where it "
+        f"is not wanted; or take the branch{at(branch)} on all ranks or on none."
+    )
 
 
 def _by_order(state: RunState, pairing: Pairing) -> Branch | None:
@@ -72,13 +54,15 @@ def _by_order(state: RunState, pairing: Pairing) -> Branch | None:
         for note in reversed(notes):
             odd = [rank for rank in noted if note in noted[rank]]
             if peers := [rank for rank in noted if rank not in odd]:
-                return _one_sided(odd, peers, set(note.modules), note.skipped)
+                return _one_sided(state, odd, peers, set(note.modules), note.skipped)
     return None
 
 
 def _by_subjects(state: RunState, pairing: Pairing) -> Branch | None:
     sides = list(group_by_value({rank: call.subject for rank, call in pairing.items()}).values())
     alike = len({call.op for call in pairing.values()}) == 1
+    if any(call.origin == "FSDP" for call in pairing.values()):
+        alike = len({(call.op, call.route) for call in pairing.values()}) == 1
     if len(sides) < 2 or not alike or not all(call.subject for call in pairing.values()):
         return None
 
@@ -91,35 +75,57 @@ def _by_subjects(state: RunState, pairing: Pairing) -> Branch | None:
     odd, *_, usual = sorted(sides, key=lambda r: (as_before(r), len(r), len(modules(r))))
     own, due = modules(odd), modules(usual)
     if own < due:
-        return _one_sided(odd, usual, due - own, skipped=True)
+        return _one_sided(state, odd, usual, due - own, skipped=True)
     if own > due:
-        return _one_sided(odd, usual, own - due, skipped=False)
+        return _one_sided(state, odd, usual, own - due, skipped=False)
     summary = (
         f"{name_ranks(odd)} ran {_listed(own - due)} where {name_ranks(usual)} ran "
         f"{_listed(due - own)}"
     )
     if as_before(odd) == as_before(usual) and len(odd) == len(usual):
+        for runs, skips in ((odd, usual), (usual, odd)):
+            if _condition_of(state, modules(runs)) and not _condition_of(state, modules(skips)):
+                return _one_sided(state, skips, runs, modules(runs), skipped=True)
         odd = sorted(pairing)  # nothing tells which side took the branch
-    return _branch(odd, summary, own ^ due)
+    return _branch(state, odd, summary, own ^ due, _branch_before(state, pairing[odd[0]]))
 
 
-def _one_sided(odd: list[int], peers: list[int], modules: set[str], skipped: bool) -> Branch:
+def _one_sided(
+    state: RunState, odd: list[int], peers: list[int], modules: set[str], skipped: bool
+) -> Branch:
     if skipped:
         summary = f"{name_ranks(odd)} skipped {_listed(modules)}, which {name_ranks(peers)} ran"
     else:
         summary = f"{name_ranks(odd)} ran {_listed(modules)}, which {name_ranks(peers)} did not"
-    return _branch(odd, summary, modules)
+    return _branch(state, odd, summary, modules)
 
 
-def _branch(ranks: list[int], summary: str, modules: set[str]) -> Branch:
-    fixes = [_SAME_MODULES.format(module=_listed(modules))]
-    if any("expert" in name for name in modules):
+def _branch(
+    state: RunState, ranks: list[int], summary: str, modules: set[str], seen: Frame | None = None
+) -> Branch:
+    where = _condition_of(state, modules) or seen
+    fixes = [same_modules_fix(_listed(modules), where)]
+    if state.ranks[ranks[0]].noted(ConditionalModules) and any(
+        "expert" in name for name in modules
+    ):
         fixes.append(_LEAF)
-    return Branch(ranks, f"{summary}, so ZeRO's collectives no longer pair up.", fixes)
+    return Branch(ranks, f"{summary}, so their collectives no longer pair up.", fixes, where)
 
 
-def _of_zero(pairing: Pairing) -> bool:
-    return any(call.origin in (ZERO, *ALL_RANK_CALLS) for call in pairing.values())
+def _condition_of(state: RunState, modules: set[str]) -> Frame | None:
+    """The `if` under which a forward calls one of these, in a model that DeepSpeed holds."""
+    for note in state.ranks[0].noted(ConditionalModules):
+        for name, guard in note.guards.items():
+            if any(f"{module}.".startswith(f"{name}.") for module in modules):
+                return guard.where
+    return None
+
+
+def _branch_before(state: RunState, call: Collective) -> Frame | None:
+    """In a loop over layers or experts, the calls for all of them come from one line."""
+    places = [place for place in route_of(state, call)[-1:] if place.where.function == "forward"]
+    guards = [guard for place in places for guard in place.guards]
+    return next((g.where for g in guards[::-1] if g.kind != "loop" and g.basis != "common"), None)
 
 
 def _before(rank: RankState, call: Collective) -> dict[int, Collective]:

@@ -12,13 +12,15 @@ from typing import Any
 
 from nbdist.protocol.crash_files import CollectiveLog
 from nbdist.protocol.events import Unwinding
-from nbdist.protocol.records import MEETINGS, QUEUE_DEPTH, Collective, Frame, Group
+from nbdist.protocol.records import MEETINGS, QUEUE_DEPTH, Collective, Drawn, Frame, Group
 from nbdist.protocol.user_code import frame_at, is_plumbing, is_users
 from nbdist.protocol.zero import ZERO
 from nbdist.rank.core.context import Context
 from nbdist.rank.core.hooks import Hooks
+from nbdist.rank.core.route_book import Path, RouteBook, path_to
 from nbdist.rank.core.stages import Stages
 from nbdist.rank.core.zero_calls import ZeroCalls
+from nbdist.rank.introspect import fsdp
 from nbdist.rank.introspect.frames import describe_error, main_frame
 from nbdist.rank.introspect.handlers import caught_timeout
 from nbdist.rank.introspect.signatures import Signature
@@ -29,8 +31,6 @@ UNSENT = 256  # between two reports; of a faster stream on gloo, only the latest
 
 # Seconds. A script that means to sit a timeout out chooses a shorter one than any of torch's own.
 SHORT_TIMEOUT = 600.0
-
-Path = tuple[tuple[str, int, str], ...]  # the user's files, lines and functions, innermost first
 
 _REPORTED = "_nbdist_reported"
 
@@ -60,12 +60,20 @@ class Collectives(Hooks):
         self.unsent: deque[Collective] = deque(maxlen=QUEUE_DEPTH)
         self.last: Collective | None = None
         self.last_thread: int | None = None
+        self.drawn: Drawn = (0, 0)
         self.admit: Callable[[Group, str], None] | None = None  # may raise, to keep a call back
         self._counts: Counter[tuple[Any, ...]] = Counter()
         self._zero_calls = ZeroCalls(context.emit)
 
     def start(self) -> None:
         self._log = CollectiveLog(self._context.assignment.folder, self._context.plan.rank)
+        self._routes = RouteBook(self._context.emit)
+
+    def batch_drawn(self, rows: object) -> None:
+        self.drawn = (self.drawn[0] + 1, self.drawn[1])
+
+    def loader_ran_out(self) -> None:
+        self.drawn = (self.drawn[0], self.drawn[1] + 1)
 
     def heartbeat(self) -> None:
         self._log.heartbeat()
@@ -103,7 +111,9 @@ class Collectives(Hooks):
         subject = ""
         if origin == "deepspeed":
             origin, subject = self._zero_calls.describe(here)
-        path = _path_to(here) or _path_to(main_frame())
+        elif origin == "FSDP":
+            subject = fsdp.module_in(here)
+        path = path_to(here) or path_to(main_frame())
         where, guarded = _call_site(path)
         asynchronous = signature.asynchronous
         if asynchronous is None:
@@ -131,6 +141,8 @@ class Collectives(Hooks):
             position=position,
             gives_up_after=gives_up_after,
             subject=subject,
+            route=self._routes.key_of(path) if in_script else 0,
+            drawn=self.drawn,
         )
         self._log.write(call)
         self.unsent.append(call)
@@ -182,21 +194,12 @@ def _called_asynchronously(entry: FrameType | None) -> bool:
     return "async_op" in entry.f_code.co_varnames and bool(entry.f_locals.get("async_op"))
 
 
-def _path_to(frame: FrameType | None) -> Path:
-    path = []
-    while frame is not None:
-        if is_users((code := frame.f_code).co_filename):
-            path.append((code.co_filename, frame.f_lineno, code.co_name))
-        frame = frame.f_back
-    return tuple(path)
-
-
 @functools.lru_cache(maxsize=1024)
 def _call_site(path: Path) -> tuple[Frame | None, bool]:
     """The user's innermost line, and whether an `if` on the rank leads to it."""
     if not path:
         return None, False
-    return frame_at(*path[0]), any(depends_on_rank(file, line) for file, line, _ in path)
+    return frame_at(*path[0][:3]), any(depends_on_rank(file, line) for file, line, *_ in path)
 
 
 @functools.lru_cache(maxsize=1024)
@@ -206,7 +209,7 @@ def _gives_up_after(path: Path, timeout: float, asynchronous: bool, on_nccl: boo
     expires = raises and timeout < SHORT_TIMEOUT
     if not path or not (expires or asynchronous):
         return None
-    caught = caught_timeout([(file, line) for file, line, _ in path], asynchronous)
+    caught = caught_timeout([(file, line) for file, line, *_ in path], asynchronous)
     if caught and expires:
         return timeout
     if caught == "wait":

@@ -103,6 +103,8 @@ class Hooks:
     def after_step(self, optimizer: Any) -> None:
         """`rank.stages.step` already counts this step."""
 
+    def loader_ran_out(self) -> None: ...
+
     def before_collective(self, call: Collective, tensors: list[Any]) -> None:
         """Any collective, DDP's and FSDP's too. On CUDA this may be one of autograd's threads."""
 

@@ -84,8 +84,9 @@ class StatusReporter:
             unfinished = context.device.queue.unfinished()
         failed = unfinished is not None and self._groups.any_has_failed()
         where = describe(user_frame(sys._current_frames().get(_main_ident())) or _worker_frame())
+        step, drawn = self._stages.step, self._collectives.drawn
         report = RankStatus(
-            where, self._stages.step, context.memory(), calls, blocked, unfinished, failed
+            where, step, context.memory(), calls, blocked, unfinished, failed, drawn
         )
         if report != self._sent:
             self._sent, self._sent_at = report, time.monotonic()

@@ -55,9 +55,11 @@ def statement_lines(file: str, line: int) -> range:
 def depends_on_rank(file: str, line: int) -> bool:
     """Whether the line is in a branch of an `if` that tests the rank."""
     tests = (node.test for node in around(file, line) if isinstance(node, ast.If))
-    return any(
-        mentions_rank(file, test.lineno, text) for test in tests for text in _conditions(test)
-    )
+    return any(tests_rank(file, test) for test in tests)
+
+
+def tests_rank(file: str, test: ast.expr) -> bool:
+    return any(mentions_rank(file, test.lineno, text) for text in _conditions(test))
 
 
 def mentions_rank(file: str, line: int, text: str) -> bool:

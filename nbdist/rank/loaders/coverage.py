@@ -60,7 +60,7 @@ class Coverage:
             return self._made_at[made]
         return []
 
-    def _line_of(self, made: Any) -> Frame | None:
+    def line_of(self, made: Any) -> Frame | None:
         return next(iter(self._callers_of(made)), None)
 
     def begin(self, iterator: Any, loader: Any) -> EpochTally | None:
@@ -68,7 +68,7 @@ class Coverage:
         for tally, source in list(self._open.items()):
             if source() is None or source() is iterator:
                 self.end(tally)
-        if self._seen_enough(self._line_of(loader)) or len(self._open) >= MOST_OPEN:
+        if self._seen_enough(self.line_of(loader)) or len(self._open) >= MOST_OPEN:
             return None
         loop = describe(user_frame(sys._getframe(1)))
         tally = EpochTally(loader, self._describe(loader), loop)
@@ -87,8 +87,8 @@ class Coverage:
             with unobserved():
                 dataset = describe_dataset(loader.dataset)
         return Loader(
-            self._line_of(loader),
-            tuple(describe_sampler(link, self._line_of(link)) for link in links_of(loader)),
+            self.line_of(loader),
+            tuple(describe_sampler(link, self.line_of(link)) for link in links_of(loader)),
             dataset,
             rank_slice(tuple(places)),
             loader.persistent_workers,

@@ -4,6 +4,7 @@ import operator
 from collections import deque
 from typing import Any
 
+from nbdist.protocol.records import Frame
 from nbdist.rank.loaders.samplers import is_streamed
 
 Rows = list[int] | None
@@ -12,7 +13,9 @@ Rows = list[int] | None
 class Draws:
     """Workers are given indices well before the script gets their batch."""
 
-    def __init__(self, loader: Any) -> None:
+    def __init__(self, loader: Any, made_at: Frame | None) -> None:
+        self.made_at = made_at
+        self.usual_rows = 0  # of the first batch
         self.streamed = is_streamed(loader.dataset)
         self.in_order = getattr(loader, "in_order", True) or not loader.num_workers
         self._requested: deque[Any] = deque(maxlen=4096)

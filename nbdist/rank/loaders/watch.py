@@ -5,6 +5,8 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
+from nbdist.protocol.loaders import ShortBatch
+from nbdist.protocol.records import Frame
 from nbdist.rank.core.observer import Observer
 from nbdist.rank.introspect.frames import outwards
 from nbdist.rank.loaders.coverage import Coverage
@@ -22,6 +24,7 @@ class LoaderWatch(Observer):
     def install(self) -> None:
         self._coverage = Coverage(self.runtime)
         self._followed: weakref.WeakKeyDictionary[Any, Followed] = weakref.WeakKeyDictionary()
+        self._shortened: set[Frame | None] = set()
         self._broken = False
         hooks: dict[str, Callable[..., Any]] = {
             "__init__": self._begin,
@@ -50,7 +53,8 @@ class LoaderWatch(Observer):
         self._safely(self._follow, iterator, loader)
 
     def _follow(self, iterator: Any, loader: Any) -> None:
-        self._followed[iterator] = Draws(loader), self._coverage.begin(iterator, loader)
+        draws = Draws(loader, self._coverage.line_of(loader))
+        self._followed[iterator] = draws, self._coverage.begin(iterator, loader)
 
     def _request(self, call: Callable[..., Any], /, iterator: Any) -> Any:
         index = call(iterator)
@@ -75,7 +79,9 @@ class LoaderWatch(Observer):
 
     def _exhausted(self, draws: Draws, tally: EpochTally | None) -> None:
         held = draws.release()
-        self._announce(held)
+        self._announce(draws, held)
+        if not held:
+            self.runtime.notify("loader_ran_out")
         if tally is not None:
             tally.exhausted = True
             if not held:  # or the backward of its last batch is yet to come
@@ -96,11 +102,21 @@ class LoaderWatch(Observer):
             if tally is not None:
                 self._coverage.read_by_accelerate(tally, dealt_out)
         self._coverage.drew(tally, rows, batch, streamed=draws.streamed)
-        self._announce(handed)
+        self._announce(draws, handed)
 
-    def _announce(self, batches: list[Rows]) -> None:
+    def _announce(self, draws: Draws, batches: list[Rows]) -> None:
         for rows in batches:
             self.runtime.notify("batch_drawn", rows)
+            if rows is not None:
+                self._note_size(draws, len(rows))
+
+    def _note_size(self, draws: Draws, rows: int) -> None:
+        """A pipeline breaks at the first short batch of a loader, if at any."""
+        draws.usual_rows = draws.usual_rows or rows
+        if rows < draws.usual_rows and draws.made_at not in self._shortened:
+            self._shortened.add(draws.made_at)
+            number, _ = self.runtime.collectives.drawn
+            self.runtime.emit(ShortBatch(rows, draws.usual_rows, draws.made_at, number))
 
     def before_backward(self, tensors: Any) -> None:
         self._coverage.backward_began()

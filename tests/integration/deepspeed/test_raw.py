@@ -49,6 +49,8 @@ def test_a_fault_is_named_in_deepspeeds_terms(cluster_for, device, line):
     verdict = rerun(cluster_for(RAW, device), RAW, *line.split())
     assert (verdict.cause, sorted(verdict.ranks), verdict.also) == (cause, ranks, []), verdict
     assert words in " ".join([verdict.summary, *verdict.evidence, *verdict.fixes])
+    if cause == "collective-mismatch":
+        assert RAW.read_text().splitlines()[verdict.location.line - 1].strip().startswith("if ")
 
 
 @pytest.mark.parametrize(("device", "zero"), cases_on_devices(["2", "3"]))

@@ -20,4 +20,5 @@ def test_a_healthy_run_is_ok_and_its_steps_are_the_trainers(cluster_for, device,
 def test_a_save_on_one_rank_is_named(cluster_for, device):
     verdict = rerun(cluster_for(TRAINER, device), TRAINER, "--zero", 3, "--fault", "save")
     assert (verdict.cause, verdict.ranks, verdict.also) == ("collective-mismatch", [0], []), verdict
-    assert "trainer.save_model()" in TRAINER.read_text().splitlines()[verdict.location.line - 1]
+    assert "Every rank must call `save_model`" in verdict.fixes[0]
+    assert "is_world_process_zero()" in TRAINER.read_text().splitlines()[verdict.location.line - 1]

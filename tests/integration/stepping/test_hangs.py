@@ -50,8 +50,8 @@ dist.barrier()  # <- here
         *(2, "hung", [0], "after_init_process_group", "out of its `if`"),
         """
 def log():
-    dist.all_reduce(t)  # <- here
-if fixed or rank == 0:
+    dist.all_reduce(t)
+if fixed or rank == 0:  # <- here
     log()
 dist.barrier()
 """,

@@ -17,6 +17,7 @@ from nbdist.diagnose.live.findings import finding
 from nbdist.diagnose.live.guard import attempt
 from nbdist.diagnose.live.hangs import absence_verdict, whereabouts
 from nbdist.diagnose.live.mismatches import first_mismatch, mismatch_verdict
+from nbdist.diagnose.live.pipelines import short_batch_verdict
 from nbdist.diagnose.live.waits import left_unmatched
 from nbdist.protocol.events import Unwinding
 from nbdist.protocol.evidence import WaitingOnDeadThread
@@ -41,7 +42,10 @@ def failure_verdict(state: RunState) -> Verdict | None:
         if not cases:
             return None
         return verdict_on(state, cases, "hung")
-    if pairing := first_mismatch(state):
+    pairing = first_mismatch(state)
+    if short := short_batch_verdict(state, pairing):
+        return short
+    if pairing:
         own = [case for case in cases if not _failed_in_transport(case)]
         unwound = any(
             n.call == pairing.get(c.rank.rank) for c in own for n in c.rank.noted(Unwinding)

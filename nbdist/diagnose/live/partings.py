@@ -1,0 +1,126 @@
+"""Finds the first calls at which two ranks' paths through the user's code were no longer the same.
+
+Collectives of one size pair up whatever they are for, so that may be well before any blocks.
+"""
+
+from collections.abc import Iterator, Mapping
+from itertools import takewhile
+from typing import NamedTuple
+
+from nbdist.diagnose.live.decisions import Decision, Fork, decisions_at, guards_on
+from nbdist.diagnose.shared.minority import minority
+from nbdist.protocol.records import MEETINGS, Collective
+from nbdist.state import RunState
+
+Calls = Mapping[int, Collective | None]  # by rank; None for one that has made no further call
+Pair = tuple[Collective, Collective]
+
+
+class Parting(NamedTuple):
+    calls: Calls  # the first that differ
+    decisions: list[Decision]  # that may have led to it, the likeliest first
+    inside: list[int]  # the ranks that make the call which the first decision leads to
+    outside: list[int]
+
+
+def find_parting(state: RunState, blocked: Calls) -> Parting | None:
+    """None if the ranks took the same path to the `blocked` calls, which cannot complete."""
+    made = [call for call in blocked.values() if call is not None]
+    if not all(call.position and _is_collective(call) for call in made):
+        return None
+    usual = _usual_rank(blocked)
+    others = {purpose(call): rank for rank, call in blocked.items()}
+    forks = [
+        fork
+        for rank in others.values()
+        if rank != usual and (fork := _fork(state, usual, rank, blocked))
+    ]
+    if not forks:
+        return None
+    fork = min(forks, key=lambda fork: len(fork.history))
+    calls = _calls_at(state, fork, blocked)
+    decisions = decisions_at(state, fork)
+    taken = purpose(decisions[0].call if decisions else fork.calls[0] or fork.calls[1])
+    inside = sorted(rank for rank, call in calls.items() if purpose(call) == taken)
+    return Parting(calls, decisions, inside, sorted(calls.keys() - set(inside)))
+
+
+def purpose(call: Collective | None) -> tuple[object, ...]:
+    """What is equal on ranks that are at the same point of the script."""
+    if call is None:
+        return ()
+    return call.group, call.op, call.origin, call.subject, call.route
+
+
+def _is_collective(call: Collective) -> bool:
+    return call.op not in ("send", "recv", *MEETINGS)
+
+
+def _usual_rank(blocked: Calls) -> int:
+    odd = minority({rank: purpose(call) for rank, call in blocked.items()}) or ()
+    return min(blocked.keys() - set(odd))
+
+
+def _fork(state: RunState, one: int, other: int, blocked: Calls) -> Fork | None:
+    history = _paired_before(state, one, other, blocked)
+    last = (blocked[one], blocked[other])
+    differing = [place for place, pair in enumerate(history) if not _agree(state, *pair)]
+    unbroken = len(history)
+    while unbroken - 1 in differing:
+        unbroken -= 1
+    for place in differing:
+        fork = Fork((one, other), history[place], history[:place])
+        if place >= unbroken or _is_astray(state, fork):
+            return fork
+    if last[0] and last[1] and _agree(state, last[0], last[1]):
+        return None
+    return Fork((one, other), last, history)
+
+
+def _paired_before(state: RunState, one: int, other: int, blocked: Calls) -> list[Pair]:
+    """On NCCL, Python has run on beyond the blocked calls."""
+    theirs = {(call.group, call.seq): call for call in _before(state, other, blocked[other])}
+    ours = _before(state, one, blocked[one])
+    return [(call, theirs[key]) for call in ours if (key := (call.group, call.seq)) in theirs]
+
+
+def _before(state: RunState, rank: int, last: Collective | None) -> Iterator[Collective]:
+    def is_earlier(call: Collective) -> bool:
+        return last is None or call.group != last.group or call.seq < last.seq
+
+    calls = (call for call in state.ranks[rank].collectives if _is_collective(call))
+    return (call for call in takewhile(is_earlier, calls) if call.position)
+
+
+def _agree(state: RunState, one: Collective, other: Collective) -> bool:
+    """Also if each branch of an `if` makes the call, or each rank has an `if` of its own."""
+    if purpose(one) == purpose(other) or "join()" in (one.origin, other.origin):
+        return True
+    if purpose(one)[:-1] != purpose(other)[:-1]:
+        return False
+    ours, theirs = ({guard for _, guard in guards_on(state, call)} for call in (one, other))
+    ours, theirs = ours - theirs, theirs - ours
+    opposite = {g.where.line for g in ours if g.kind != "loop"} & {g.where.line for g in theirs}
+    by_rank = all(any(g.basis == "rank" and g.kind != "loop" for g in s) for s in (ours, theirs))
+    return bool(opposite) or by_rank or not (one.route and other.route)
+
+
+def _is_astray(state: RunState, fork: Fork) -> bool:
+    """For calls after which the ranks seemed to agree again, as when one is a whole step ahead."""
+    if len({call and (call.origin, call.subject) for call in fork.calls}) > 1:
+        return True
+    return any(d.guard.basis == "rank" and d.is_certain for d in decisions_at(state, fork)[:1])
+
+
+def _calls_at(state: RunState, fork: Fork, blocked: Calls) -> Calls:
+    """Every rank's call at the fork, and not only those of the two that were compared."""
+    if fork.calls == tuple(blocked[rank] for rank in fork.ranks):
+        return blocked
+    first = fork.calls[0]
+    assert first is not None
+    calls = dict(zip(fork.ranks, fork.calls, strict=True))
+    for rank in blocked.keys() - calls.keys():
+        own = _before(state, rank, blocked[rank])
+        if call := next((c for c in own if (c.group, c.seq) == (first.group, first.seq)), None):
+            calls[rank] = call
+    return calls
