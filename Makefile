@@ -13,7 +13,8 @@ simulated = PATH="$(abspath $(1))/bin:$$PATH" NBDIST_TESTS_HAVE_ALL_TOOLS=1 \
 # For the environment $(1), in a folder of its own: accelerate imports DeepSpeed wherever it finds it.
 install_deepspeed = DS_BUILD_OPS=0 $(1)/bin/pip install --upgrade --no-deps \
 	--target $(1)/deepspeed/site-packages -r tests/deepspeed.txt
-PYTEST := pytest -n 2 --dist loadfile
+# One more worker than CI has cores, since the tests spend much of their time waiting.
+PYTEST := pytest -n 3 --dist loadfile
 # Where a target runs pytest twice, ARGS may leave one run with no test, which is status 5.
 OR_NONE_PICKED = $(if $(ARGS),|| [ $$? = 5 ])
 

@@ -28,6 +28,7 @@ def main(backend, device):
 """
 
 
+@pytest.mark.exhaustive
 def test_a_function_of_a_cell_is_launched_diagnosed_and_redefined(tmp_path, device):
     backend = {"cpu": "gloo", "cuda": "nccl"}[device]
     with Kernel(tmp_path) as kernel:

@@ -7,7 +7,7 @@ import nbformat
 import pytest
 from nbclient import NotebookClient
 
-from tests.support import need_gpus
+from tests.support import cases_on_devices, need_gpus
 
 FOLDER = Path(__file__).parents[2] / "notebooks"
 every_notebook = pytest.mark.parametrize("name", sorted(p.name for p in FOLDER.glob("*.ipynb")))
@@ -74,6 +74,8 @@ ON_DEVICE = {
     ("03_why_does_it_hang.ipynb", "cuda"): ["loss.item()", "The weights were put back"],
 }
 
+ON_GPUS_IN_CI = [name for name in LESSONS if name.startswith(("01", "02", "03", "06"))]
+
 
 def shown_text(cell):
     outputs = cell.get("outputs", [])
@@ -83,10 +85,11 @@ def shown_text(cell):
 @every_notebook
 def test_a_tutorial_is_committed_without_outputs(name):
     notebook = nbformat.read(FOLDER / name, as_version=4)
+    assert name in LESSONS
     assert not any(cell.get("outputs") for cell in notebook.cells)
 
 
-@every_notebook
+@pytest.mark.parametrize(("device", "name"), cases_on_devices(LESSONS, ON_GPUS_IN_CI))
 def test_a_tutorial_runs(name, device, tmp_path, monkeypatch):
     need_gpus(device, 2, shared=False)  # their text speaks of a GPU for each rank
     if device == "cpu":

@@ -64,6 +64,7 @@ def test_losses_are_identical_under_torchrun_cold_and_warm(device, tiny, tmp_pat
 
 
 @pytest.mark.usefixtures("triton_only_if_it_runs")
+@pytest.mark.exhaustive
 def test_trls_own_sft_script(device, tiny, tmp_path):
     script = Path(importlib.util.find_spec("trl").origin).parent / "scripts" / "sft.py"
     line = f"""torchrun --nproc_per_node 2 {script} --model_name_or_path {tiny} \\

@@ -70,6 +70,7 @@ def test_the_boundary_is_that_of_exhaustive_search(referee, wrap, limits, culpri
 
 
 @pytest.mark.gpu(count=2)
+@pytest.mark.exhaustive
 def test_the_boundary_on_gpus_holds_in_ordinary_runs(trainings_on):
     """The allocator's segments make memory jump, so only the boundary itself is certain."""
     limits, referee = {0: 512 * MIB, 1: 80 * MIB}, trainings_on("cuda").cluster

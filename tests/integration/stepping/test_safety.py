@@ -61,6 +61,7 @@ def test_a_killed_node_takes_its_ranks_along_and_is_reported(tmp_path):
         assert survivors(family) == []
 
 
+@pytest.mark.exhaustive
 def test_a_run_listens_only_on_loopback_and_in_a_private_folder(start):
     cluster = start(TRAINING, 1)
     cluster.step("first_backward")
