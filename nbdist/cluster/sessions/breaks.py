@@ -40,6 +40,11 @@ class Breaks:
         if self.points and not self._session.spec.sandboxed:
             self._session.record(BreakpointsChanged(self.points))
 
+    def end_run(self) -> None:
+        """The ranks may yet run on, to finish a write or for a signal's handler."""
+        if self._session.state.breakpoints:
+            self._order(range(len(self._session.state.ranks)), "set_breakpoints", ())
+
     def take_over(self, earlier: "Breaks") -> None:
         self._last_number = earlier._last_number
         if earlier.points:
@@ -116,7 +121,8 @@ class Breaks:
                 self._findings.add(finding.cause)
                 running = [rank for rank in state.ranks if rank.phase == "running"]
                 if running and any(point.kind == "suspect" for point in state.breakpoints):
-                    step = max(rank.step for rank in running)
+                    # One that does not wait for us may be in its next step already.
+                    step = max(r.step + (r.rank not in self._holding) for r in running)
                     self._order([rank.rank for rank in running], "suspect", finding.summary, step)
 
     def _order(self, ranks: Iterable[int], name: str, *arguments: Any) -> Request:

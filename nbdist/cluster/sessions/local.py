@@ -188,6 +188,7 @@ class Session:
                 return
             self._review()
             if self._ending is None:
+                self.breaks.end_run()
                 begun = {r.node for r in state.ranks if r.alive and r.phase != "starting"}
                 self._ending = dict.fromkeys(begun, time.monotonic())
                 stuck = state.waiting if state.status in ("failed", "hung") else ()

@@ -30,8 +30,9 @@ from nbdist.rank.core.patching import wrap
 from nbdist.rank.introspect.frames import user_frame
 
 KERNEL_PATIENCE = 10.0  # seconds
+EARLY_STEPS, REVIEW_INTERVAL = 100, 20  # with `suspect`, the steps after which a rank waits
 
-_OUR_OWN_WORK = ("notify", "emit", "facts_of", "_hit")
+_OUR_OWN_WORK = ("notify", "emit", "facts_of", "_evaluate")
 
 
 class Breakpoints(Observer):
@@ -48,7 +49,8 @@ class Breakpoints(Observer):
         self._finding: tuple[str, int] | None = None  # with the step from which it counts
         self._spike: Hit | None = None
         self._left: tuple[FrameType | None, Frame | None] = (None, None)  # the latest pause
-        self._released = threading.Event()
+        self._released, self._halt_came = threading.Event(), threading.Event()
+        self._awaited_in_vain: set[int] = set()
         self._reviewed = 0  # how many of our events the kernel is known to have judged
         self._compiled: dict[tuple[str, int, str], CodeType] = {}
         self._patched = self._setting_mode = False
@@ -78,6 +80,8 @@ class Breakpoints(Observer):
         if pauses.place is not None or self._halted_by() is not None:
             return
         halt = self._halt = theirs, pauses.goal
+        self._finding = None  # the ranks stop for it only once
+        self._halt_came.set()
 
         def stop_anywhere() -> None:
             if self._halt is halt and self._halted_by() is not None:
@@ -258,6 +262,8 @@ class Breakpoints(Observer):
         hit = self._hit(steps, frame)
         if suspects and hit is None and (summary := self._take_finding()):
             hit = self._hit(suspects, frame, summary)
+        if hit is None:
+            self._await_chosen_ranks(steps, frame)
         theirs = self._halted_by()
         if hit is not None:
             self.runtime.pauses.pause_soon("breakpoint", hit)
@@ -265,11 +271,14 @@ class Breakpoints(Observer):
             self.runtime.pauses.pause_soon("peer")
 
     def _take_finding(self) -> str | None:
-        if self._reviewed != self.runtime.emitted:
+        """The verdict comes by itself too, but quick steps would run far ahead of it."""
+        step = self.runtime.stages.step
+        is_due = step <= EARLY_STEPS or step % REVIEW_INTERVAL == 0
+        if is_due or self._reviewed != self.runtime.emitted:
             self._await_kernel(None)
             self._reviewed = self.runtime.emitted
         finding = self._finding
-        if finding is None or self.runtime.stages.step < finding[1]:
+        if finding is None or step < finding[1]:
             return None
         self._finding = None
         return finding[0]
@@ -287,8 +296,20 @@ class Breakpoints(Observer):
     ) -> None:
         self._count(points)
         hit = self._hit(points, frame)
+        if hit is None:
+            self._await_chosen_ranks(points, frame)
         if hit or self._has_caught_up(points):
             self._pause(hit, frame, line)
+
+    def _await_chosen_ranks(self, points: list[Breakpoint], frame: FrameType | None) -> None:
+        """They are about to stop here. We would be in our next collective before we heard of it."""
+        for point in points:
+            if point.applies_to(self.runtime.plan.rank) or point.number in self._awaited_in_vain:
+                continue
+            if self._conditions.holds(point, frame):
+                self._halt_came.clear()
+                if self._halted_by() is None and not self._halt_came.wait(CATCH_UP):
+                    self._awaited_in_vain.add(point.number)
 
     def _count(self, points: list[Breakpoint]) -> None:
         for point in points:

@@ -19,10 +19,8 @@ class Conditions:
 
     def check(self, point: Breakpoint, frame: FrameType | None) -> tuple[bool, str]:
         """Whether to stop, and what went wrong. A typo must not let a whole run go by."""
-        if point.condition is None:
-            return True, ""
         try:
-            return bool(eval(_compiled(point.condition), self._variables(frame))), ""
+            return self._evaluate(point, frame), ""
         except (Exception, SystemExit) as error:
             if point.number in self._raised:
                 return False, ""
@@ -35,6 +33,18 @@ class Conditions:
                 )
             )
             return True, f"Its condition {problem}"
+
+    def holds(self, point: Breakpoint, frame: FrameType | None) -> bool:
+        """On a rank that it was not written for, so an error means nothing."""
+        try:
+            return self._evaluate(point, frame)
+        except (Exception, SystemExit):
+            return False
+
+    def _evaluate(self, point: Breakpoint, frame: FrameType | None) -> bool:
+        if point.condition is None:
+            return True
+        return bool(eval(_compiled(point.condition), self._variables(frame)))
 
     def _variables(self, frame: FrameType | None) -> dict[str, Any]:
         """At a library's line, its variables and then the user's."""

@@ -46,9 +46,9 @@ FEATURES: tuple[type[Observer], ...] = (
     FirstStepsWatch,
     NonFiniteWatch,
     NonFiniteTracing,
-    Breakpoints,
-    SourceQuestions,
     StepRecorder,
+    Breakpoints,  # after the checks, so that `suspect` has their reports of a step
+    SourceQuestions,
     UninitialisedWatch,
     FileWatch,
     LoadWatch,

@@ -1,7 +1,12 @@
+import dataclasses
+import os
+
 import pytest
 
 from nbdist.errors import NbdistError
 from nbdist.operations.pdb_prompt import converse_with_pdb
+from nbdist.protocol.source import FrameKey, Variable
+from nbdist.views.source.tables import grouped
 from nbdist.views.text import step_text
 from tests.support import cpu_only, marked_line
 
@@ -119,6 +124,10 @@ def test_a_spike_stops_every_rank_before_its_update(start):
         (1, True),
         (50, True),
     ]
+    main = FrameKey(os.path.realpath(cluster.spec.program.target), "main", 0)
+    rows = grouped(cluster.ask("variables", list[Variable], frame=main))
+    assert [name for name, values in rows.items() if len(values) > 1] == ["batch", "loss", "role"]
+    assert rows["batch"][1] == ([1], f"[3, 4] float32, 50.5 on {cluster.eval('str(device)')[1]}")
     cluster.resume()
     assert cluster.state.status == "finished"
 
@@ -165,6 +174,8 @@ def test_a_silent_fault_stops_the_run_once(start):
     assert (cluster.state.status, cluster.why().outcome) == ("paused", "suspect")
     assert "why" in step_text(cluster.state)
     assert max(steps(cluster)) < 20
+    cluster.resume()
+    assert cluster.state.status == "finished"
 
 
 @cpu_only
@@ -205,6 +216,19 @@ def test_wrong_breakpoints_are_named_and_do_no_harm(start):
     assert (cluster.state.status, cluster.why().outcome) == ("finished", "ok")
     with pytest.raises(NbdistError, match="No rank is paused"):
         cluster.next()
+
+
+@cpu_only
+def test_a_rerun_passes_the_breakpoints(start):
+    cluster = start("raise KeyError  # <- fault")
+    cluster.break_at(at(cluster, "fault"))
+    own = cluster.spec
+    cluster.restart(spec=dataclasses.replace(own, sandboxed=True))
+    cluster.resume()
+    assert cluster.state.status == "failed"
+    cluster.restart(spec=own)
+    cluster.resume()
+    assert places(cluster) == [line(cluster, "fault")] * 2
 
 
 @cpu_only
