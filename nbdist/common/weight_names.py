@@ -1,5 +1,6 @@
 """The names of weights, which wrappers change by adding parts."""
 
+import functools
 import re
 from collections import defaultdict
 from collections.abc import Iterable
@@ -12,6 +13,7 @@ WRAPPER_PARTS = frozenset(
 MOST_CANDIDATES = 256  # for one name
 
 
+@functools.lru_cache(maxsize=4096)
 def unwrapped(name: str) -> str:
     return ".".join(part for part in name.split(".") if part not in WRAPPER_PARTS)
 

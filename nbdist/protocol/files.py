@@ -85,7 +85,7 @@ class ShardsSaved(Note, frozen=True):
     where: Frame | None
     position: str
     step: int
-    scheme: str  # "FSDP", "fully_shard" or "ZeRO-3"; empty if the tensors simply have no data
+    scheme: str  # "FSDP", "DTensor" or "ZeRO-3"; empty if the tensors simply have no data
     parts: int  # how many ranks' files would make up the whole
     example: str  # a sentence about one of the tensors
     count: int

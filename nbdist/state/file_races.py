@@ -60,6 +60,11 @@ class FileRaces:
     def failed_at(self, rank: int, where: Frame | None) -> bool:
         return any(a.event.failed and a.event.where == where for a in self.latest.get(rank, ()))
 
+    def last_write(self, access: Access) -> Access | None:
+        known = self._paths.get((access.node, access.event.path))
+        writes = [other for other in known.at if other.event.action == "write"] if known else []
+        return writes[-1] if writes else None
+
     def _near(self, access: Access) -> Iterator[Access]:
         path = access.event.path
         for place in (path, *_folders_above(path)):

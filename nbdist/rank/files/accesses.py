@@ -258,7 +258,7 @@ def _led_to(read: FileAccess, recent: _SinceLastCall) -> list[FileAccess]:
     write, check = recent.written.get(read.path), recent.checked.get(read.path)
     if write and check and (write.action == "write" or write.where.line < check.line):
         found.append(replace(write, decided_at=check))
-    for folder in [folder for folder in recent.listed if read.path.startswith(folder + "/")]:
+    for folder in [folder for folder in list(recent.listed) if read.path.startswith(folder + "/")]:
         listing = recent.listed.pop(folder)
         name = read.path.removeprefix(folder + "/").partition("/")[0]
         series = series_of(name)

@@ -89,12 +89,15 @@ class LoadWatch(Observer):
         missing, unexpected = list(result.missing_keys), list(result.unexpected_keys)
         if not (missing or unexpected or file or self._pending):
             return
-        model, given, *_ = inspect.signature(call).bind(*args, **kwargs).arguments.values()
+        arguments = inspect.signature(call).bind(*args, **kwargs).arguments
+        model, given, *_ = arguments.values()
         if "prompt_embeddings" in given or (not given and _is_librarys_own_load(sys._getframe(1))):
             return  # peft loads a prompt by hand afterwards
         tensors = _tensors_of(model)
         # Merging a checkpoint into the model's own state dict hides the keys that did not match.
         own = [key for key in given if _same_memory(given[key], tensors.get(unwrapped(key)))]
+        if arguments.get("assign"):  # the model has taken the given tensors for its own
+            own = []
         unused = unexpected or _keys_left_out(file, given)
         renamed = same_but_for_nesting(unused, [*missing, *own])
         passed_back = set(own) & set(renamed.values())
@@ -105,13 +108,16 @@ class LoadWatch(Observer):
 
     def _after_pretrained(self, arguments: list[Any], result: Any) -> None:
         model = next(a for a in arguments if isinstance(a, sys.modules["torch"].nn.Module))
-        if hasattr(result[0], "missing_keys"):
-            missing, unexpected = sorted(result[0].missing_keys), sorted(result[0].unexpected_keys)
+        info = result[0]
+        if hasattr(info, "missing_keys"):
+            lists = (info.missing_keys, info.unexpected_keys, [k for k, *_ in info.mismatched_keys])
         else:  # before transformers 5
-            missing, unexpected = sorted(result[1]), sorted(result[2])
-        if unexpected:  # under FSDP, all ranks but one may leave the loading to that one
-            matched = len(dict(model.named_parameters()).keys() - set(missing))
+            lists = (result[1], result[2], [])
+        missing, unexpected, resized = map(sorted, lists)
+        if unexpected or resized:  # under FSDP, all ranks but one may leave the loading to that one
             renamed = same_but_for_nesting(unexpected, missing)
+            missing, unexpected = [*missing, *resized], [*unexpected, *resized]
+            matched = len(dict(model.named_parameters()).keys() - set(missing))
             load = _Load(matched + len(unexpected), matched, missing, unexpected, renamed)
             self._judge(model, load, _tensors_of(model), None)
 

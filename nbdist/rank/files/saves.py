@@ -9,7 +9,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
-from nbdist.common.weight_names import added_parts, series_of, unwrapped
+from nbdist.common.weight_names import series_of, unwrapped
 from nbdist.protocol.files import ShardsSaved
 from nbdist.rank.core.observer import Observer
 from nbdist.rank.core.tensor_files import WRITERS
@@ -102,21 +102,22 @@ class _LiveShards:
     """A copy of a shard is a plain tensor. It is known by its name and its shape."""
 
     def __init__(self, wrappers: list[Any], objects: Any) -> None:
-        roots = [root for root in (*wrappers, objects.model) if hasattr(root, "named_modules")]
-        inner = {id(part) for root in roots for part in root.modules() if part is not root}
+        roots = {id(r): r for r in (*wrappers, objects.model) if hasattr(r, "named_modules")}
+        inner = {id(part) for root in roots.values() for part in root.modules() if part is not root}
+        weights = [w for key in roots.keys() - inner for w in sharded_parameters(roots[key])]
         self._by_ending: dict[str, list[ShardedParameter]] = defaultdict(list)
-        for root in roots:
-            for weight in sharded_parameters(root) if id(root) not in inner else ():
-                self._by_ending[_ending(weight.name, weight.held)].append(weight)
-        known = (weights[0] for weights in self._by_ending.values())
-        self._flattened = next((weight for weight in known if weight.scheme == "FSDP"), None)
+        for weight in weights:
+            for shape in {weight.shape, weight.held}:
+                self._by_ending[_ending(weight.name, shape)].append(weight)
+        flattened = (w for w in weights if w.scheme == "FSDP" and w.held != w.shape)
+        self._flat_shards = {weight.held: weight.parts for weight in flattened}
         state = getattr(objects.optimizer, "state", None)
         self._optimizer_state = {id(tensor) for _, tensor in _tensors_in(state, "")}
 
     def part_of(self, name: str, tensor: Any) -> Part | None:
         if (parts := parts_of(tensor)) > 1:
             example = f"`{name}` is a {type(tensor).__name__} with 1 of its {parts} shards"
-            scheme = "fully_shard" if hasattr(tensor, "placements") else "FSDP"
+            scheme = "DTensor" if hasattr(tensor, "placements") else "FSDP"
             return Part(example, scheme, parts, of_optimizer="state." in name)
         if type(tensor).__torch_dispatch__ is not sys.modules["torch"].Tensor.__torch_dispatch__:
             return None
@@ -124,20 +125,25 @@ class _LiveShards:
             parts = sys.modules["torch"].distributed.get_world_size()
             return Part(f"`{name}` is this rank's partition", "ZeRO", min(parts, 2), True)
         shape = tuple(tensor.shape)
-        for weight in self._by_ending.get(_ending(name, shape), ()):
-            if shape != weight.shape and _may_be_one(name, weight.name):
-                example = f"`{name}` has the shape {list(shape)}, and {list(weight.shape)} in full"
-                return Part(example, weight.scheme, weight.parts)
-        if self._flattened and id(tensor) in self._optimizer_state and self._is_flat(shape):
+        if weight := self._shard_called(name, shape):
+            example = f"`{name}` has the shape {list(shape)}, and {list(weight.shape)} in full"
+            return Part(example, weight.scheme, weight.parts)
+        if id(tensor) in self._optimizer_state and shape in self._flat_shards:
             example = f"`{name}` is the optimizer's state for this rank's shard"
-            return Part(example, "FSDP", self._flattened.parts, of_optimizer=True)
+            return Part(example, "FSDP", self._flat_shards[shape], of_optimizer=True)
         if not has_data(tensor):
             return Part(f"`{name}` has the shape {list(shape)}, and no data")
         return None
 
-    def _is_flat(self, shape: tuple[int, ...]) -> bool:
-        weights = (weight for same in self._by_ending.values() for weight in same)
-        return any(weight.held == shape != weight.shape for weight in weights)
+    def _shard_called(self, name: str, shape: tuple[int, ...]) -> ShardedParameter | None:
+        """One layer's shard may have the shape of another layer's whole."""
+        shard = None
+        for weight in self._by_ending.get(_ending(name, shape), ()):
+            if _may_be_one(name, weight.name):
+                if weight.shape == shape:
+                    return None
+                shard = shard or weight
+        return shard
 
 
 def _ending(name: str, shape: tuple[int, ...]) -> str:
@@ -146,9 +152,10 @@ def _ending(name: str, shape: tuple[int, ...]) -> str:
 
 def _may_be_one(saved: str, live: str) -> bool:
     """A file may nest a name deeper, or hold only a part of the model."""
-    saved, live = unwrapped(saved), unwrapped(live)
-    nested = not added_parts(saved, live) or not added_parts(live, saved)
-    return nested or saved.split(".")[-2:] == live.split(".")[-2:]
+    pairs = zip(
+        *(reversed(unwrapped(name).split(".")[-2:]) for name in (saved, live)), strict=False
+    )
+    return all(one == other for one, other in pairs)
 
 
 def _tensors_in(value: Any, name: str, depth: int = 0) -> Iterator[tuple[str, Any]]:

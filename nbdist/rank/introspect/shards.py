@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Any, Literal, NamedTuple
 
-Scheme = Literal["FSDP", "fully_shard", "ZeRO-3"]
+Scheme = Literal["FSDP", "DTensor", "ZeRO-3"]
 
 
 class ShardedParameter(NamedTuple):
@@ -41,7 +41,7 @@ def sharded_parameters(root: Any) -> Iterator[ShardedParameter]:
                 yield ShardedParameter(name, "ZeRO-3", tuple(tensor.ds_shape), (0,), parts)
             elif (parts := parts_of(tensor)) > 1:
                 held = tuple(tensor._local_tensor.shape)
-                yield ShardedParameter(name, "fully_shard", tuple(tensor.shape), held, parts)
+                yield ShardedParameter(name, "DTensor", tuple(tensor.shape), held, parts)
 
 
 def _in_flat_parameter(handle: Any, prefix: str) -> Iterator[ShardedParameter]:

@@ -7,7 +7,7 @@ from tests.integration.silent.scripts import verdict_on
 from tests.support import CHOOSE_DEVICE, marked_line
 
 START = f"""\
-import contextlib, fcntl, glob, json, logging, os, pathlib, shutil, time
+import contextlib, fcntl, glob, io, json, logging, os, pathlib, pickle, shutil, time
 import filelock, safetensors.torch, torch, torch._dynamo, torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from torch import nn

@@ -217,6 +217,9 @@ DELIBERATE_LOADS = """
     retried = build()
     if retried.load_state_dict({f"module.{k}": v for k, v in saved.items()}, False).missing_keys:
         retried.load_state_dict(saved)
+    torch.save({f"module.{k}": v for k, v in saved.items()}, out / f"{rank}.pt")
+    wrapped = torch.load(out / f"{rank}.pt")
+    build().load_state_dict({k[7:]: v for k, v in wrapped.items()}, assign=True)
     if rank > 0:  # DDP sends rank 0's weights
         net.to_empty(device="cpu")
     later = build().to_empty(device="cpu")
@@ -232,6 +235,11 @@ SHARDED_SAVES = f"""
         dcp.save(weights, checkpoint_id=out / f"dcp{{number}}")
         dcp.load(weights, checkpoint_id=out / f"dcp{{number}}")
         states.set_model_state_dict(net, weights)
+    halves = nn.Sequential(nn.Sequential(nn.Linear(8, 4)), nn.Sequential(nn.Linear(4, 8)))
+    halves = fully_shard(halves)  # the second bias's shard has the first one's name and shape
+    whole = states.get_model_state_dict(halves, options=FULL)
+    if rank == 0:
+        torch.save(whole, path)
     FULL.cpu_offload = True  # only rank 0 gets anything
     torch.save(states.get_model_state_dict(net, options=FULL), out / f"weights-{{rank}}.pt")
 """

@@ -94,6 +94,38 @@ RACES = {
         (2,),
         nproc=3,
     ),
+    "a file that is still open": Fault(
+        """
+        if rank == 0:
+            file = open(out / "plan.json", "w")
+            json.dump([1], file)
+        dist.barrier()
+        if rank == 1:
+            json.load(open(out / "plan.json"))  # <- here
+        """,
+        "Close the file",
+        ("dump([1], file)", "dump([1], file); file.close()"),
+        (1,),
+        "failed",
+    ),
+    "a late rank skips the barrier": Fault(
+        """
+        take_turn(rank)
+        missing = not path.exists()  # <- here
+        if missing:
+            if rank == 0:
+                torch.save(1, path); end_turn()
+            dist.barrier()
+        dist.all_reduce(torch.ones(1, device=device))
+        """,
+        "barrier between",
+        (
+            "take_turn(rank)\n        missing = not path.exists()",
+            "missing = not path.exists(); dist.barrier()",
+        ),
+        (1,),
+        "hung",
+    ),
     "every rank saves": Fault(
         "torch.save(build().state_dict(), path)  # <- here",
         "on rank 0 only",
@@ -238,7 +270,6 @@ def test_a_file_that_no_rank_writes_is_the_scripts_mistake(cluster, tmp_path):
 @cpu_only
 def test_wrapped_calls_behave_as_the_native_ones(cluster, tmp_path):
     body = """
-        import io, pickle
         class Holder:
             opener = open
         Holder().opener(__file__).close()

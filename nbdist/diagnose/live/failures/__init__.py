@@ -9,7 +9,7 @@ import signal
 import msgspec
 
 from nbdist.common.wording import at, name_ranks
-from nbdist.diagnose.live.failures import blame, environment, replicas
+from nbdist.diagnose.live.failures import blame, environment, files, replicas
 from nbdist.diagnose.live.failures.case import Case, text_of
 from nbdist.diagnose.live.failures.rendezvous import rendezvous_verdict
 from nbdist.diagnose.live.failures.verdicts import verdict_on
@@ -65,6 +65,8 @@ def refined(state: RunState, verdict: Verdict) -> Verdict:
         if cases:
             found = verdict_on(state, cases, verdict.outcome)
             verdict = msgspec.structs.replace(found, evidence=[*found.evidence, verdict.summary])
+        elif raced := files.split_by_a_check(state, verdict):
+            verdict = raced
         elif verdict.cause == "collective-mismatch":
             verdict = _with_caught_error(state, verdict)
     if verdict.cause in ("collective-mismatch", "replicas-diverged"):

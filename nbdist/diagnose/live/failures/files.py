@@ -1,11 +1,16 @@
 """Failures on a file that another rank changes, and on a checkpoint."""
 
+from itertools import takewhile
+
 from nbdist.common.wording import at, name_ranks, sentence
 from nbdist.diagnose.live.failures.case import Case, Explanation
+from nbdist.diagnose.live.findings import finding
 from nbdist.diagnose.live.silent import checkpoints
 from nbdist.diagnose.live.silent.file_races import tell
 from nbdist.diagnose.shared.file_errors import Trouble, trouble_in
 from nbdist.protocol.files import FileAccess
+from nbdist.protocol.verdict import Verdict
+from nbdist.state import RankState, RunState
 from nbdist.state.file_races import Access, Race
 
 # No content of a file leads to these.
@@ -56,6 +61,60 @@ def file_race(case: Case) -> Explanation | None:
     return None
 
 
+def unclosed_file(case: Case) -> Explanation | None:
+    """The read came after the write had begun, and still found only a part."""
+    reads = [
+        a for a in _latest(case) if a.event.action == "read" and _leads_to_error(case, a.event)
+    ]
+    if not reads or _trouble(case) != "cut short":
+        return None
+    write = case.state.file_races.last_write(reads[-1])
+    if write is None:
+        return None
+    where = write.event.where
+    return Explanation(
+        "file-race",
+        f"read a file that rank {write.rank} had not finished writing.",
+        [f"Rank {write.rank} opened {write.event.path} at {where}: `{where.code}`"],
+        [f"Close the file that {where} opens, or wait for its save to end, before the barrier."],
+        "likely",
+    )
+
+
+def split_by_a_check(state: RunState, verdict: Verdict) -> Verdict | None:
+    """Ranks that got different answers on whether a file exists, and have stood still since."""
+    checks = [
+        access
+        for rank, accesses in state.file_races.latest.items()
+        for access in accesses
+        if access.event.action == "check" and access.event.direct
+        if _calls_since(state.ranks[rank], access.event) <= 1
+    ]
+    answers = {(check.event.where, check.event.path, check.event.failed) for check in checks}
+    for check in checks:
+        if (check.event.where, check.event.path, not check.event.failed) not in answers:
+            continue
+        for race in state.file_races.unordered_with(check):
+            ranks, what, evidence, fix = tell(race)
+            return finding(
+                state,
+                verdict.outcome,
+                "file-race",
+                ranks,
+                f"{what}, so the ranks get different answers and take different branches.",
+                evidence=[*evidence, verdict.summary],
+                fixes=[fix],
+                confidence="likely",
+                where=check.event.where,
+            )
+    return None
+
+
+def _calls_since(rank: RankState, access: FileAccess) -> int:
+    calls = ((call.group, call.seq) for call in reversed(rank.collectives))
+    return sum(1 for _ in takewhile(lambda call: call != access.moment.last_call, calls))
+
+
 def unfit_checkpoint(case: Case) -> Explanation | None:
     trouble = _trouble(case)
     if case.known is not None or trouble is None:
@@ -83,8 +142,7 @@ def _latest(case: Case) -> list[Access]:
 
 def _leads_to_error(case: Case, access: FileAccess) -> bool:
     """Whether it is on the error's stack, or a few lines above with no collective since."""
-    calls = case.rank.collectives
-    recent = not calls or access.moment.last_call == (calls[-1].group, calls[-1].seq)
+    recent = _calls_since(case.rank, access) == 0
     gaps = [f.line - access.where.line for f in case.frames if f.file == access.where.file]
     if 0 in gaps or (recent and any(0 < gap <= NEARBY for gap in gaps)):
         return True

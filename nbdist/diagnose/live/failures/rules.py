@@ -22,6 +22,7 @@ RULES: tuple[Rule, ...] = (
     script.bad_usage,
     files.incomplete_checkpoint,
     files.file_race,
+    files.unclosed_file,
     script.deliberate_stop,
     script.batch_sizes,
     replicas.unused_parameters,

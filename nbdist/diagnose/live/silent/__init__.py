@@ -39,6 +39,7 @@ class Check(NamedTuple):
 # The gravest first.
 CHECKS = (
     Check(checkpoints.load_verdicts, checkpoints.loads_checked),
+    Check(file_races.stale_read_verdicts, lambda _: (), file_races.races_found),
     Check(non_finite_verdicts, non_finite_checked),
     Check(first_steps_verdicts, first_steps_checked),
     Check(coverage_verdicts, coverage_checked, coverage_reads),

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from nbdist.diagnose.live.findings import finding
 from nbdist.diagnose.live.silent.replicas import is_one_job
-from nbdist.protocol.files import FileAccess
+from nbdist.protocol.files import CHANGES, FileAccess
 from nbdist.protocol.verdict import Verdict
 from nbdist.state import RunState
 from nbdist.state.file_races import Race
@@ -34,23 +34,31 @@ def races_found(state: RunState) -> object:
     return len(state.file_races.found), is_one_job(state)
 
 
+def stale_read_verdicts(state: RunState) -> Iterator[Verdict]:
+    """These come before the checks of training, since ranks that read different things part."""
+    return (_verdict(state, r) for r in _races(state) if r.other.event.action not in CHANGES)
+
+
 def file_race_verdicts(state: RunState) -> Iterator[Verdict]:
-    if not is_one_job(state):
-        return
-    for race in state.file_races.found.values():
-        ranks, what, evidence, fix = tell(race)
-        where = race.other.event.where
-        summary = f"{what}, and nothing makes one wait for the other."
-        yield finding(
-            state,
-            "suspect",
-            "file-race",
-            ranks,
-            summary,
-            evidence=evidence,
-            fixes=[fix],
-            where=where,
-        )
+    return (_verdict(state, r) for r in _races(state) if r.other.event.action in CHANGES)
+
+
+def _races(state: RunState) -> list[Race]:
+    return list(state.file_races.found.values()) if is_one_job(state) else []
+
+
+def _verdict(state: RunState, race: Race) -> Verdict:
+    ranks, what, evidence, fix = tell(race)
+    return finding(
+        state,
+        "suspect",
+        "file-race",
+        ranks,
+        f"{what}, and nothing makes one wait for the other.",
+        evidence=evidence,
+        fixes=[fix],
+        where=race.other.event.where,
+    )
 
 
 def file_races_checked(state: RunState) -> Iterator[str]:
@@ -94,7 +102,7 @@ def _all_do_it(race: Race) -> bool:
 
 def _fix(race: Race) -> str:
     change, other = race.change.event, race.other.event
-    if change.action == "mkdir":
+    if change.action == "mkdir" and (other.action in CHANGES or _all_do_it(race)):
         return (
             f"At {change.where}, make the folder on every rank with os.makedirs(path, "
             f"exist_ok=True), or make it on rank 0 and call {_BARRIER} on all ranks after that."
@@ -107,7 +115,8 @@ def _fix(race: Race) -> str:
             "the file's name."
         )
     first, second = change, other
-    if change.action == "delete" and other.action == "read":
+    checked_first = other.action == "check" and other.where.line < change.where.line
+    if checked_first or (change.action == "delete" and other.action == "read"):
         first, second = other, change
     if first.where == second.where:
         return f"Call {_BARRIER} on all ranks around {first.where}, or change it on one rank only."

@@ -39,6 +39,13 @@ _BY_SIGNAL = {
     "SIGINT": "external-signal",
     "SIGTERM": "external-signal",
 }
+_ZEROS_IN_A_ROW = 5
+_STUCK_AT_ZERO = {
+    "learning_rate": "Make the schedule as long as the run. If the rate was never above 0, fp16 "
+    "overflows and every step is skipped: train in bf16.",
+    "grad_norm": "Check that some labels are not -100, that rewards differ within a group, and "
+    "that the trainable parameters are used in the forward.",
+}
 # A person's words rather than a program's: the first person, or a script other than Latin.
 _PROSE = re.compile(r"\b(?:I|[Mm]y|I'm|I've)\b(?![/\]])|[à-ÿ\u0400-\u06ff\u3040-\ud7af]")
 
@@ -51,6 +58,7 @@ def find_all(evidence: ParsedRun) -> list[Finding]:
         _from_refusals,
         _from_exits,
         _from_losses,
+        _from_zeros,
         _unexplained,
     )
     return [finding for source in sources for finding in source(evidence)]
@@ -245,6 +253,22 @@ def _from_losses(evidence: ParsedRun) -> Iterator[Finding]:
     if lines := evidence.progress.non_finite:
         rank = evidence.log.lines[lines[0]].rank
         yield Finding("non-finite", Priority.WARNING, lines[:1], True, rank=rank, outcome="suspect")
+
+
+def _from_zeros(evidence: ParsedRun) -> Iterator[Finding]:
+    """Trainer logs these in full, so a 0 is not a small number rounded."""
+    lines = evidence.log.lines
+    for name, fix in _STUCK_AT_ZERO.items():
+        pattern = re.compile(rf"""['"]{name}['"]: '?([\d.e+-]+|nan|inf)""")
+        logged = [
+            (i, m[1]) for i in evidence.progress.steps if (m := pattern.search(lines[i].text))
+        ]
+        last = logged[-_ZEROS_IN_A_ROW:]
+        if len(last) == _ZEROS_IN_A_ROW and all(value in ("0", "0.0") for _, value in last):
+            finding = Finding("ineffective-update", Priority.WARNING, [last[0][0]], fixes=[fix])
+            finding.summary = f"The {name} is 0 in each of the last steps that were logged."
+            finding.ranks, finding.usual_advice = [], False
+            yield finding
 
 
 def _unexplained(evidence: ParsedRun) -> Iterator[Finding]:

@@ -17,6 +17,7 @@ IN_PLACE = (
     "RuntimeError: one of the variables needed for gradient computation has been modified by an "
     "inplace operation: [torch.cuda.{} is at version 3; expected version 2 instead."
 )
+NO_RATE = "{'loss': 1.5, 'learning_rate': 0.0, 'epoch': 1.5}\n"
 WATCHDOG = (
     "[rank{0}]:[E ProcessGroupNCCL.cpp:6] [Rank {0}] Watchdog caught collective operation timeout: "
     "WorkNCCL(SeqNum={1}, OpType={2}, NumelIn=8, NumelOut=8, Timeout(ms)=600000) ran for 600001 "
@@ -73,6 +74,7 @@ CASES = {
         IN_PLACE.format("FloatTensor [64]]"),
         IN_PLACE.format("LongTensor [1, 128]]"),
     ],
+    "ineffective-update": [STEPS + STEPS.replace("1.5", "0.0"), STEPS + NO_RATE * 5],
     "sharded-param-access": [SIZES.format([16, 8], [0])],
     "collective-mismatch": [two_timeouts(second_group=0)],
     "collective-timeout": [two_timeouts(second_group=2)],
@@ -83,6 +85,7 @@ CASES = {
         IN_PLACE.format("FloatTensor [8, 64]], which is output 0 of ReluBackward0,"),
     ],
     None: [
+        NO_RATE * 5 + NO_RATE.replace("0.0", "1e-05") + NO_RATE,
         "Some weights of the model checkpoint at bert were not used when initializing Net: "
         "['cls.predictions.bias']",
         "Removed shared tensor {'lm_head.weight'} while saving. This should be OK",
