@@ -40,7 +40,7 @@ def in_users_terms(state: RunState, verdict: Verdict, blocked: Calls) -> Verdict
     if _modules_tell_more(state, decision) and (branch := different_modules(state, parting.calls)):
         return _with_branch(verdict, branch, parting)
     if decision is not None:
-        return _with_decision(state, verdict, parting, decision, parting.calls is blocked)
+        return _with_decision(state, verdict, parting, decision, blocked)
     if not _any_from(parting.calls, (*TRAINING, *SHARDING)):
         return verdict
     evidence = [*verdict.evidence, *_whereabouts(state, parting), NOT_SEEN]
@@ -79,7 +79,7 @@ def _with_branch(verdict: Verdict, branch: Branch, parting: Parting) -> Verdict:
 
 
 def _with_decision(
-    state: RunState, verdict: Verdict, parting: Parting, decision: Decision, at_once: bool
+    state: RunState, verdict: Verdict, parting: Parting, decision: Decision, blocked: Calls
 ) -> Verdict:
     rivals = [d for d in parting.decisions[1:] if _is_rival(d, decision)]
     doubts = [f"They may instead have parted at {_quoted(d.guard.where)}" for d in rivals[:2]]
@@ -89,11 +89,14 @@ def _with_decision(
         confidence="likely" if rivals else verdict.confidence,
         fixes=_fixes(state, decision),
     )
+    at_once = parting.calls is blocked
     if at_once and _is_plain(state, parting, decision):
         return replace(verdict, evidence=[*verdict.evidence, said, *doubts])
     earlier = []
     if not at_once:
         earlier = ["Their next collectives paired up by chance, and then these could not"]
+    if None in blocked.values():  # the evidence does not say how that rank left
+        earlier.append(verdict.summary.removesuffix("."))
     return replace(
         verdict,
         ranks=_culprits(state, parting, decision),

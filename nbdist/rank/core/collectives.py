@@ -67,7 +67,7 @@ class Collectives(Hooks):
 
     def start(self) -> None:
         self._log = CollectiveLog(self._context.assignment.folder, self._context.plan.rank)
-        self._routes = RouteBook(self._context.emit)
+        self._routes = RouteBook(self._context)
 
     def batch_drawn(self, rows: object) -> None:
         self.drawn = (self.drawn[0] + 1, self.drawn[1])

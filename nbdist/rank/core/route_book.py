@@ -4,11 +4,11 @@ import functools
 import os.path
 import re
 import zlib
-from collections.abc import Callable
 from types import FrameType
 
 from nbdist.protocol.routes import Guard, Place, RouteTaken
 from nbdist.protocol.user_code import frame_at, is_plumbing, is_users
+from nbdist.rank.core.context import Context
 from nbdist.rank.introspect.guards import guards_of, trainer_stops
 
 MOST_ROUTES = 2048
@@ -50,8 +50,8 @@ def _is_decorator(function: str) -> bool:
 class RouteBook:
     """A collective carries only a number, since each is written to a file and sent."""
 
-    def __init__(self, emit: Callable[[RouteTaken], object]) -> None:
-        self._emit = emit
+    def __init__(self, context: Context) -> None:
+        self._context = context
         self._keys: dict[Path, int] = {}
 
     def key_of(self, path: Path) -> int:
@@ -62,8 +62,12 @@ class RouteBook:
             return 0
         portable = [(os.path.basename(file), *rest) for file, *rest in path]  # noqa: PTH119
         key = self._keys[path] = zlib.crc32(ascii(portable).encode()) or 1
-        places = (_place(*entry) for entry in reversed(path[-MOST_PLACES:]))
-        self._emit(RouteTaken(key, tuple(places)))
+        try:
+            places = tuple(_place(*entry) for entry in reversed(path[-MOST_PLACES:]))
+        except Exception as error:  # the call must still go out
+            self._context.switch_off("Finding where the ranks' paths part", error)
+        else:
+            self._context.emit(RouteTaken(key, places))
         return key
 
 

@@ -19,7 +19,7 @@ def module_in(frame: FrameType | None) -> str:
             break
         code = frame.f_code
         if code.co_filename.endswith(_FSDP2) and "self" in code.co_varnames:
-            return getattr(frame.f_locals["self"], "_module_fqn", None) or ROOT
+            return getattr(frame.f_locals.get("self"), "_module_fqn", None) or ROOT
         if code.co_name in _FSDP1_CALLERS and code.co_filename.endswith(_FSDP1):
             variables = frame.f_locals
             return _name_of(variables.get("state"), variables.get("handle"))

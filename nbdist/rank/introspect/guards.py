@@ -32,6 +32,7 @@ def guards_of(file: str, line: int) -> tuple[Guard, ...]:
     return tuple(sorted(guards, key=lambda guard: guard.where.line))[-MOST_GUARDS:]
 
 
+@functools.lru_cache(maxsize=64)
 def trainer_stops(file: str) -> tuple[Guard, ...]:
     """The conditions under which a callback tells Trainer or Lightning to stop, or to save."""
     assignments = (node for node in statements(file) if isinstance(node, ast.Assign))

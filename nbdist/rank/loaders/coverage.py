@@ -106,7 +106,7 @@ class Coverage:
     def read_by_accelerate(self, tally: EpochTally, dealt_out: bool) -> None:
         """It may read for all ranks on one, or shard a stream and leave no wrapper around it."""
         loader = tally.loader
-        if tally.batches or any(sampler.name == ACCELERATE for sampler in loader.samplers):
+        if any(sampler.name == ACCELERATE for sampler in loader.samplers):
             return
         if dealt_out:
             own = Sampler(ACCELERATE, library=True)

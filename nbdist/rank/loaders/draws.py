@@ -2,12 +2,13 @@
 
 import operator
 from collections import deque
-from typing import Any
+from typing import Any, Literal
 
 from nbdist.protocol.records import Frame
 from nbdist.rank.loaders.samplers import is_streamed
 
 Rows = list[int] | None
+Reader = Literal["direct", "reads ahead", "deals out"]  # what stands between it and the script
 
 
 class Draws:
@@ -15,6 +16,7 @@ class Draws:
 
     def __init__(self, loader: Any, made_at: Frame | None) -> None:
         self.made_at = made_at
+        self.reader: Reader | None = None  # known from the first batch on
         self.usual_rows = 0  # of the first batch
         self.streamed = is_streamed(loader.dataset)
         self.in_order = getattr(loader, "in_order", True) or not loader.num_workers

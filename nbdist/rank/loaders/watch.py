@@ -3,6 +3,7 @@
 import sys
 import weakref
 from collections.abc import Callable
+from types import FrameType
 from typing import Any
 
 from nbdist.protocol.loaders import ShortBatch
@@ -10,7 +11,7 @@ from nbdist.protocol.records import Frame
 from nbdist.rank.core.observer import Observer
 from nbdist.rank.introspect.frames import outwards
 from nbdist.rank.loaders.coverage import Coverage
-from nbdist.rank.loaders.draws import Draws, Rows
+from nbdist.rank.loaders.draws import Draws, Reader, Rows
 from nbdist.rank.loaders.epochs import EpochTally
 
 FEATURE = "Following what DataLoaders yield"
@@ -88,21 +89,19 @@ class LoaderWatch(Observer):
                 self._coverage.end(tally)
 
     def _hand_over(self, draws: Draws, tally: EpochTally | None, batch: Any) -> None:
-        """accelerate reads one batch ahead, or else joins several and deals them out."""
+        if draws.reader is None:
+            draws.reader = _reader(sys._getframe(1))
+            if tally is not None and draws.reader != "direct":
+                self._coverage.read_by_accelerate(tally, dealt_out=draws.reader == "deals out")
         rows = draws.take()
-        handed = [rows if draws.in_order else None]
-        caller = next(outwards(sys._getframe(1))).f_code
-        if caller.co_filename.endswith(_ACCELERATE):
-            dealt_out = caller.co_name != "__iter__"
-            if dealt_out:
-                handed = [None]
-            else:
-                handed, ahead = draws.release(), handed[0]
-                draws.hold(ahead)
-            if tally is not None:
-                self._coverage.read_by_accelerate(tally, dealt_out)
         self._coverage.drew(tally, rows, batch, streamed=draws.streamed)
-        self._announce(draws, handed)
+        if not draws.in_order or draws.reader == "deals out":
+            rows = None
+        if draws.reader == "reads ahead":
+            self._announce(draws, draws.release())
+            draws.hold(rows)
+        else:
+            self._announce(draws, [rows])
 
     def _announce(self, draws: Draws, batches: list[Rows]) -> None:
         for rows in batches:
@@ -126,3 +125,11 @@ class LoaderWatch(Observer):
 
     def finished(self) -> None:
         self._coverage.end_all()
+
+
+def _reader(frame: FrameType) -> Reader:
+    """accelerate reads one batch ahead, or else joins several and deals them out to the ranks."""
+    caller = next(outwards(frame)).f_code
+    if not caller.co_filename.endswith(_ACCELERATE):
+        return "direct"
+    return "reads ahead" if caller.co_name == "__iter__" else "deals out"

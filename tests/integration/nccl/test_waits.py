@@ -13,12 +13,12 @@ LEAVES_EARLY = """
 total = connect()
 try:
     for step in range(3):
-        if step == 2 and rank == 1:
+        if step == 2 and rank == 1:  {mark}
             {leave}
         dist.all_reduce(total)
         total.item()
 finally:
-    dist.destroy_process_group()  {mark}
+    dist.destroy_process_group()
 """
 
 
@@ -35,7 +35,8 @@ def test_an_error_is_not_hidden_by_destroy_process_group(run, switches):
 def test_a_rank_that_destroys_its_group_early_is_the_culprit(run, switches):
     cluster = run(LEAVES_EARLY.format(leave="break", mark="# <- here"), switches=switches)
     assert outcome_of(cluster) == ("hung", "collective-mismatch", [1])
-    assert "called destroy_process_group without joining all_reduce" in cluster.why().summary
+    assert "rank 1 leaves the loop" in cluster.why().summary
+    assert "called destroy_process_group without joining all_reduce" in cluster.why().evidence[0]
     cluster.interrupt()
     assert cluster.eval("step") == [2, 2]
 

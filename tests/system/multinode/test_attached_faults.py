@@ -31,7 +31,7 @@ def train(rank, fault, device):
         due = fault if (rank, step) == (1, 2) else None
         if due in ("raises", "cleans up"):
             raise KeyError("labels")  # <- raises
-        if due == "leaves":
+        if due == "leaves":  # <- leaves
             break
         if due == "sleeps":
             threading.Event().wait()  # <- sleeps
@@ -45,7 +45,7 @@ def train(rank, fault, device):
         loss.backward()
         optimizer.step()
         loss.item()
-    dist.barrier()  # <- leaves
+    dist.barrier()
 
 def work(rank, file, fault):
     os.environ["LOCAL_RANK"] = str(rank)

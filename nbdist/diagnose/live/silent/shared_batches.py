@@ -21,7 +21,7 @@ def _tensor_parallel_verdict(state: RunState, reports: Reports) -> Verdict | Non
     sums = {note.group: note for rank in state.ranks for note in rank.noted(SummedActivations)}
     # Without a plan, different inputs prove nothing: each rank may take some of a row's features.
     by_hand = [state.groups[key] for key in sorted(sums.keys() - plans.keys())]
-    groups += [group for group in by_hand if _draw_differently(state, group.ranks)]
+    groups += [group for group in by_hand if _draw_differently(state, group.ranks, streams=True)]
     split = [group for group in groups if _fed_differently([reports.get(r) for r in group.ranks])]
     if not split:
         return None
@@ -69,10 +69,14 @@ def _verdict(
     )
 
 
-def _draw_differently(state: RunState, ranks: tuple[int, ...]) -> bool:
+def _draw_differently(state: RunState, ranks: tuple[int, ...], streams: bool = False) -> bool:
+    """A stream is known by its contents, of which each stage of a pipeline may load its part."""
     for drawn in epochs_of(state):
-        own = {rank: drawn[rank] for rank in ranks if rank in drawn and drawn[rank].loader.dataset}
-        if len(own) == len(ranks) and len({epoch.head[:8] for epoch in own.values()}) > 1:
+        own = {rank: drawn[rank] for rank in ranks if rank in drawn and drawn[rank].head}
+        streamed = any(epoch.loader.dataset is None for epoch in own.values())
+        if len(own) < len(ranks) or (streamed and not streams):
+            continue
+        if len({epoch.head[:8] for epoch in own.values()}) > 1:
             return True
     return False
 

@@ -5,24 +5,20 @@ from typing import NamedTuple
 
 import pytest
 
+from tests.integration.silent.scripts import SKELETON
 from tests.support import (
     CHOOSE_DEVICE,
     cases_on_devices,
     cpu_only,
     marked_line,
     rerun,
-    shared_clusters,
     write_script,
 )
 
+IMPORTS = SKELETON.partition("\n\n")[0]  # those of this package's warm ranks
 HEAD = f"""\
-import os
-import torch, torch.distributed as dist, torch.nn.functional as F
-import torch._dynamo, torch.distributed.pipelining
-from torch import nn
-from torch.distributed.fsdp import FullyShardedDataParallel as FSDP, fully_shard
-from torch.utils.data import DataLoader
-
+{IMPORTS}
+FSDP, fully_shard = dist.fsdp.FullyShardedDataParallel, dist.fsdp.fully_shard
 {CHOOSE_DEVICE}
 dist.init_process_group(backend)
 rank = dist.get_rank()
@@ -199,17 +195,11 @@ FAULTS = {
 ON_GPUS = ["state_dict on one rank", "generation ends early on one rank"]
 
 
-@pytest.fixture(scope="module")
-def cluster_on(tmp_path_factory):
-    with shared_clusters(write_script(tmp_path_factory.mktemp("partings"), HEAD)) as cluster_on:
-        yield cluster_on
-
-
 @pytest.fixture
-def run(cluster_on, device, tmp_path):
+def run(cluster, tmp_path):
     def run(setup, source):
         path = write_script(tmp_path, HEAD + setup + textwrap.dedent(source))
-        return path, rerun(cluster_on(device), path)
+        return path, rerun(cluster, path)
 
     return run
 
