@@ -58,6 +58,7 @@ class Lines(Record, frozen=True):
     unwrapping: Frame | None = None  # gives the wrapper's name to the module inside it
     checkpointing: Frame | None = None  # turns gradient checkpointing on
     detaching: Frame | None = None  # cuts the graph
+    disabling: Frame | None = None  # merges an adapter, or switches it off
     precision: Frame | None = None  # makes the weights half precision
     skipping: Frame | None = None  # calls step() according to the rank
 

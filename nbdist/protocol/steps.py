@@ -26,7 +26,7 @@ class Spike(Record, frozen=True, array_like=True):
 class Change(Record, frozen=True, array_like=True):
     """Something that the script did before a step, and that may make replicas differ."""
 
-    kind: Literal["bypass", "load", "optimizer load", "plateau", "unfrozen", "added"]
+    kind: Literal["bypass", "load", "optimizer load", "plateau", "unfrozen", "added", "cleared"]
     step: int
     where: Frame | None
     name: str = ""  # of a parameter
@@ -40,6 +40,7 @@ class ReplicaReading(Record, frozen=True, array_like=True):
     layout: int  # of the parameters that were sampled; only equal layouts can be compared
     weights: int | None  # a fingerprint of the sample; None if they are sharded
     averaged: bool  # gradients were exchanged after the last backward
+    clipped: bool = False
     changes: tuple[Change, ...] = ()
 
 
@@ -63,7 +64,7 @@ class StepRecord(Record, frozen=True, array_like=True):
 
 
 class WithoutGradient(Record, frozen=True):
-    """Trainable parameters of an optimizer whose gradient has always been None or zero."""
+    """Trainable parameters of an optimizer whose gradient has been None or zero for long."""
 
     steps: int  # of that optimizer, with a learning rate above 0
     count: int
@@ -72,6 +73,7 @@ class WithoutGradient(Record, frozen=True):
     names: tuple[str, ...]  # the first few, adapters first
     adapter: bool
     all_none: bool
+    had_gradient: bool = False  # earlier; then `adapter` is true only if no adapter has one now
 
 
 class Discarded(Record, frozen=True):

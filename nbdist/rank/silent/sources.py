@@ -19,12 +19,14 @@ _EDITING = re.compile(
     r"\b(?!requires_grad_)[a-z]\w*[a-z]_\(|load_state_dict\("
     r"|\b(data|grad|weight|bias|p|param)\b(\[.*\])?\s*[-+*/]?=[^=]"
 )
-_ADDING = re.compile(r"requires_grad(\s*=\s*True$|_\((True)?\))|^\w+\s*=.*\bParameter\(")
+_ADDING = re.compile(r"\.requires_grad(\s*=(?!=|\s*False)|_\((?!False))|^\w+\s*=.*\bParameter\(")
 _RETUNING = re.compile(r"""\[['"]lr['"]\]\s*[-+*/]?=[^=]|sched\w*\.step\(""")
 _SETTING_UP = re.compile(r"\bself\.|\binit\.|\bgrad\b|_grad_norm_")
 _STEPPING = re.compile(r"(?i)opt\w*\.step\(")
 _UNWRAPPING = re.compile(r"^([\w.]+)\s*=.*(\b(unwrap|extract_model)\w*\(\1\b|\b\1\.module\b)")
 _CHECKPOINTING = re.compile(r"gradient_checkpointing(_enable\(|\s*=\s*True)|\bcheckpoint\(")
+_NOT_REENTRANT = re.compile(r"use_reentrant\W+False")
+_DISABLING = re.compile(r"\b(merge_adapter|disable_adapter_layers|disable_adapters)\(")
 _DETACHING = re.compile(r"\.detach\(\)(?!\.(item|cpu|float|clone))|\.data\b|\bno_grad\b")
 _HALF = re.compile(r"^(?!.*autocast).*(\.(half|bfloat16)\(\)|\btorch\.b?float16\b)")
 _ABOUT_MODEL = re.compile(r"(?i)model|net\b|nn\.|dtype")
@@ -50,7 +52,8 @@ def suspects(files: tuple[str, ...]) -> dict[str, Any]:
         "editing": _only(_EDITING, by_rank) or _only(_EDITING, in_loop),
         "skipping": _only(_STEPPING, by_rank),
         "unwrapping": _only(_UNWRAPPING, lines),
-        "checkpointing": _only(_CHECKPOINTING, lines),
+        "checkpointing": None if _first(_NOT_REENTRANT, lines) else _first(_CHECKPOINTING, lines),
+        "disabling": _first(_DISABLING, lines),
         "addition": _only(_ADDING, lines),
         "detaching": _only(_DETACHING, lines),
         "precision": _first(_HALF, [line for line in lines if _ABOUT_MODEL.search(line[2])]),

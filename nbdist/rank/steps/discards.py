@@ -35,6 +35,11 @@ class DiscardWatch:
         for module, method in _CLEARING:
             runtime.patch(module, method, self._zero_grad, FEATURE, compiled_too=False)
 
+    @property
+    def cleared_at(self) -> Frame | None:
+        """The line, if the latest backward's gradients are gone."""
+        return self._where if self._cleared else None
+
     def batch_drawn(self) -> None:
         self._drawn = True
 
@@ -75,7 +80,7 @@ class DiscardWatch:
         """A library that clears gradients between backwards, as SAM does, has used them."""
         for frame in outwards(sys._getframe(1)):
             if frame.f_code.co_name not in _PASSING_ON:
-                if self._where is None and is_users(frame.f_code.co_filename):
+                if is_users(frame.f_code.co_filename):
                     self._where = describe(frame)
                     self._files = tuple({f.f_code.co_filename for f in user_frames(frame)})
                 return is_users(frame.f_code.co_filename)

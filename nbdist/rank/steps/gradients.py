@@ -26,18 +26,29 @@ class GradientWatch:
         self._trainable = [ref for ref in held.trainable if shard_of(ref()).numel()]
         self._without = list(self._trainable)
         self._zero: set[TensorRef] = set()
-        self._looks = self._steps = 0
+        self._looks = self._steps = self._turn = 0
+        self._had_gradient = False
 
     @property
     def done(self) -> bool:
         return not self._without
+
+    def look_again_if_one_is_missing(self) -> None:
+        """For when all have had one. An adapter that is merged or disabled loses its gradient."""
+        self._turn += 1
+        if self._turn % EVERY_STEP_UNTIL not in (0, LOOKED_AT):
+            return
+        some = (ref() for ref in in_turn(self._trainable, self._turn, LOOKED_AT))
+        if any(t is not None and t.requires_grad and t.grad is None for t in some):
+            self._without, self._had_gradient = list(self._trainable), True
+            self._looks = self._steps = 0
 
     def look(self, has_rate: bool) -> None:
         """Before a step, inside `unobserved`. LoRA's A gets no gradient until B has moved."""
         self._looks += 1
         self._steps += has_rate
         refs = self._without
-        if self._looks not in WHOLE_AT:
+        if self._looks not in WHOLE_AT or (self._had_gradient and self._looks != LOOKED_AT):
             refs = in_turn(refs, self._looks, LOOKED_AT)
         if self._steps > EVERY_STEP_UNTIL and self._looks % EVERY_STEP_UNTIL:
             refs = [ref for ref in refs if ref not in self._zero]
@@ -65,12 +76,16 @@ class GradientWatch:
         found = [names.get(id(tensor), f"a {list(tensor.shape)} tensor") for tensor in tensors]
         found.sort(key=lambda name: not _ADAPTER.search(name))
         trainable = [t for ref in self._trainable if (t := ref()) is not None and t.requires_grad]
+        adapters = set(filter(_ADAPTER.search, found))
+        all_adapters = set(filter(_ADAPTER.search, (names.get(id(t), "") for t in trainable)))
+        in_turns = self._had_gradient and adapters != all_adapters  # as for several tasks
         return WithoutGradient(
             self._steps,
             len(tensors),
             len(trainable),
             sum(t.numel() for t in tensors) / max(1, sum(t.numel() for t in trainable)),
             tuple(found[:NAMED]),
-            adapter=bool(_ADAPTER.search(found[0])),
+            adapter=bool(adapters) and not in_turns,
             all_none=not self._zero,
+            had_gradient=self._had_gradient,
         )

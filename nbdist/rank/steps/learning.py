@@ -62,7 +62,9 @@ class LearningWatch:
         watched = self._latest
         if watched is None or not has_gradients:
             return
-        if watched.gradients is not None and not watched.gradients.done:
+        if watched.gradients is not None and watched.gradients.done:
+            watched.gradients.look_again_if_one_is_missing()
+        elif watched.gradients is not None:
             with unobserved():
                 watched.gradients.look(has_rate=rate != 0)
         if rate and watched.rounding.is_due(rate):

@@ -49,6 +49,10 @@ class GradientNorms:
             self._clipped = norm if kind == 2 else None
         return norm
 
+    @property
+    def clipped(self) -> bool:
+        return bool(self._clips)
+
     def backward_begins(self) -> None:
         self._clips, self._clipped = 0, None
 

@@ -189,6 +189,9 @@ class StepRecorder(Observer):
         draft = self._draft
         self._held = self._learning.held_by(optimizer)
         draft.lr = learning_rate(optimizer)
+        self._replicas.clipped = self._norms.clipped
+        if line := self._learning.discards.cleared_at:
+            self._replicas.note("cleared", line)
         if draft.backwards:
             self._norms.read(optimizer, self._held, draft.set_norm)
         self._learning.before_step(draft.lr, self._has_gradients())

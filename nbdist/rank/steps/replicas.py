@@ -56,7 +56,7 @@ class _Replicas:
 
 class ReplicaWatch:
     def __init__(self, runtime: Runtime, readings: AsyncReader) -> None:
-        self.averaged = False
+        self.averaged = self.clipped = False
         self._runtime, self._readings = runtime, readings
         self._known: weakref.WeakKeyDictionary[Held, _Replicas | None] = weakref.WeakKeyDictionary()
         self._updates = 0
@@ -86,7 +86,8 @@ class ReplicaWatch:
 
     def see(self, call: Collective, tensors: list[Any]) -> None:
         if call.reduces and tensors:
-            self.averaged |= self._runtime.stages.in_backward or tensors[0].numel() > 1
+            by_hand = not self._runtime.wrappers and tensors[0].numel() > 1
+            self.averaged |= self._runtime.stages.in_backward or by_hand
 
     def read(self, held: Held, optimizer: Any, then: Callable[[ReplicaReading], object]) -> None:
         """After a step. The first steps have a closer watch, which says what is a replica."""
@@ -98,13 +99,13 @@ class ReplicaWatch:
         if replicas is None:
             return
         self._updates += 1
-        update, averaged = self._updates, self.averaged
+        update, averaged, clipped = self._updates, self.averaged, self.clipped
         self._look_for_unfrozen(replicas)
         changes, self._changes = tuple(self._changes.values()), {}
 
         def arrived(values: list[Any]) -> None:
             group, layout = replicas.group, replicas.layout
-            reading = ReplicaReading(group, update, layout, values[0], averaged, changes)
+            reading = ReplicaReading(group, update, layout, values[0], averaged, clipped, changes)
             self._last = replicas, reading
             then(reading)
 

@@ -30,6 +30,7 @@ ADAPTED = """
     net = Adapted()
 """
 CHECKPOINTED = "torch.utils.checkpoint.checkpoint(self.block, x, use_reentrant={})"
+CLIP = "nn.utils.clip_grad_norm_(net.parameters(), 5)"
 FIND_UNUSED = "model = DDP(net, find_unused_parameters=True)"
 
 
@@ -76,6 +77,34 @@ FAULTS = {
         "on every rank or on none",
         {"update": f"if (rank, step) != (1, 14):\n    optimizer.step(){HERE}"},
         {"update": "if step != 14: optimizer.step()"},
+    ),
+    "one rank drops a batch by clearing its gradients": diverged(
+        [1],
+        "after step 15, because rank 1 cleared",
+        "on every rank or on none",
+        {"update": f"if (rank, step) == (1, 14):\n    model.zero_grad(){HERE}\noptimizer.step()"},
+        {"update": "if step == 14: model.zero_grad()\noptimizer.step()"},
+    ),
+    "one rank clips, which matters only later": diverged(
+        [0],
+        "after step 15, because only rank 0 clipped",
+        "in the same way on every rank",
+        {
+            "forward": "loss = F.mse_loss(model(x), y) * (50 if step == 14 else 1)",
+            "update": f"if rank == 0:\n    {CLIP}{HERE}\noptimizer.step()",
+        },
+        {"update": f"{CLIP}; optimizer.step()"},
+    ),
+    "an adapter stays merged": ineffective(
+        "2 of the 6 trainable tensors no longer get a gradient",
+        "unmerge_adapter()",
+        {
+            "model": ADAPTED.format("self.block(x)"),
+            "wrap": FIND_UNUSED,
+            "before": "merge_adapter = lambda: setattr(net, 'block', net.base.forward)",
+            "after": f"if step == 5:\n    merge_adapter(){HERE}",
+        },
+        {"after": "if step == 5: merge_adapter(); del net.block"},
     ),
     "the wrapper is replaced": diverged(
         [0, 1],

@@ -144,6 +144,20 @@ def _unaveraged(replicas: Replicas, report: FirstSteps) -> Reason | None:
     return why_unaveraged(replace(report, lines=lines), strays)
 
 
+def _other_gradients(replicas: Replicas, report: FirstSteps) -> Reason | None:
+    changes = {rank: _recent(replica, "cleared") for rank, replica in replicas.items()}
+    cleared = {r: c for r, c in changes.items() if c and c.step == replicas[r].record.step}
+    if 0 < len(cleared) < len(replicas):
+        because = f"{name_ranks(cleared)} cleared the gradients that the others stepped on"
+        return Reason(because, STEP_TOGETHER, cleared[min(cleared)].where, sorted(cleared))
+    clipping = [rank for rank, replica in replicas.items() if replica.reading.clipped]
+    if 0 < len(clipping) < len(replicas):
+        fix = "Clip and scale gradients in the same way on every rank."
+        because = f"only {name_ranks(clipping)} clipped the gradients"
+        return Reason(because, fix, report.lines.editing, clipping)
+    return None
+
+
 def _reloaded(replicas: Replicas, _: FirstSteps) -> Reason | None:
     loads = {r: c for r, one in replicas.items() if (c := _recent(one, "load", "optimizer load"))}
     if not loads:
@@ -180,7 +194,14 @@ def _newly_trainable(replicas: Replicas, report: FirstSteps) -> Reason | None:
     )
 
 
-_EXPLANATIONS = (_skipped_step, _other_rates, _unaveraged, _reloaded, _newly_trainable)
+_EXPLANATIONS = (
+    _skipped_step,
+    _other_rates,
+    _unaveraged,
+    _other_gradients,
+    _reloaded,
+    _newly_trainable,
+)
 
 
 def _final_weights(state: RunState) -> Iterator[dict[int, FinalWeights]]:

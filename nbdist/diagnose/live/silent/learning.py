@@ -70,9 +70,15 @@ def learning_verdicts(state: RunState) -> Iterator[Verdict | None]:
     yield _rate_stuck_at_zero(training)
     yield _discarded(training)
     if not training.explained:
-        yield _all_zero(training)
+        if not training.on_all_ranks(_gradients_are_none):
+            yield _all_zero(training)
         yield _without_gradient(training)
         yield _rounded_away(training)
+
+
+def _gradients_are_none(own: RankSteps) -> bool:
+    found = own.learning and own.learning.without_gradient
+    return bool(found and found.all_none and found.count == found.total)
 
 
 def _steps_at_zero(own: RankSteps) -> int:
@@ -171,7 +177,8 @@ def _without_gradient(training: Training) -> Verdict | None:
         found = own.learning and own.learning.without_gradient
         if not found or not training.long_enough(found.steps, PATIENCE // 2):
             return False
-        return found.adapter or found.share >= 0.5 or 2 * found.count >= found.total
+        most = found.share >= 0.5 or 2 * found.count >= found.total
+        return found.adapter or (most and not found.had_gradient)
 
     own = training.on_all_ranks(matters)
     found = own and own.learning and own.learning.without_gradient
@@ -183,7 +190,13 @@ def _without_gradient(training: Training) -> Verdict | None:
         f"Keep {name} in the loss's graph: call its module, outside torch.no_grad(), and do not "
         "detach its output. If it should not learn, freeze it with requires_grad_(False)."
     )
-    if not found.all_none:
+    if found.had_gradient:
+        where = lines.disabling or where
+        fix = (
+            f"Switch the adapter on again before training goes on{at(lines.disabling)}: call "
+            "unmerge_adapter() after merge_adapter(), or enable_adapter_layers()."
+        )
+    elif not found.all_none:
         fix = (
             f"Find what multiplies the gradient of {name} by 0, such as a scale of 0 or two layers "
             "that both start at zero. If it should not learn, freeze it with requires_grad_(False)."
@@ -196,8 +209,9 @@ def _without_gradient(training: Training) -> Verdict | None:
             "gradient gives none to the layers inside it."
         )
     state = "None" if found.all_none else "None or zero"
+    when = "no longer" if found.had_gradient else "never"
     return training.finding(
-        f"{found.count:,} of the {found.total:,} trainable tensors never get a gradient.",
+        f"{found.count:,} of the {found.total:,} trainable tensors {when} get a gradient.",
         [f"{state} in {found.steps:,} steps: {listed(found.names, found.count)}"],
         fix,
         where,
