@@ -1,11 +1,12 @@
-"""Decides whether a rank stops at a breakpoint, and where it stops when another has."""
+"""Decides whether a rank stops at a breakpoint."""
 
+import functools
 import os
 import sys
 import threading
-from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable
-from types import CodeType, FrameType
+from collections import defaultdict
+from collections.abc import Callable
+from types import FrameType
 from typing import Any
 
 import msgspec
@@ -13,23 +14,22 @@ import msgspec
 from nbdist.errors import NbdistError
 from nbdist.machine.source_lines import find_file, locate
 from nbdist.protocol import events as ev
-from nbdist.protocol.breakpoints import CATCH_UP, CATCH_UP_WITH_OWN, Breakpoint, Hit, Kind
-from nbdist.protocol.commands import Goal
+from nbdist.protocol.breakpoints import Breakpoint, Hit, Kind, Line
 from nbdist.protocol.records import Frame
 from nbdist.protocol.user_code import is_plumbing
+from nbdist.rank.breaks.compiled import CompiledLines
 from nbdist.rank.breaks.conditions import Conditions
 from nbdist.rank.breaks.evaluations import EvaluationWatch
 from nbdist.rank.breaks.lines import LineWatch
+from nbdist.rank.breaks.peers import Peers
 from nbdist.rank.breaks.saves import watch_saves
 from nbdist.rank.breaks.spikes import SpikeWatch
-from nbdist.rank.breaks.statements import lines_in
 from nbdist.rank.core.dynamo import uncompiled
 from nbdist.rank.core.hooks import order
 from nbdist.rank.core.observer import Observer
 from nbdist.rank.core.patching import wrap
 from nbdist.rank.introspect.frames import user_frame
 
-KERNEL_PATIENCE = 10.0  # seconds
 EARLY_STEPS, REVIEW_INTERVAL = 100, 20  # with `suspect`, the steps after which a rank waits
 
 _OUR_OWN_WORK = ("notify", "emit", "facts_of", "_evaluate")
@@ -43,26 +43,19 @@ class Breakpoints(Observer):
         self._ordered: tuple[Breakpoint, ...] = ()
         self._armed: tuple[Breakpoint, ...] = ()
         self._of_kind: dict[Kind, list[Breakpoint]] = {}
-        self._at_line: dict[tuple[str, int], list[Breakpoint]] = {}
-        self._passes: Counter[int] = Counter()  # by number, since the last step
-        self._halt: tuple[Hit, Goal] | None = None  # another's stop, and the order it cuts short
+        self._at_line: dict[Line, list[Breakpoint]] = {}
         self._finding: tuple[str, int] | None = None  # with the step from which it counts
         self._spike: Hit | None = None
         self._left: tuple[FrameType | None, Frame | None] = (None, None)  # the latest pause
-        self._released, self._halt_came = threading.Event(), threading.Event()
-        self._awaited_in_vain: set[int] = set()
         self._reviewed = 0  # how many of our events the kernel is known to have judged
-        self._compiled: dict[tuple[str, int, str], CodeType] = {}
         self._patched = self._setting_mode = False
-        self._conditions = Conditions(runtime)
+        self._conditions, self._peers = Conditions(runtime), Peers(runtime)
+        self._compiled = CompiledLines(runtime)
         self._lines = LineWatch(self._reached_line, self._stepped, self._tell)
         self._spikes = SpikeWatch(runtime)
         self._evaluations = EvaluationWatch(runtime, lambda: self._reached("eval"))
         watch_saves(runtime, lambda: "save" in self._of_kind, lambda: self._reached("save"))
         runtime.prepare_code = self._lines.prepare
-        dynamo = "torch._dynamo.symbolic_convert"
-        feature = "Naming the breakpoints that torch.compile hides"
-        runtime.patch(dynamo, "InstructionTranslatorBase.__init__", self._compiling, feature)
 
     # The kernel's orders
 
@@ -75,27 +68,11 @@ class Breakpoints(Observer):
 
     @order
     def halt(self, hit: Any) -> None:
-        """Another rank has stopped. One that is behind may first run on to the same place."""
-        pauses, theirs = self.runtime.pauses, msgspec.convert(hit, Hit)
-        if pauses.place is not None or self._halted_by() is not None:
-            return
-        halt = self._halt = theirs, pauses.goal
+        """Another rank has stopped."""
+        theirs, rank = msgspec.convert(hit, Hit), self.runtime.plan.rank
         self._finding = None  # the ranks stop for it only once
-        self._halt_came.set()
-
-        def stop_anywhere() -> None:
-            if self._halt is halt and self._halted_by() is not None:
-                pauses.pause_soon("peer")
-                pauses.nudge()
-
-        if self._has_come_to(theirs):
-            stop_anywhere()
-            return
-        rank = self.runtime.plan.rank
-        is_own = any(b.number == theirs.number and b.applies_to(rank) for b in self._ordered)
-        timer = threading.Timer(CATCH_UP_WITH_OWN if is_own else CATCH_UP, stop_anywhere)
-        timer.name, timer.daemon = "nbdist-halt", True
-        timer.start()
+        is_own = any(p.number == theirs.number and p.applies_to(rank) for p in self._ordered)
+        self._peers.halt(theirs, is_own=is_own)
 
     @order
     def suspect(self, summary: str, step: int) -> None:
@@ -103,9 +80,12 @@ class Breakpoints(Observer):
 
     @order
     def release(self) -> None:
-        self._released.set()
+        self._peers.release()
 
     # Arming
+
+    def start(self) -> None:
+        self._pid = os.getpid()
 
     def code_loaded(self) -> None:
         if self._armed:
@@ -114,7 +94,8 @@ class Breakpoints(Observer):
     def stopping(self) -> None:
         place = self.runtime.pauses.place
         self._left = (place.frame, place.where) if place else (None, None)
-        self._halt = self._finding = None
+        self._finding = None
+        self._peers.forget_halt()
         self._lines.end_step()
         self._lines.untrace()
 
@@ -141,16 +122,20 @@ class Breakpoints(Observer):
             of_kind[point.kind].append(point)
             if place := self._place_of(point):
                 at_line[place].append(point)
-                lines[place[0]].add(place[1])
-        self._of_kind, self._at_line = dict(of_kind), dict(at_line)
-        self._watched = {file: frozenset(numbers) for file, numbers in lines.items()}
-        self._lines.watch(self._watched)
-        self._name_hidden(self._compiled.values())
-        calls = self.runtime.module_calls
-        for kind, listener in (("eval", self._evaluations), ("spike", self._spikes)):
-            (calls.listen if kind in of_kind else calls.stop)(listener.forward)
+                lines[place.file].add(place.line)
         if "spike" not in of_kind:
             self._spikes.forget_step()
+        elif "spike" not in self._of_kind:
+            self._spikes.begin()
+        self._of_kind, self._at_line = dict(of_kind), dict(at_line)
+        self._lines.watch({file: frozenset(numbers) for file, numbers in lines.items()})
+        self._compiled.watch(self._at_line)
+        calls = self.runtime.module_calls
+        for kind, listener in (("eval", self._evaluations), ("spike", self._spikes)):
+            if kind in of_kind:
+                calls.listen(listener.forward)
+            else:
+                calls.stop(listener.forward)
         if not self._patched and ("eval" in of_kind or "spike" in of_kind):
             self._patched = True
             self.runtime.imports.when_imported("torch", self._patch, "Breakpoints")
@@ -159,34 +144,16 @@ class Breakpoints(Observer):
         wrap(torch.nn.Module, "train", self._set_mode)
         wrap(torch.amp.GradScaler, "update", self._update_scale)
 
-    def _place_of(self, point: Breakpoint) -> tuple[str, int] | None:
+    def _place_of(self, point: Breakpoint) -> Line | None:
         """The file may have been edited since the breakpoint was set."""
         if point.line is None:
             return None
         folder = os.path.dirname(self.runtime.plan.program.target)  # noqa: PTH120
         try:
-            line = locate(find_file(point.line.file, [folder]), point.line.line)
+            return locate(find_file(point.line.file, [folder]), point.line.line)
         except NbdistError as error:
             self._tell(f"Breakpoint {point.number} ({point.where}) is not in force. {error}")
             return None
-        return line.file, line.line
-
-    def _compiling(self, call: Callable[..., Any], /, tracer: Any, *args: Any, **kw: Any) -> None:
-        call(tracer, *args, **kw)
-        if code := getattr(tracer, "f_code", None):
-            self._compiled[code.co_filename, code.co_firstlineno, code.co_name] = code
-            self._name_hidden([code])
-
-    def _name_hidden(self, compiled: Iterable[CodeType]) -> None:
-        for code in list(compiled) if self._at_line else ():
-            hidden = lines_in(code, self._watched)
-            for (file, line), points in self._at_line.items():
-                if line in hidden and os.path.realpath(code.co_filename).endswith(file):
-                    self._tell(
-                        f"torch.compile hides {points[0].where}, so breakpoint {points[0].number} "
-                        f"cannot stop in compiled calls of {code.co_name}. To run it uncompiled: "
-                        "%dist_restart --env TORCHDYNAMO_DISABLE=1"
-                    )
 
     def _tell(self, text: str) -> None:
         self.runtime.emit(ev.Notice(text))
@@ -194,8 +161,11 @@ class Breakpoints(Observer):
     # Places
 
     def _reached_line(self, frame: FrameType, file: str, line: int) -> None:
+        points = self._at_line.get(Line(file, line), [])
         if self.runtime.observing and not _is_our_own_work(frame):
-            self._pass(self._at_line.get((file, line), []), frame, line)
+            self._pass(points, frame, line)
+        elif points and os.getpid() != self._pid:
+            _say_passed_in_worker(points[0])
 
     def _stepped(self, frame: FrameType, line: int) -> None:
         if self.runtime.in_script and not _is_our_own_work(frame):
@@ -227,22 +197,22 @@ class Breakpoints(Observer):
             detail = self._spikes.read(tensors)
             if detail and (hit := self._hit(points, user_frame(sys._getframe()), detail)):
                 self._spike = msgspec.structs.replace(hit, passes=hit.passes + 1)
-                self._await_kernel(self._spike)
+                self._peers.await_kernel(self._spike)
 
     def after_backward(self) -> None:
         if points := self._of_kind.get("spike"):
             hit, self._spike = self._spike, None
             if hit is None:
                 self._spikes.await_gradients()
-            self._count(points)
-            if hit or self._has_caught_up(points):
+            self._peers.count(points)
+            if hit or self._peers.has_caught_up():
                 self._pause_for_spike(hit)
 
     def before_step(self, optimizer: Any) -> None:
         """For a script that averages its gradients itself, after backward."""
-        if points := self._of_kind.get("spike"):
+        if "spike" in self._of_kind:
             self._spikes.await_gradients()
-            if self._has_caught_up(points):
+            if self._peers.has_caught_up():
                 self._pause_for_spike(None)
 
     def _pause_for_spike(self, hit: Hit | None) -> None:
@@ -254,20 +224,18 @@ class Breakpoints(Observer):
         if not self._armed:
             return
         step, frame = self.runtime.stages.step, user_frame(sys._getframe())
-        self._passes.clear()
         self._spikes.end_step()
         steps = [point for point in self._of_kind.get("step", ()) if point.step in (None, step)]
         suspects = self._of_kind.get("suspect", [])
-        self._count(steps + suspects)
+        self._peers.count(steps + suspects)
         hit = self._hit(steps, frame)
         if suspects and hit is None and (summary := self._take_finding()):
             hit = self._hit(suspects, frame, summary)
         if hit is None:
             self._await_chosen_ranks(steps, frame)
-        theirs = self._halted_by()
         if hit is not None:
             self.runtime.pauses.pause_soon("breakpoint", hit)
-        elif theirs is not None and self._has_come_to(theirs):
+        elif self._peers.has_caught_up():
             self.runtime.pauses.pause_soon("peer")
 
     def _take_finding(self) -> str | None:
@@ -275,7 +243,7 @@ class Breakpoints(Observer):
         step = self.runtime.stages.step
         is_due = step <= EARLY_STEPS or step % REVIEW_INTERVAL == 0
         if is_due or self._reviewed != self.runtime.emitted:
-            self._await_kernel(None)
+            self._peers.await_kernel(None)
             self._reviewed = self.runtime.emitted
         finding = self._finding
         if finding is None or step < finding[1]:
@@ -283,64 +251,45 @@ class Breakpoints(Observer):
         self._finding = None
         return finding[0]
 
-    def _await_kernel(self, hit: Hit | None) -> None:
-        self._released.clear()
-        self.runtime.emit(ev.Holding(hit))
-        if self.runtime.connected:
-            self._released.wait(KERNEL_PATIENCE)
-
     # Stopping
 
     def _pass(
         self, points: list[Breakpoint], frame: FrameType | None, line: int | None = None
     ) -> None:
-        self._count(points)
+        self._peers.count(points)
         hit = self._hit(points, frame)
         if hit is None:
             self._await_chosen_ranks(points, frame)
-        if hit or self._has_caught_up(points):
+        if hit or self._peers.has_caught_up():
             self._pause(hit, frame, line)
 
     def _await_chosen_ranks(self, points: list[Breakpoint], frame: FrameType | None) -> None:
-        """They are about to stop here. We would be in our next collective before we heard of it."""
         for point in points:
-            if point.applies_to(self.runtime.plan.rank) or point.number in self._awaited_in_vain:
-                continue
-            if self._conditions.holds(point, frame):
-                self._halt_came.clear()
-                if self._halted_by() is None and not self._halt_came.wait(CATCH_UP):
-                    self._awaited_in_vain.add(point.number)
-
-    def _count(self, points: list[Breakpoint]) -> None:
-        for point in points:
-            self._passes[point.number] += 1
+            is_anothers = not point.applies_to(self.runtime.plan.rank)
+            if is_anothers and self._conditions.holds(point, frame):
+                self._peers.await_halt(point)
 
     def _hit(self, points: list[Breakpoint], frame: FrameType | None, why: str = "") -> Hit | None:
         for point in points:
             if point.applies_to(self.runtime.plan.rank):
                 met, problem = self._conditions.check(point, frame)
                 if met:
-                    step, passes = self.runtime.stages.step, self._passes[point.number]
+                    step, passes = self._peers.moment(point.number)
                     return Hit(point.number, point.where, step, passes, problem or why)
         return None
 
     def _pause(self, hit: Hit | None, frame: FrameType | None, line: int | None = None) -> None:
         self.runtime.pauses.pause("breakpoint" if hit else "peer", frame, line=line, hit=hit)
 
-    def _halted_by(self) -> Hit | None:
-        halt = self._halt
-        if halt is None or halt[1] is not self.runtime.pauses.goal:
-            return None
-        return halt[0]
 
-    def _has_come_to(self, theirs: Hit) -> bool:
-        ours = self.runtime.stages.step, self._passes[theirs.number]
-        return ours >= (theirs.step, theirs.passes)
-
-    def _has_caught_up(self, points: list[Breakpoint]) -> bool:
-        theirs = self._halted_by()
-        is_here = theirs is not None and any(point.number == theirs.number for point in points)
-        return theirs is not None and is_here and self._has_come_to(theirs)
+@functools.cache
+def _say_passed_in_worker(point: Breakpoint) -> None:
+    """Once, and in its output, since it has no line to the kernel."""
+    print(
+        f"nbdist: breakpoint {point.number} ({point.where}) was passed in a worker process, which "
+        "cannot stop. To stop there, give the DataLoader num_workers=0.",
+        file=sys.stderr,
+    )
 
 
 def _is_our_own_work(frame: FrameType | None) -> bool:

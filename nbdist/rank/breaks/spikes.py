@@ -19,6 +19,15 @@ class SpikeWatch:
         self._runtime = runtime
         self._recent = RecentLosses()
         self._usual_count = 0  # of micro-batches in a step
+        self._is_whole = True  # the watch did not begin within this step
+        self._seen_non_finite = False
+        self.forget_step()
+
+    def begin(self) -> None:
+        """In the middle of a run, the timeline already knows the usual loss."""
+        self._runtime.status.flush()
+        self._recent = copy.deepcopy(self._runtime.losses.recent)
+        self._is_whole = not self._runtime.stages.step
         self.forget_step()
 
     def forget_step(self) -> None:
@@ -48,17 +57,22 @@ class SpikeWatch:
         total, recent = sum(self._losses), copy.deepcopy(self._recent)
         is_high = recent.add(total)
         may_yet_fall = recent.usual < 0 and len(self._losses) < self._usual_count
-        if not is_high or (may_yet_fall and math.isfinite(total)):
+        if math.isfinite(total):
+            self._found = is_high and not may_yet_fall
+        else:  # the first needs no history
+            self._found, self._seen_non_finite = is_high or not self._seen_non_finite, True
+        if not self._found:
             return None
-        self._found = True
+        usual = "" if math.isnan(recent.usual) else f" against a recent {recent.usual:.4g}"
         return (
-            f"The loss is {total:.4g} against a recent {recent.usual:.4g}, and the update has not "
-            "been applied. `_stage.inputs` has the batch."
+            f"The loss is {total:.4g}{usual}, and the update has not been applied. "
+            "`_stage.inputs` has the batch."
         )
 
     def end_step(self) -> None:
-        if self._losses:
+        if self._losses and self._is_whole:
             self._recent.add(sum(self._losses))
+        self._is_whole = True
         if not self._found:
             self._usual_count = len(self._losses)
         self.forget_step()

@@ -4,6 +4,7 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
+from nbdist.common.spikes import RecentLosses
 from nbdist.rank.core.context import Context
 from nbdist.rank.core.hooks import Hooks
 
@@ -21,6 +22,7 @@ class Losses(Hooks):
     def __init__(self, context: Context) -> None:
         self._context = context
         self._given_to_engine: Any = None
+        self.recent = RecentLosses()  # of the steps that have been reported
 
     def install(self) -> None:
         for module, method in _SCALERS:

@@ -10,7 +10,6 @@ from dataclasses import dataclass
 from types import FrameType
 from typing import Any
 
-from nbdist.common.spikes import RecentLosses
 from nbdist.protocol.records import Collective, Frame
 from nbdist.protocol.steps import FinalWeights, Learning, ReplicaReading, Spike, StepRecord, Steps
 from nbdist.rank.breaks.saves import watch_saves
@@ -83,7 +82,7 @@ class StepRecorder(Observer):
         self._learning = LearningWatch(runtime, self._readings)
         self._replicas = ReplicaWatch(runtime, self._readings)
         watch_saves(runtime, lambda: True, functools.partial(self._mark, "save"))
-        self._losses = RecentLosses()
+        self._losses = runtime.losses.recent
         self._draft = _Draft()
         self._held: Held | None = None
         self._batches: deque[Sequence[int] | None] = deque(maxlen=KEPT_BATCHES)

@@ -113,8 +113,8 @@ def test_all_ranks_stop_at_a_line_walk_on_and_end_with_the_same_weights(start):
 @pytest.mark.nccl
 def test_a_spike_stops_every_rank_before_its_update(start):
     cluster = start(SCRIPT, 2, 12)
-    cluster.break_at("spike")
     cluster.resume(until_step=11)
+    cluster.break_at("spike")
     weights = cluster.eval("model.module.weight.sum().item()")
     cluster.resume()
     assert (steps(cluster), places(cluster)) == ([11, 11], [line(cluster, "backward")] * 2)
@@ -216,6 +216,19 @@ def test_wrong_breakpoints_are_named_and_do_no_harm(start):
     assert (cluster.state.status, cluster.why().outcome) == ("finished", "ok")
     with pytest.raises(NbdistError, match="No rank is paused"):
         cluster.next()
+
+
+@cpu_only
+def test_a_worker_says_that_it_cannot_stop(start):
+    cluster = start("""
+        def collate(rows):
+            return rows  # <- collate
+        batches = list(torch.utils.data.DataLoader(range(3), num_workers=1, collate_fn=collate))
+    """)
+    cluster.break_at(at(cluster, "collate"))
+    cluster.resume()
+    assert cluster.eval("batches") == [[[0], [1], [2]]] * 2
+    assert cluster.wait_for(lambda state: "num_workers=0" in state.ranks[0].output.text(), 30)
 
 
 @cpu_only
