@@ -150,6 +150,13 @@ CAUSES = (
             "Give what each rank writes a name of its own, and make folders with exist_ok=True.",
         ),
         next_step="`%dist_launch` names both ranks' lines, also in a run that the race spares.",
-        signs=(likely("Stale file handle"),),
+        signs=(
+            likely("Stale file handle"),
+            likely(
+                "module 'transformers_modules.…' has no attribute",
+                fix="The ranks copy a model's remote code to one cache at once: load it on rank 0 "
+                "first, as in `with accelerator.main_process_first():`.",
+            ),
+        ),
     ),
 )

@@ -35,6 +35,7 @@ _TAKEN = (
     "FileExistsError",
     "Directory not empty",
     "Destination path … already exists",
+    "Device or resource busy: ….nfs",
     "unable to lock file, errno = 11",
 )
 _MISSING = (
@@ -52,12 +53,16 @@ _OF_A_PARTIAL_READ = re.compile(r"JSONDecodeError|EOFError|\[Errno 22\]")
 _REMOVES = re.compile(r":(?:_?rmtree\w*|unlink|rename|move)$|\b(?:remove|unlink|rename|rmtree)\(")
 _RENAME = re.compile(r"' -> '")
 _OTHER_RANKS_SHARD = re.compile(
-    r"(?:rank|shard)[-_]?0*[1-9]\d*[\w.-]*\.(?:pth?|bin|ckpt|safetensors)|__[1-9]\d*_\d+\.distcp"
-    r"|world_size_\d+_rank|(?:optimizer|fsdp|rng_state)_(?:\d+_)?(?:rank)?[1-9]\d*\.(?:bin|pth?)"
+    r"(?:ckpt|checkpoint|model|optim|state|zero)\S*rank[-_]?0*[1-9]|shard[-_]?0*[1-9]\d*\.(?:pt|bin)"
+    r"|__[1-9]\d*_\d+\.distcp|world_size_\d+_rank|(?:optimizer|_states?)_[1-9]\d*\.(?:bin|pth?|pkl)"
+)
+# These read from a pipe, or the bytes of a collective.
+_NO_FILES = re.compile(
+    r"multiprocess\w*/(?!spawn|process|pool|errors|api)|multiprocess\w*/spawn\.py:_main|c10d\.py"
 )
 _RESTORES = re.compile(
     r"(?:deepspeed|fsdp|megatron|checkpoint)/.*:_?(?:load_\w*(?:checkpoint|state_dict)\w*|restore_\w+"
-    r"|\w*_load_state_dict|get_all_zero_checkpoint\w*)$"
+    r"|\w*_load_state_dict|get_all_zero_checkpoint\w*)$|cuda/random\.py:set_rng_state_all"
 )
 _UPDATES = re.compile(r"torch/optim/\w+\.py:_(?:single_tensor|multi_tensor|fused)_")
 _SIZES_DIFFER = re.compile(
@@ -73,8 +78,8 @@ def trouble_in(text: str, frames: Sequence[str], source: str = "") -> Trouble | 
     def passes(pattern: re.Pattern[str]) -> bool:
         return any(map(pattern.search, frames))
 
-    if any("multiprocess" in frame or "c10d.py" in frame for frame in frames[-3:]):
-        return None  # a pipe, or a collective's bytes
+    if any(map(_NO_FILES.search, frames[-2:])):
+        return None
     if says(squashed, *_CUT_SHORT) or (passes(_READS_A_FILE) and _OF_A_PARTIAL_READ.search(text)):
         return "cut short"
     if says(squashed, *_TAKEN):

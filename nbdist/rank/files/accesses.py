@@ -24,6 +24,7 @@ from nbdist.rank.files.callers import Caller, caller_of
 from nbdist.rank.files.calls import Describe, Use, wrap_file_calls
 from nbdist.rank.files.moments import Moments
 from nbdist.rank.introspect.backends import C10D
+from nbdist.rank.introspect.frames import user_frame
 
 FEATURE = "Finding races on files"
 
@@ -71,6 +72,7 @@ class FileWatch(Observer):
         self._recent = _SinceLastCall()
         self._folders: set[str] = set()  # that this rank has made, or has seen to exist
         self._allowances: dict[object, tuple[float, float]] = {}
+        self._resting: dict[object, float] = {}  # until when
         wrap_file_calls(self._around)
         for module, name, argument in WRITERS:
             self._wrap_native(module, name, "write", 1, argument)
@@ -103,7 +105,8 @@ class FileWatch(Observer):
         thread.in_call, failed = True, True
         accesses = []
         try:
-            accesses = self._safely(self._before, describe, args, kwargs)
+            if not self._is_resting(describe):
+                accesses = self._safely(self._before, describe, args, kwargs)
             result = call(*args, **kwargs)
             failed = False
             return result
@@ -111,6 +114,11 @@ class FileWatch(Observer):
             for access in accesses:
                 self._safely(self._after, access, failed)
             thread.in_call = False
+
+    def _is_resting(self, describe: Describe) -> bool:
+        """A line that reads one sample after another is passed at little cost."""
+        resting = self._resting
+        return bool(resting) and time.monotonic() < resting.get(_line_of(describe), 0.0)
 
     @uncompiled
     def _safely(self, method: Callable[..., Any], *args: Any) -> Any:
@@ -135,7 +143,10 @@ class FileWatch(Observer):
         if caller is None:
             return []
         found = (self._access(use, path, caller) for use, path in zip(uses, paths, strict=True))
-        return [access for access in found if access is not None]
+        accesses = [access for access in found if access is not None]
+        if not accesses and uses[0].action == "read":
+            self._resting[_line_of(describe)] = time.monotonic() + 1 / PER_SECOND
+        return accesses
 
     def _access(self, use: Use, path: str, caller: Caller) -> FileAccess | None:
         if "cache" in caller.through and use.action in CHANGES:
@@ -226,6 +237,11 @@ class FileWatch(Observer):
 
 
 _frame_at = functools.lru_cache(maxsize=1024)(frame_at)
+
+
+def _line_of(describe: Describe) -> object:
+    frame = user_frame(sys._getframe(1))
+    return frame and (describe, frame.f_code.co_filename, frame.f_lineno)
 
 
 def _waits(use: Use, caller: Caller, tolerant: bool) -> bool:

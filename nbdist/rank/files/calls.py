@@ -56,7 +56,7 @@ def _list(path: Any = ".") -> list[Use]:
 
 def _glob(pathname: Any, *, root_dir: Any = None, **_: Any) -> list[Use]:
     pattern = pathlib.Path(root_dir or "", pathname).absolute()
-    folder = next(folder for folder in pattern.parents if not glob.has_magic(str(folder)))
+    folder = next((up for up in pattern.parents if not glob.has_magic(str(up))), pattern)
     return [Use("list", folder, pattern=os.path.normpath(pattern))]
 
 

@@ -268,6 +268,12 @@ def test_a_file_that_no_rank_writes_is_the_scripts_mistake(cluster, tmp_path):
 
 
 @cpu_only
+def test_a_race_is_not_blamed_for_an_error_beside_it(cluster, tmp_path):
+    _, verdict = run(cluster, tmp_path, "torch.save(1, path)\nint('one')")
+    assert [verdict.cause, *(other.cause for other in verdict.also)] == ["user-error", "file-race"]
+
+
+@cpu_only
 def test_wrapped_calls_behave_as_the_native_ones(cluster, tmp_path):
     body = """
         class Holder:
@@ -279,3 +285,16 @@ def test_wrapped_calls_behave_as_the_native_ones(cluster, tmp_path):
     """
     _, verdict = run(cluster, tmp_path, body, nproc=1)
     assert verdict.outcome == "ok", verdict
+
+
+@cpu_only
+def test_a_line_that_reads_without_end_reports_little(cluster, tmp_path):
+    body = """
+        for number in range(2000):
+            with contextlib.suppress(OSError):
+                open(out / f"sample-{number}")
+        torch.save(1, path)
+    """
+    _, verdict = run(cluster, tmp_path, body)
+    assert verdict.cause == "file-race"
+    assert cluster.state.version < 2000

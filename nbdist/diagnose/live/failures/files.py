@@ -5,10 +5,12 @@ from itertools import takewhile
 from nbdist.common.wording import at, name_ranks, sentence
 from nbdist.diagnose.live.failures.case import Case, Explanation
 from nbdist.diagnose.live.findings import finding
+from nbdist.diagnose.live.mismatches import first_mismatch
 from nbdist.diagnose.live.silent import checkpoints
 from nbdist.diagnose.live.silent.file_races import tell
 from nbdist.diagnose.shared.file_errors import Trouble, trouble_in
-from nbdist.protocol.files import FileAccess
+from nbdist.protocol.files import CHANGES, FileAccess
+from nbdist.protocol.records import Collective
 from nbdist.protocol.verdict import Verdict
 from nbdist.state import RankState, RunState
 from nbdist.state.file_races import Access, Race
@@ -88,7 +90,7 @@ def split_by_a_check(state: RunState, verdict: Verdict) -> Verdict | None:
         for rank, accesses in state.file_races.latest.items()
         for access in accesses
         if access.event.action == "check" and access.event.direct
-        if _calls_since(state.ranks[rank], access.event) <= 1
+        if _is_stuck_next(state, state.ranks[rank], access.event)
     ]
     answers = {(check.event.where, check.event.path, check.event.failed) for check in checks}
     for check in checks:
@@ -110,9 +112,17 @@ def split_by_a_check(state: RunState, verdict: Verdict) -> Verdict | None:
     return None
 
 
-def _calls_since(rank: RankState, access: FileAccess) -> int:
-    calls = ((call.group, call.seq) for call in reversed(rank.collectives))
-    return sum(1 for _ in takewhile(lambda call: call != access.moment.last_call, calls))
+def _is_stuck_next(state: RunState, rank: RankState, access: FileAccess) -> bool:
+    """On NCCL, Python may have gone on past the call that hangs."""
+    later = _calls_since(rank, access)
+    mismatched = (first_mismatch(state) or {}).get(rank.rank)
+    return len(later) <= 1 or later[-1] in (mismatched, rank.unfinished)
+
+
+def _calls_since(rank: RankState, access: FileAccess) -> list[Collective]:
+    """The newest first."""
+    last = access.moment.last_call
+    return list(takewhile(lambda call: (call.group, call.seq) != last, reversed(rank.collectives)))
 
 
 def unfit_checkpoint(case: Case) -> Explanation | None:
@@ -142,7 +152,7 @@ def _latest(case: Case) -> list[Access]:
 
 def _leads_to_error(case: Case, access: FileAccess) -> bool:
     """Whether it is on the error's stack, or a few lines above with no collective since."""
-    recent = _calls_since(case.rank, access) == 0
+    recent = not _calls_since(case.rank, access)
     gaps = [f.line - access.where.line for f in case.frames if f.file == access.where.file]
     if 0 in gaps or (recent and any(0 < gap <= NEARBY for gap in gaps)):
         return True
@@ -152,16 +162,23 @@ def _leads_to_error(case: Case, access: FileAccess) -> bool:
 def _race_behind(case: Case, access: Access, trouble: Trouble | None) -> Race | None:
     """An error about a file shows that even a careful access lost. Others need a race as such."""
     races = case.state.file_races
+    if trouble is None and access.event.action in CHANGES:
+        return None
     for race in races.found.values():
         damaged = trouble == "cut short" and race.change.event.path == access.event.path
         if damaged or any(_is_repeat(side, access) for side in race):
             return race
     # The script may raise an error of its own after a check, as in `assert exists(path)`.
-    refused = access.event.action == "check" and access.event.direct
+    refused = access.event.action == "check" and _stops_itself(case)
     not_found = access.event.failed and case.text.startswith("OSError")  # as transformers says it
     if trouble is None and not refused and not not_found:
         return None
     return next((race for race in races.unordered_with(access) if race.other is access), None)
+
+
+def _stops_itself(case: Case) -> bool:
+    lines = [frame.code for frame in case.frames[-1:] if frame.user]
+    return any(word in line for line in lines for word in ("raise ", "assert ", "exit("))
 
 
 def _is_repeat(one: Access, other: Access) -> bool:

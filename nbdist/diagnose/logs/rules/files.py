@@ -14,6 +14,10 @@ _MADE_BY_A_RUN = re.compile(
     r"|Parent directory|\.(?:pth?|safetensors|bin)\b|config\.json",
     re.IGNORECASE,
 )
+_OF_A_PEER = re.compile(r"(?:rank|part|gpu|proc)[-_]?\d+[\w-]*\.(?:json|pkl|pth?|np[yz]|csv|txt)")
+_CACHE = re.compile(
+    r"/\.triton/|/torchinductor_|/transformers_modules/|/cache-\w+\.arrow|\.incomplete"
+)
 _IN_TRAINING = r":(?:_inner_training_loop|_maybe_log_save_evaluate|_?save_\w+|_load_best_model)$"
 _READS_WEIGHTS = re.compile(r"PytorchStream|deserializing header|storage has wrong|unexpected EOF")
 _OF_A_LAUNCHER = (
@@ -52,17 +56,19 @@ def cause_of_file_error(raised: Raised, evidence: ParsedRun) -> str | None:
     spares_rank_0 = bool(ranks) and 0 not in ranks
     midway = evidence.progress.trained_before(raised.index)
     midway = midway or passes_through(raised.frames, _IN_TRAINING)
+    several = len(ranks) > 0 or len(alike) > 1
+    launched = several or bool(evidence.log.saying(*_OF_A_LAUNCHER))
     if trouble == "missing":
-        several = len(ranks) > 0 or len(alike) > 1
         suspect = spares_rank_0 or (midway and several)
+        if _OF_A_PEER.search(raised.text) or (_CACHE.search(raised.text) and launched):
+            return "file-race"
         return "file-race" if suspect and _MADE_BY_A_RUN.search(raised.text) else None
     if trouble != "cut short" or spares_rank_0 or midway:
         return "file-race"
     weights = _READS_WEIGHTS.search(raised.text) or passes_through(raised.frames, "serialization")
-    several = bool(ranks or len(alike) > 1 or evidence.log.saying(*_OF_A_LAUNCHER))
-    if weights and (not several or (0 in ranks and len(ranks) > 1)):
+    if weights and (not launched or (0 in ranks and len(ranks) > 1)):
         return "checkpoint-incomplete"  # it was like that before the run began
-    return "file-race" if several else None
+    return "file-race" if launched else None
 
 
 def advise_on_files(finding: Finding, evidence: ParsedRun) -> None:

@@ -44,6 +44,9 @@ CASES = {
         on_ranks([1], "RuntimeError: Parent directory runs/7 does not exist."),
         on_ranks([0], "OSError: [Errno 39] Directory not empty: 'runs/7'", "shutil.py:rmtree"),
         traceback("FileExistsError: [Errno 17] File exists: 'runs'", "os.py:makedirs"),
+        on_ranks([0], GONE + "'eval/part_1.pkl'"),
+        on_ranks([0], GONE + "'/home/a/.triton/cache/b/kernel.json'"),
+        traceback("FileExistsError: [Errno 17]", "torch/multiprocessing/spawn.py:_wrap", "a.py:f"),
         traceback(GONE + "'runs/new' -> 'runs/7'"),
         'FileNotFoundError  File "train.py", line 3, in save\n: [Errno 2] No such file or '
         "directory: 'runs/new' -> 'runs/7'\n",
@@ -63,6 +66,7 @@ CASES = {
             "RuntimeError: The size of tensor a (64) must match the size of tensor b (32)",
             "torch/optim/adam.py:_multi_tensor_adam",
         ),
+        traceback("IndexError: tuple index out of range", "torch/cuda/random.py:set_rng_state_all"),
         "ValueError: This checkpoint was saved with 8 ranks, but the world size is now 4",
     ],
     "weights-not-loaded": [
