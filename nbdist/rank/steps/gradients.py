@@ -3,7 +3,10 @@
 import functools
 import re
 import sys
+from collections.abc import Callable
 from typing import Any
+
+from msgspec.structs import replace
 
 from nbdist.protocol.steps import WithoutGradient
 from nbdist.rank.introspect.tensors import shard_of
@@ -28,6 +31,7 @@ class GradientWatch:
         self._zero: set[TensorRef] = set()
         self._looks = self._steps = self._turn = 0
         self._had_gradient = False
+        self._summary: tuple[object, WithoutGradient | None] = None, None
 
     @property
     def done(self) -> bool:
@@ -69,7 +73,15 @@ class GradientWatch:
             self._without = [ref for ref in self._without if ref not in refs]
             self._zero -= refs
 
-    def summary(self, names: dict[int, str]) -> WithoutGradient | None:
+    def summary(self, names: Callable[[], dict[int, str]]) -> WithoutGradient | None:
+        """Naming takes a walk through the model, so that is done again only after a change."""
+        state = (len(self._without), len(self._zero), self._had_gradient)
+        if self._summary[0] != state:
+            self._summary = state, self._summarise(names())
+        found = self._summary[1]
+        return None if found is None else replace(found, steps=self._steps)
+
+    def _summarise(self, names: dict[int, str]) -> WithoutGradient | None:
         tensors = [t for ref in self._without if (t := ref()) is not None and t.requires_grad]
         if not tensors:
             return None

@@ -1,5 +1,6 @@
 """Collects what shows whether the steps train what they should."""
 
+import functools
 import sys
 import weakref
 from collections.abc import Callable, Iterator
@@ -80,7 +81,7 @@ class LearningWatch:
     def summary(self) -> Learning:
         watched = [*self._watched.values(), *filter(None, [self._latest])]
         unfinished = [w.gradients for w in watched if w.gradients and not w.gradients.done]
-        names = parameter_names(self._runtime) if unfinished else {}
+        names = functools.partial(parameter_names, self._runtime)
         without = filter(None, (gradients.summary(names) for gradients in unfinished))
         rounding = filter(None, (w.rounding.found for w in watched))
         return Learning(

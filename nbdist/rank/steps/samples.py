@@ -8,7 +8,7 @@ from typing import Any
 from nbdist.rank.introspect.tensors import plain, unobserved
 from nbdist.rank.silent.fingerprints import checksum
 
-WINDOW = 1024  # elements of each tensor
+WINDOW = 512  # elements of each tensor
 
 
 def fingerprint(tensors: list[Any], turn: int) -> Any:
