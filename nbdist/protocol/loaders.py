@@ -34,6 +34,7 @@ class Dataset(Record, frozen=True):
     selection: int | None = None  # a fingerprint of the Subset's indices
     contents: int | None = None  # of a few rows, and of its settings
     readable: bool = False  # the rows are in that fingerprint
+    order: tuple[int, int] | None = None  # fingerprints of all rows: sorted, and as they come
 
 
 class WorkerOutput(Record, frozen=True):

@@ -16,6 +16,7 @@ PROBES = 6  # elements of each list or tensor
 MOST_FIELDS = 32
 MOST_BYTES = 16384  # of one row of one tensor
 DEPTH = 4
+MOST_SORTED = 20_000  # rows
 
 
 def selections(dataset: Any) -> tuple[list[Any], Any]:
@@ -41,7 +42,29 @@ def describe_dataset(dataset: Any) -> Dataset | None:
     lengths: set[int] = set()
     contents = _checksum(list(_probe(whole, lengths)))
     readable = size in lengths or "_fingerprint" in attributes(whole)  # of Hugging Face's datasets
-    return Dataset(length, size, selection, contents, readable)
+    return Dataset(length, size, selection, contents, readable, _order(whole, size))
+
+
+def _order(dataset: Any, size: int) -> tuple[int, int] | None:
+    """From the first list or array whose elements tell the rows apart, such as of file names."""
+    if size > MOST_SORTED:
+        return None
+    fields = [dataset, *attributes(dataset).values()][:MOST_FIELDS]
+    fields += [part for field in fields if type(field) is tuple for part in field[:MOST_FIELDS]]
+    for field in fields:
+        keys = _keys(field, size)
+        if 2 * len(set(keys)) > size:
+            return _checksum([sorted(keys)]), _checksum([keys])
+    return None
+
+
+def _keys(field: Any, size: int) -> list[str]:
+    if (array := _as_array(field)) is not None and len(array) == size:
+        field = array[(slice(None), *(length // 2 for length in array.shape[1:]))].tolist()
+    if type(field) is not list or len(field) != size:
+        return []
+    firsts = (row[0] if type(row) is tuple and row else row for row in field)
+    return [str(key)[:256] for key in firsts if isinstance(key, str | int | float | os.PathLike)]
 
 
 def _probe(value: Any, lengths: set[int], depth: int = 0) -> Iterator[object]:
@@ -103,7 +126,7 @@ def _as_array(value: Any) -> Any:
             return tensor
         return tensor[None]
     numeric = isinstance(value, getattr(sys.modules.get("numpy"), "ndarray", ()))
-    if numeric and value.ndim and not value.dtype.hasobject:
+    if numeric and value.ndim and value.size and not value.dtype.hasobject:
         return value
     return None
 

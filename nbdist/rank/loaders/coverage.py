@@ -25,6 +25,7 @@ FEATURE = "Checking that the data is covered"
 
 MOST_EPOCHS = 16  # of all loaders together
 MOST_OPEN = 32
+MOST_PASSES = 8  # over one loader, so that a frequent evaluation is let go
 REPORTED_AT = (16, 256, 4096, 65536)  # backwards into an epoch, since one may last for days
 
 
@@ -33,6 +34,7 @@ class Coverage:
         self._runtime = runtime
         self._made_at: weakref.WeakKeyDictionary[Any, list[Frame]] = weakref.WeakKeyDictionary()
         self._lengths: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
+        self._passes: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
         self._open: dict[EpochTally, weakref.ref[Any]] = {}  # each with its iterator
         self._latest: EpochTally | None = None  # the source of the batch in the script's hands
         self._epochs: Counter[Frame | None] = Counter()
@@ -70,6 +72,10 @@ class Coverage:
                 self.end(tally)
         if self._seen_enough(self.line_of(loader)) or len(self._open) >= MOST_OPEN:
             return None
+        if self._callers_of(loader):
+            self._passes[loader] = self._passes.get(loader, 0) + 1
+            if self._passes[loader] > MOST_PASSES:
+                return None
         loop = describe(user_frame(sys._getframe(1)))
         tally = EpochTally(loader, self._describe(loader), loop)
         if self._callers_of(loader):

@@ -82,6 +82,11 @@ FAULTS = {
         "sampler = DistributedSampler(data)\n" + FROM_SAMPLER + "  # <- here",
         *("generator", "torch.Generator().manual_seed(0)", "`random_split`"),
     ),
+    "a dataset whose order differs by rank": Fault(
+        "data = TensorDataset(*table[torch.randperm(96, generator={})].split(8, 1))\n"
+        "sampler = DistributedSampler(data)  # <- here\n" + FROM_SAMPLER,
+        *("generator", "torch.Generator().manual_seed(0)", "the same order on every rank"),
+    ),
     "every rank shuffles the whole dataset": Fault(
         "batches = epochs(DataLoader(data, 8, {}))  # <- here",
         *("True, generator=generator", "sampler=DistributedSampler(data)", "DistributedSampler"),

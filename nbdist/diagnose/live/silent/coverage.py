@@ -100,6 +100,7 @@ def _faults(state: RunState, splits_model: bool) -> Iterator[tuple[Drawn, Fault 
     for drawn in epochs:
         yield drawn, _too_many_shards(drawn)
         yield drawn, _overlap(drawn, splits_model)
+        yield drawn, _ordered_differently(drawn)
         yield drawn, _shard_of_a_shard(drawn)
         yield drawn, _repeated_stream(drawn, splits_model)
     for drawn in epochs:
@@ -265,6 +266,24 @@ def _shuffled_differently(parts: Drawn, summary: str, seen: bool) -> Fault | Non
             fix = "Call sampler.set_epoch(epoch) on every rank, with the same number."
             return Fault(f"{because} for another epoch on each rank.", fix, first_of(parts).loop)
     return None
+
+
+def _ordered_differently(drawn: Drawn) -> Fault | None:
+    """The ranks' indices are disjoint, but do not mean the same rows."""
+    loader = first_of(drawn).loader
+    datasets = [epoch.loader.dataset for epoch in drawn.values()]
+    orders = {dataset.order for dataset in datasets if dataset and dataset.order}
+    if len(orders) < 2 or len({rows for rows, _ in orders}) > 1:
+        return None
+    if not sharders(loader) or _draws_at_random(loader):
+        return None
+    return Fault(
+        f"{name_ranks(drawn)} hold the same rows in different orders, so the shards that "
+        f"{sharders(loader)[0].name} gives them overlap and leave rows out.",
+        "Build the dataset in the same order on every rank: sort what comes from a set or a "
+        "listing, and shuffle it only with the same seed.",
+        line_of(sharders(loader)[0], loader),
+    )
 
 
 def _draws_at_random(loader: Loader) -> bool:

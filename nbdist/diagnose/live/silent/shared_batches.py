@@ -21,6 +21,7 @@ def _tensor_parallel_verdict(state: RunState, reports: Reports) -> Verdict | Non
     sums = {note.group: note for rank in state.ranks for note in rank.noted(SummedActivations)}
     # Without a plan, different inputs prove nothing: each rank may take some of a row's features.
     by_hand = [state.groups[key] for key in sorted(sums.keys() - plans.keys())]
+    by_hand = [group for group in by_hand if not _are_replicas(state, reports, group)]
     groups += [group for group in by_hand if _draw_differently(state, group.ranks, streams=True)]
     split = [group for group in groups if _fed_differently([reports.get(r) for r in group.ranks])]
     if not split:
@@ -67,6 +68,13 @@ def _verdict(
         where=first.lines.loader or first.lines.forward,
         stage="first_forward",
     )
+
+
+def _are_replicas(state: RunState, reports: Reports, group: Group) -> bool:
+    """Then what they add up is a statistic, whose size may equal the batch's by chance."""
+    report = reports.get(group.ranks[0])
+    replicas = state.groups.get(report.replicas) if report and report.wrapper else None
+    return replicas is not None and set(group.ranks) <= set(replicas.ranks)
 
 
 def _draw_differently(state: RunState, ranks: tuple[int, ...], streams: bool = False) -> bool:
