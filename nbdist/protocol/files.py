@@ -67,6 +67,13 @@ class LoadMissed(Note, frozen=True):
     nested_under: str | None = None  # the entry of the checkpoint that holds the weights
 
 
+class LoadedAlone(Note, frozen=True):
+    """A load under an `if` on the rank, into a model that was then sharded with nothing sent."""
+
+    where: Frame | None
+    scheme: str
+
+
 class NeverInitialised(Note, frozen=True):
     """The model ran with tensors that nothing had written since their memory was allocated."""
 
@@ -85,7 +92,7 @@ class ShardsSaved(Note, frozen=True):
     where: Frame | None
     position: str
     step: int
-    scheme: str  # "FSDP", "DTensor" or "ZeRO-3"; empty if the tensors simply have no data
+    scheme: str  # what splits them, such as "FSDP"; empty if the tensors simply have no data
     parts: int  # how many ranks' files would make up the whole
     example: str  # a sentence about one of the tensors
     count: int

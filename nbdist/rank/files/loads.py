@@ -2,18 +2,20 @@
 
 import inspect
 import sys
+import weakref
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from types import CodeType, FrameType
 from typing import Any
 
 from nbdist.common.weight_names import same_but_for_nesting, unwrapped
-from nbdist.protocol.files import LoadMissed
-from nbdist.protocol.records import Frame
+from nbdist.protocol.files import LoadedAlone, LoadMissed
+from nbdist.protocol.records import Collective, Frame
 from nbdist.rank.core.observer import Observer
 from nbdist.rank.core.tensor_files import READERS
-from nbdist.rank.files.callers import caller_of
+from nbdist.rank.files.callers import caller_of, is_guarded
 from nbdist.rank.introspect.frames import describe, outwards, user_frame
+from nbdist.rank.introspect.shards import sharded_parameters
 from nbdist.rank.introspect.tensors import plain, unobserved
 
 FEATURE = "Checking what is loaded"
@@ -49,6 +51,7 @@ class LoadWatch(Observer):
         self._last_match: tuple[int, Frame | None] | None = None  # the model's id, and the line
         self._reported: set[Frame | None] = set()
         self._file: tuple[CodeType, list[str]] | None = None  # who last read one, and its keys
+        self._alone: tuple[weakref.ref[Any], Frame | None] | None = None  # the model and the line
         patch = self.runtime.patch
         patch("torch.nn.modules.module", "Module.load_state_dict", self._load, FEATURE)
         pretrained = "PreTrainedModel._load_pretrained_model"
@@ -85,6 +88,7 @@ class LoadWatch(Observer):
             self.runtime.switch_off(FEATURE, error)
 
     def _after_load(self, call: Any, args: Any, kwargs: Any, result: Any) -> None:
+        self._note_if_alone(args[0])
         file, self._file = self._file, None
         missing, unexpected = list(result.missing_keys), list(result.unexpected_keys)
         if not (missing or unexpected or file or self._pending):
@@ -108,6 +112,7 @@ class LoadWatch(Observer):
 
     def _after_pretrained(self, arguments: list[Any], result: Any) -> None:
         model = next(a for a in arguments if isinstance(a, sys.modules["torch"].nn.Module))
+        self._note_if_alone(model)
         info = result[0]
         if hasattr(info, "missing_keys"):
             lists = (info.missing_keys, info.unexpected_keys, [k for k, *_ in info.mismatched_keys])
@@ -120,6 +125,22 @@ class LoadWatch(Observer):
             matched = len(dict(model.named_parameters()).keys() - set(missing))
             load = _Load(matched + len(unexpected), matched, missing, unexpected, renamed)
             self._judge(model, load, _tensors_of(model), None)
+
+    def _note_if_alone(self, model: Any) -> None:
+        if not self.runtime.stages.step and is_guarded(sys._getframe()):
+            self._alone = (weakref.ref(model), describe(user_frame(sys._getframe())))
+
+    def before_collective(self, call: Collective, tensors: list[Any]) -> None:
+        if self._alone is not None and "float" in call.dtype:  # it may carry the weights
+            self._alone = None
+
+    def _report_load_alone(self) -> None:
+        if self._alone is None:
+            return
+        model, where = self._alone[0](), self._alone[1]
+        roots = (root for root in self.runtime.wrappers if model in root.modules())
+        if weight := next((w for root in roots for w in sharded_parameters(root)), None):
+            self.runtime.emit(LoadedAlone(where, weight.scheme))
 
     def _judge(self, model: Any, load: _Load, tensors: dict[str, Any], entry: str | None) -> None:
         where = describe(user_frame(sys._getframe()))
@@ -156,6 +177,7 @@ class LoadWatch(Observer):
 
     def before_forward(self, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         self._report()
+        self._report_load_alone()
 
     def before_backward(self, tensors: Any) -> None:
         self._report()

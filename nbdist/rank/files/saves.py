@@ -5,6 +5,7 @@ import inspect
 import os
 import re
 import sys
+import weakref
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
@@ -40,8 +41,15 @@ class Part(NamedTuple):
 class SaveWatch(Observer):
     def install(self) -> None:
         self._checks: dict[object, int] = defaultdict(int)
+        self._stages: weakref.WeakSet[Any] = weakref.WeakSet()  # of a pipeline
+        pipeline = "torch.distributed.pipelining.stage"
+        self.runtime.patch(pipeline, "_PipelineStageBase.__init__", self._make_stage, FEATURE)
         for module, name, argument in WRITERS:
             self.runtime.patch(module, name, functools.partial(self._save, argument), FEATURE)
+
+    def _make_stage(self, call: Callable[..., Any], /, stage: Any, *args: Any, **kw: Any) -> None:
+        call(stage, *args, **kw)
+        self._stages.add(stage)
 
     def _save(self, argument: str, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         try:
@@ -75,6 +83,7 @@ class SaveWatch(Observer):
         tensors = list(_tensors_in(saved, ""))
         shards = _LiveShards([*self.runtime.wrappers], self.runtime.stages.objects)
         found = [part for name, tensor in tensors if (part := shards.part_of(name, tensor))]
+        found = found or _only_own_stages(list(self._stages), tensors)
         if not found and _holds_no_weights(saved, file_name):
             found = [Part("Its state dict has no entries")]
         if not found:
@@ -144,6 +153,20 @@ class _LiveShards:
                     return None
                 shard = shard or weight
         return shard
+
+
+def _only_own_stages(stages: list[Any], saved: list[tuple[str, Any]]) -> list[Part]:
+    """The weights of a pipeline's other stages would make the file's list longer."""
+    modules = [stage.submod for stage in stages if stage.group_size > 1]
+    own = [named for m in modules for named in m.named_parameters(remove_duplicate=False)]
+    buffers = sum(1 for module in modules for _ in module.buffers())
+    weights = [(name, t) for name, t in saved if "state." not in name and t.is_floating_point()]
+    endings = {_ending(name, tuple(tensor.shape)) for name, tensor in weights}
+    all_there = all(_ending(name, tuple(tensor.shape)) in endings for name, tensor in own)
+    if not own or not all_there or not len(own) <= len(weights) <= len(own) + buffers:
+        return []
+    part = Part("It has only this rank's stage", "The pipeline", stages[0].group_size)
+    return [part] * len(weights)
 
 
 def _ending(name: str, shape: tuple[int, ...]) -> str:

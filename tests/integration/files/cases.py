@@ -11,6 +11,7 @@ import contextlib, fcntl, glob, io, json, logging, os, pathlib, pickle, shutil, 
 import filelock, safetensors.torch, torch, torch._dynamo, torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from torch import nn
+from torch.distributed import pipelining
 from torch.distributed.checkpoint import state_dict as states
 from torch.distributed.fsdp import FullyShardedDataParallel as FSDP, fully_shard
 from torch.nn.parallel import DistributedDataParallel as DDP

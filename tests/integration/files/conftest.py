@@ -7,7 +7,7 @@ from tests.support import shared_clusters, write_script
 @pytest.fixture(scope="package")
 def cluster_on(tmp_path_factory):
     first = write_script(tmp_path_factory.mktemp("files"), script(""))
-    with shared_clusters(first, nproc=1) as cluster_on:
+    with shared_clusters(first, warm=True) as cluster_on:
         yield cluster_on
 
 

@@ -1,6 +1,7 @@
 """Saves, resumes and loads with transformers, peft and accelerate. Takes the name of a function."""
 
 import sys
+import time
 from pathlib import Path
 
 import torch
@@ -84,9 +85,16 @@ def compiled_adapter():
 
 
 def no_barrier():
+    """Rank 0 saves only once rank 1 has tried to load."""
+    store = dist.distributed_c10d._get_default_store()
     if accelerator.is_main_process:
+        while not store.add("tried", 0):
+            time.sleep(0.001)
         LlamaForCausalLM(config).save_pretrained(out / "model")
-    LlamaForCausalLM.from_pretrained(out / "model")  # <- no_barrier
+    try:
+        LlamaForCausalLM.from_pretrained(out / "model")  # <- no_barrier
+    finally:
+        store.add("tried", 1)
 
 
 globals()[sys.argv[1]]()

@@ -68,6 +68,17 @@ NOT_LOADED = {
         "Strip the prefix `_orig_mod.`",
         ("_orig_mod.", ""),
     ),
+    "on rank 0 alone, before sharding": Fault(
+        """
+        saved, net = build().state_dict(), build().to(device)
+        if rank == 0:
+            net.load_state_dict(saved)  # <- here
+        train(fully_shard(net))
+        """,
+        "on every rank",
+        ("if rank == 0:", "if True:"),
+        (1,),
+    ),
     "a buffer after to_empty": Fault(
         ROTARY
         + """
@@ -150,6 +161,18 @@ INCOMPLETE = {
         cure=("rank == 1", "rank == 0"),
         ranks=(1,),
     ),
+    "one stage of a pipeline": Fault(
+        """
+        stage = pipelining.PipelineStage(build().to(device), rank, world, device)
+        if rank == 0: torch.save(stage.submod.state_dict(), out / "model.pt")  # <- here
+        """,
+        "on every rank, to a file of its own",
+        (
+            'if rank == 0: torch.save(stage.submod.state_dict(), out / "',
+            'torch.save(stage.submod.state_dict(), out / f"{rank}-',
+        ),
+        (0,),
+    ),
     "and then loaded": Fault(
         saving(FSDP1, COPIES).body
         + """
@@ -222,6 +245,8 @@ DELIBERATE_LOADS = """
     build().load_state_dict({k[7:]: v for k, v in wrapped.items()}, assign=True)
     if rank > 0:  # DDP sends rank 0's weights
         net.to_empty(device="cpu")
+    else:
+        net[0].load_state_dict(build()[0].state_dict())
     later = build().to_empty(device="cpu")
     train(DDP(net.to(device)))
     later.load_state_dict(saved)
@@ -240,6 +265,12 @@ SHARDED_SAVES = f"""
     whole = states.get_model_state_dict(halves, options=FULL)
     if rank == 0:
         torch.save(whole, path)
+    stage = pipelining.PipelineStage(build(), rank, world, device)
+    stages = [None] * world
+    dist.all_gather_object(stages, stage.submod.state_dict())
+    if rank == 0:
+        torch.save(stages, out / "stages.pt")
+    del stage
     FULL.cpu_offload = True  # only rank 0 gets anything
     torch.save(states.get_model_state_dict(net, options=FULL), out / f"weights-{{rank}}.pt")
 """

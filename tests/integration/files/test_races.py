@@ -283,7 +283,7 @@ def test_wrapped_calls_behave_as_the_native_ones(cluster, tmp_path):
         assert os.stat in os.supports_follow_symlinks and os.open in os.supports_dir_fd
         assert open(os.open(__file__, os.O_RDONLY)).read() == open(os.fsencode(__file__)).read()
     """
-    _, verdict = run(cluster, tmp_path, body, nproc=1)
+    _, verdict = run(cluster, tmp_path, body)
     assert verdict.outcome == "ok", verdict
 
 

@@ -170,7 +170,7 @@ def _race_behind(case: Case, access: Access, trouble: Trouble | None) -> Race | 
             return race
     # The script may raise an error of its own after a check, as in `assert exists(path)`.
     refused = access.event.action == "check" and _stops_itself(case)
-    not_found = access.event.failed and case.text.startswith("OSError")  # as transformers says it
+    not_found = access.event.failed and access.event.path.rpartition("/")[2] in case.text
     if trouble is None and not refused and not not_found:
         return None
     return next((race for race in races.unordered_with(access) if race.other is access), None)

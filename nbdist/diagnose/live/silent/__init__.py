@@ -38,7 +38,9 @@ class Check(NamedTuple):
 
 # The gravest first.
 CHECKS = (
-    Check(checkpoints.load_verdicts, checkpoints.loads_checked),
+    Check(
+        checkpoints.load_verdicts, checkpoints.loads_checked, checkpoints.loads_and_first_forwards
+    ),
     Check(file_races.stale_read_verdicts, lambda _: (), file_races.races_found),
     Check(non_finite_verdicts, non_finite_checked),
     Check(first_steps_verdicts, first_steps_checked),

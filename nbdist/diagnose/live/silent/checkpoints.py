@@ -4,9 +4,9 @@ import re
 from collections.abc import Iterator
 
 from nbdist.common.weight_names import added_parts, series_of
-from nbdist.common.wording import at, counted, ranks_that
+from nbdist.common.wording import at, counted, name_ranks, ranks_that
 from nbdist.diagnose.live.findings import finding
-from nbdist.protocol.files import LoadMissed, NeverInitialised, ShardsSaved
+from nbdist.protocol.files import LoadedAlone, LoadMissed, NeverInitialised, ShardsSaved
 from nbdist.protocol.verdict import Verdict
 from nbdist.state import RankState, RunState
 
@@ -23,11 +23,40 @@ _GATHER_FROM_ZERO = (
 )
 
 
-def load_verdicts(state: RunState) -> Iterator[Verdict]:
+def load_verdicts(state: RunState) -> Iterator[Verdict | None]:
     if missed := {rank.rank: notes[0] for rank in state.ranks if (notes := rank.noted(LoadMissed))}:
         yield _missed_load(state, missed)
     if unwritten := {r.rank: seen[0] for r in state.ranks if (seen := r.noted(NeverInitialised))}:
         yield _never_initialised(state, unwritten)
+    yield _loaded_on_some(state)
+
+
+def loads_and_first_forwards(state: RunState) -> object:
+    return [(r.notes[-1] if r.notes else None, len(r.stages)) for r in state.ranks]
+
+
+def _loaded_on_some(state: RunState) -> Verdict | None:
+    notes = {rank.rank: seen[0] for rank in state.ranks if (seen := rank.noted(LoadedAlone))}
+    others = [rank.rank for rank in state.ranks if rank.rank not in notes]
+    if not notes or not others or "first_forward" not in state.common_stages:
+        return None
+    note = next(iter(notes.values()))
+    send = "set_model_state_dict with broadcast_from_rank0=True, after sharding"
+    if note.scheme == "FSDP":
+        send = "FSDP's sync_module_states=True"
+    return finding(
+        state,
+        "suspect",
+        "weights-not-loaded",
+        others,
+        f"only {ranks_that(notes, 'loads', 'load')} the weights{at(note.where)}, so the shards "
+        f"of {name_ranks(others)} keep their initial values.",
+        evidence=["Unlike DDP, sharding sends no weights, and no collective carried them"],
+        fixes=[f"Load the weights on every rank, or send rank 0's with {send}."],
+        confidence="likely",
+        where=note.where,
+        stage="distribute",
+    )
 
 
 def loads_checked(state: RunState) -> Iterator[str]:
@@ -211,6 +240,11 @@ def save_evidence(note: ShardsSaved) -> list[str]:
 
 
 def how_to_save(note: ShardsSaved) -> str:
+    if note.scheme == "The pipeline":
+        return (
+            "Each rank holds only its stage's shard of the model: save on every rank, to a file of "
+            "its own or with torch.distributed.checkpoint.save, or gather a full state dict first."
+        )
     if note.scheme == "ZeRO":
         return "Call engine.save_checkpoint() on every rank, which saves each rank's shard."
     if note.scheme == "ZeRO-3":
