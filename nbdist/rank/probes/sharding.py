@@ -31,6 +31,8 @@ class Shard(NamedTuple):
 
     @property
     def tensor(self) -> Any:
+        if self.scheme == "ZeRO-3":  # getattr would gather it, if the error came in a forward
+            return dict.get(self.owner._parameters, self.attribute)
         return getattr(self.owner, self.attribute, None)
 
 
