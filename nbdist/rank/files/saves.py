@@ -84,7 +84,8 @@ class SaveWatch(Observer):
         shards = _LiveShards([*self.runtime.wrappers], self.runtime.stages.objects)
         found = [part for name, tensor in tensors if (part := shards.part_of(name, tensor))]
         found = found or _only_own_stages(list(self._stages), tensors)
-        if not found and _holds_no_weights(saved, file_name):
+        has_model = self.runtime.wrappers or self.runtime.stages.objects.model is not None
+        if not found and has_model and _holds_no_weights(saved, file_name):
             found = [Part("Its state dict has no entries")]
         if not found:
             return

@@ -18,6 +18,7 @@ PATIENCE = 16  # steps of one that goes on
 PATIENCE_BEFORE_WARM_UP = 200
 FEWEST_AT_ZERO = 8  # steps; a schedule may well end on a few
 MOST_STEPS = 0.75
+MOST_PARAMETERS = 0.55  # by tensors or by elements
 ROUNDED_AWAY = 0.85  # of the updates
 
 
@@ -177,7 +178,7 @@ def _without_gradient(training: Training) -> Verdict | None:
         found = own.learning and own.learning.without_gradient
         if not found or not training.long_enough(found.steps, PATIENCE // 2):
             return False
-        most = found.share >= 0.5 or 2 * found.count >= found.total
+        most = max(found.share, found.count / found.total) > MOST_PARAMETERS
         return found.adapter or (most and not found.had_gradient)
 
     own = training.on_all_ranks(matters)
