@@ -126,8 +126,7 @@ class FirstStepsWatch(Observer):
 
     def before_backward(self, tensors: Any) -> None:
         self._traffic.phase = "backward"
-        if self._open:
-            self._traffic.averaged_over = None
+        self._traffic.averaged_over = None
         self._backwards += 1
         if self._looking or self._due or self._traffic.news or self._readings.behind:
             self._catch_up()
@@ -211,6 +210,8 @@ class FirstStepsWatch(Observer):
         return call(*args, **kwargs)
 
     def before_collective(self, call: Collective, tensors: list[Any]) -> None:
+        if not self._open and self._traffic.phase == "backward" and call.reduces:
+            self._note_ddps_averaging(call)
         if not tensors or not (self._open or self._weights_may_travel()):
             return
         group = self._group(call.group)
@@ -221,6 +222,12 @@ class FirstStepsWatch(Observer):
                 self._traffic.see(call, group, tensors)
             if self._weights_may_travel():
                 self._look_for_averaging(call, tensors)
+
+    def _note_ddps_averaging(self, call: Collective) -> None:
+        """It may stop at any step, as under post-local SGD after its warm-up."""
+        group = self._wrappers.ddp_group
+        if group is not None and call.group == group.key:
+            self._traffic.averaged_over = group
 
     def _weights_may_travel(self) -> bool:
         """Between steps, unless DDP keeps the replicas equal anyway."""

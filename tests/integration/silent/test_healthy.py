@@ -129,6 +129,15 @@ HEALTHY = {
         """,
         forward="with model.no_sync(): loss = F.mse_loss(model(x), y)",
     ),
+    "post-local SGD after a warm-up": script(
+        steps=18,
+        before="""
+            from torch.distributed.algorithms.model_averaging import averagers
+            averager = averagers.PeriodicModelAverager(3, warmup_steps=12)
+        """,
+        prepare="optimizer.zero_grad(); model.require_backward_grad_sync = step < 12",
+        after="averager.average_parameters(model.parameters())",
+    ),
     "BatchNorm": script(model="net = nn.Sequential(nn.BatchNorm1d(8), nn.Linear(8, 4))"),
     "GAN": script(
         steps=13,
