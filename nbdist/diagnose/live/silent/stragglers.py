@@ -18,7 +18,7 @@ from nbdist.state.step_times import PHASES, StepWindow, busy, latest_steps
 FEWEST_STEPS = 12
 MOST_STEPS = 0.75
 SLOWER_BY = 0.25  # of a step
-THROTTLED_SLOWER_BY = 0.1
+EXPLAINED_SLOWER_BY = 0.1  # with a throttled GPU or larger inputs, it is less likely to be noise
 NOTICEABLE = 0.005  # seconds
 LARGER_INPUTS = 1.25
 FEWEST_SAMPLES = 3
@@ -58,13 +58,20 @@ def straggler_verdicts(state: RunState) -> Iterator[Verdict]:
 def _slow_ranks(window: StepWindow, throttled: dict[int, str]) -> list[int]:
     """Time that a rank stood in the machine's run queue is noise, and not its own slowness."""
     late: Counter[int] = Counter()
+    explained = {*throttled, *_with_larger_inputs(window)}
     for times in zip(*window.times.values(), strict=True):
         usual = statistics.median_low(busy(t) * (1 - t.descheduled / t.total) for t in times)
         for rank, own in zip(window.times, times, strict=True):
-            share = THROTTLED_SLOWER_BY if rank in throttled else SLOWER_BY
+            share = EXPLAINED_SLOWER_BY if rank in explained else SLOWER_BY
             extra = busy(own) - own.descheduled - usual
             late[rank] += extra > max(NOTICEABLE, share * (own.total - own.descheduled))
     return sorted(rank for rank, count in late.items() if count >= MOST_STEPS * len(window.steps))
+
+
+def _with_larger_inputs(window: StepWindow) -> list[int]:
+    sizes = {rank: window.input_size([rank]) for rank in window.records}
+    usual = statistics.median_low(sizes.values())
+    return [rank for rank, size in sizes.items() if usual and size > LARGER_INPUTS * usual]
 
 
 def _throttled(state: RunState, ranks: list[int]) -> dict[int, str]:

@@ -45,6 +45,7 @@ def remarks(state):
         ({"data": 0.1}, "98 ms more on data loading"),
         ({"forward": 0.1}, "70 ms more in the forward"),
         ({"forward": 0.1, "size": 16384}, "inputs 4.0 times as large"),
+        ({"forward": 0.1, "size": 16384, "descheduled": 0.05}, "inputs 4.0 times as large"),
     ],
 )
 def test_a_straggler_is_named_with_its_phase_and_cost(slower, said):
