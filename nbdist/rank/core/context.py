@@ -32,6 +32,7 @@ class Context(abc.ABC):
         self.device = Device()
         self.observers: list[Hooks] = []
         self.listeners: dict[str, list[Hooks]] = defaultdict(list)  # by the name of a hook
+        self.undo_before_compiling: list[Callable[[], None]] = []  # patches that break a graph
         self._early_notices: list[str] = []
 
     @property
@@ -71,7 +72,9 @@ class Context(abc.ABC):
         """Once `module` is imported, send calls of `path` to `around(original, *args, **kw)`."""
 
         def apply(imported: object) -> None:
-            wrap(imported, path, around, compiled_too=compiled_too)
+            undo = wrap(imported, path, around, compiled_too=compiled_too)
+            if not compiled_too and "." in path:
+                self.undo_before_compiling.append(undo)
 
         self.imports.when_imported(module, apply, feature)
 

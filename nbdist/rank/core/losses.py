@@ -26,7 +26,7 @@ class Losses(Hooks):
 
     def install(self) -> None:
         for module, method in _SCALERS:
-            self._context.patch(module, method, _scale, FEATURE, compiled_too=False)
+            self._context.patch(module, method, _scale, FEATURE)
         engine = "deepspeed.runtime.engine"
         self._context.patch(engine, "DeepSpeedEngine.backward", self._engine_backward, FEATURE)
 

@@ -96,6 +96,8 @@ class ModuleCalls(Hooks):
 
     def _trace(self, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         self._stop_following()
+        while self._context.undo_before_compiling:
+            self._context.undo_before_compiling.pop()()
         with self.suspended():
             return call(*args, **kwargs)
 

@@ -67,7 +67,7 @@ def wrap(
 ) -> Callable[[], None]:
     """Send calls of a function or `Class.method` to `around(original, *args, **kwargs)`.
 
-    Without `compiled_too`, torch.compile traces the original, and so has no graph break there.
+    Without `compiled_too`, torch.compile traces an original function, with no graph break.
     Returns a function that takes the wrapper off again.
     """
     *parents, name = path.split(".")
@@ -83,7 +83,7 @@ def wrap(
     def wrapper(*args: Any, **kwargs: Any) -> Any:
         return around(original, *args, **kwargs)
 
-    if not compiled_too:
+    if not compiled_too and not parents:  # it does not work for a method
         vars(wrapper)["_torchdynamo_inline"] = original
     owners = [owner, *(p for p in _packages_above(owner) if vars(p).get(name) is declared)]
 

@@ -16,10 +16,6 @@ FEATURE = "Finding gradients that are thrown away"
 
 LOOKED_AT = 4  # parameters at each end of an optimizer's list
 
-_CLEARING = (
-    ("torch.optim.optimizer", "Optimizer.zero_grad"),
-    ("torch.nn.modules.module", "Module.zero_grad"),
-)
 _PASSING_ON = ("zero_grad", "inner", "_fn")  # wrappers of optimizers, and dynamo's decorator
 
 
@@ -32,8 +28,9 @@ class DiscardWatch:
         self._new_batch = self._drawn = False
         self._where: Frame | None = None
         self._files: tuple[str, ...] = ()
-        for module, method in _CLEARING:
-            runtime.patch(module, method, self._zero_grad, FEATURE, compiled_too=False)
+        runtime.patch("torch.optim.optimizer", "Optimizer.zero_grad", self._zero_grad, FEATURE)
+        modules = "torch.nn.modules.module"
+        runtime.patch(modules, "Module.zero_grad", self._zero_grad, FEATURE, compiled_too=False)
 
     @property
     def cleared_at(self) -> Frame | None:

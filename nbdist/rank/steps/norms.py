@@ -1,6 +1,5 @@
 """The gradient norm of a step: the script's own if it clips, or else ours when there is time."""
 
-import functools
 import math
 import sys
 from collections.abc import Callable
@@ -21,15 +20,6 @@ PER_READING = 15
 PER_TENSOR = 5
 ELEMENTS_PER_MICROSECOND = {"cpu": 2_000, "cuda": 300_000}
 
-_CLIPPING = (
-    ("torch.nn.utils.clip_grad", "clip_grad_norm_", 2),
-    (
-        "torch.distributed.fsdp.fully_sharded_data_parallel",
-        "FullyShardedDataParallel.clip_grad_norm_",
-        2,
-    ),
-)
-
 
 class GradientNorms:
     def __init__(self, runtime: Runtime, readings: AsyncReader) -> None:
@@ -37,14 +27,15 @@ class GradientNorms:
         self._credit = float(FIRST_CREDIT)
         self._clips = 0
         self._clipped: Any = None
-        for module, function, place in _CLIPPING:
-            clip = functools.partial(self._clip, place)
-            runtime.patch(module, function, clip, FEATURE, compiled_too=False)
+        clipping = "torch.nn.utils.clip_grad"
+        runtime.patch(clipping, "clip_grad_norm_", self._clip, FEATURE, compiled_too=False)
+        fsdp = "torch.distributed.fsdp.fully_sharded_data_parallel"
+        runtime.patch(fsdp, "FullyShardedDataParallel.clip_grad_norm_", self._clip, FEATURE)
 
-    def _clip(self, place: int, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    def _clip(self, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         norm = call(*args, **kwargs)
         if self._runtime.observing:
-            kind = args[place] if len(args) > place else kwargs.get("norm_type", 2)
+            kind = args[2] if len(args) > 2 else kwargs.get("norm_type", 2)
             self._clips += 1
             self._clipped = norm if kind == 2 else None
         return norm

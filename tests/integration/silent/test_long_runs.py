@@ -289,6 +289,18 @@ HEALTHY = {
         """,
         "update": "clip(); optimizer.step()",
     },
+    "zero_grad and a scaler inside compiled functions": {
+        "before": """
+            scaler = torch.amp.GradScaler(device.type)
+            clear = lambda x: net.zero_grad() or x + 1
+            clear = torch.compile(clear, backend="eager", fullgraph=True)
+            scale = lambda x: optimizer.zero_grad() or scaler.scale(x)
+            scale = torch.compile(scale, backend="eager")
+        """,
+        "prepare": "clear(x)",
+        "backward": "scale(loss).backward()",
+        "update": "scaler.step(optimizer); scaler.update()",
+    },
     "the model is copied and pickled by value": {
         "model": "class Net(nn.Linear): pass\nnet = Net(8, 4)",
         "end": """
