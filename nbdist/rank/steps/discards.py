@@ -26,6 +26,7 @@ class DiscardWatch:
         self._cleared = 0  # of those; it counts once another backward takes their place
         self._lost_in_step = self._lost = self._steps = self._first_step = 0
         self._new_batch = self._drawn = False
+        self._in_step = False  # an optimizer uses each gradient of its closure
         self._where: Frame | None = None
         self._files: tuple[str, ...] = ()
         runtime.patch("torch.optim.optimizer", "Optimizer.zero_grad", self._zero_grad, FEATURE)
@@ -47,7 +48,11 @@ class DiscardWatch:
         self._pending += 1
         self._cleared, self._drawn = 0, False
 
+    def step_begins(self) -> None:
+        self._in_step = True
+
     def step_ended(self) -> None:
+        self._in_step = False
         if self._lost_in_step:
             self._first_step = self._first_step or self._runtime.stages.step
             self._lost += self._lost_in_step
@@ -55,7 +60,7 @@ class DiscardWatch:
         self._pending = self._cleared = self._lost_in_step = 0
 
     def _zero_grad(self, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        if not self._pending or not self._runtime.observing:
+        if not self._pending or self._in_step or not self._runtime.observing:
             return call(*args, **kwargs)
         before = self._gradients()
         result = call(*args, **kwargs)

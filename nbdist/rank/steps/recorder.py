@@ -88,7 +88,7 @@ class StepRecorder(Observer):
         self._batches: deque[Sequence[int] | None] = deque(maxlen=KEPT_BATCHES)
         self._drawn = 0  # since the last step
         self._waiting: deque[_Draft] = deque()
-        self._resumed_at = self._summarised_at = self._bypasses = 0
+        self._resumed_at = self._summarised_at = self._bypasses = self._backwards_before_step = 0
         self._marked: dict[str, int] = {}
         # The agent's thread takes these.
         self._unsent: deque[_Draft] = deque(maxlen=MOST_UNSENT)
@@ -191,6 +191,8 @@ class StepRecorder(Observer):
         self._replicas.clipped = self._norms.clipped
         if line := self._learning.discards.cleared_at:
             self._replicas.note("cleared", line)
+        self._learning.discards.step_begins()
+        self._backwards_before_step = draft.backwards
         if draft.backwards:
             self._norms.read(optimizer, self._held, draft.set_norm)
         self._learning.before_step(draft.lr, self._has_gradients())
@@ -214,6 +216,9 @@ class StepRecorder(Observer):
         if self._held is None or capturing():
             return
         draft.peak_bytes = self._peak_bytes()
+        if draft.backwards > self._backwards_before_step:  # in a closure, as under Lightning
+            draft.grad_norm, self._replicas.clipped = None, self._norms.clipped
+            self._norms.read(optimizer, self._held, draft.set_norm)
         if is_deepspeed_optimizer(optimizer):
             with unobserved():
                 self._readings.take([deepspeeds_norm(optimizer)], draft.set_norm)

@@ -53,6 +53,18 @@ def test_the_rows_are_the_scripts_numbers_without_the_scalers_factor(cluster, tm
             assert sum(parts) == pytest.approx(row["seconds"])
 
 
+@cpu_only
+def test_a_closures_backward_belongs_to_its_step(cluster, tmp_path):
+    closure = """
+        def closure():
+            F.mse_loss(model(x), y).backward()
+            norms.append(nn.utils.clip_grad_norm_(net.parameters(), 0.01).item())
+    """
+    parts = {"forward": closure, "backward": "", "update": "optimizer.step(closure)"}
+    verdict_on(cluster, tmp_path, script(before="norms = []", **parts))
+    assert [row["grad_norm"] for row in rows_of(cluster, 0)] == cluster.eval("norms")[0]
+
+
 def test_a_spike_names_its_step_rank_and_rows_and_the_report_shows_it(cluster, tmp_path):
     after = f"""
         if step == 9:
