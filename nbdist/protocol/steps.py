@@ -76,6 +76,14 @@ class WithoutGradient(Record, frozen=True):
     had_gradient: bool = False  # earlier; then `adapter` is true only if no adapter has one now
 
 
+class LeftOut(Record, frozen=True):
+    """Parameters that were unfrozen or made during the run, and that no optimizer holds."""
+
+    step: int  # at which that was clear
+    count: int
+    names: tuple[str, ...]  # the first few
+
+
 class Discarded(Record, frozen=True):
     """Backwards whose gradients zero_grad() cleared before any step."""
 
@@ -115,6 +123,7 @@ class Learning(Record, frozen=True):
     rounding: Rounding | None = None
     schedule: Schedule | None = None
     reads_gradients: bool = True  # False under DeepSpeed, which keeps them to itself
+    left_out: LeftOut | None = None
 
 
 class FinalWeights(Record, frozen=True):

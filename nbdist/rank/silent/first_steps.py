@@ -9,6 +9,7 @@ from nbdist.rank.core.hooks import StageObjects
 from nbdist.rank.core.observer import Observer
 from nbdist.rank.introspect.cuda import capturing
 from nbdist.rank.introspect.tensors import tensors_in, unobserved
+from nbdist.rank.introspect.zero import parameters_of
 from nbdist.rank.silent import sources
 from nbdist.rank.silent.async_reader import AsyncReader
 from nbdist.rank.silent.batches import BatchWatch
@@ -73,6 +74,11 @@ class FirstStepsWatch(Observer):
         if group is None:
             return None, set()
         return group.key, {id(entry.tensor()) for entry in self._replicated()}
+
+    def held_by_any_optimizer(self) -> set[int]:
+        """The parameters' ids. An optimizer that has not stepped yet counts too."""
+        optimizers = list(self._parameters.optimizers)
+        return {id(p) for optimizer in optimizers for p in parameters_of(optimizer)}
 
     # Setting up
 

@@ -17,7 +17,8 @@ _TUNING = re.compile(
 )
 _EDITING = re.compile(
     r"\b(?!requires_grad_)[a-z]\w*[a-z]_\(|load_state_dict\("
-    r"|\b(data|grad|weight|bias|p|param)\b(\[.*\])?\s*[-+*/]?=[^=]"
+    r"|(\.(data|grad|weight|bias)|^(p|param))\b(\[.*\])?\s*[-+*/]?=[^=]"
+    r"|\b(p|param|grad|weight|bias)\b(\[.*\])?\s*[-+*/]=[^=]"
 )
 _ADDING = re.compile(r"\.requires_grad(\s*=(?!=|\s*False)|_\((?!False))|^\w+\s*=.*\bParameter\(")
 _RETUNING = re.compile(r"""\[['"]lr['"]\]\s*[-+*/]?=[^=]|sched\w*\.step\(""")

@@ -17,6 +17,7 @@ from nbdist.rank.silent.origins import users_line
 from nbdist.rank.steps.discards import DiscardWatch
 from nbdist.rank.steps.gradients import GradientWatch
 from nbdist.rank.steps.held import Held, parameter_names
+from nbdist.rank.steps.left_out import LeftOutWatch
 from nbdist.rank.steps.rounding import RoundingWatch
 
 FEATURE = "Naming the learning rate's scheduler"
@@ -35,6 +36,7 @@ class LearningWatch:
         self._runtime, self._readings = runtime, readings
         self._watched: weakref.WeakKeyDictionary[Any, _Watched] = weakref.WeakKeyDictionary()
         self._latest: _Watched | None = None  # it outlives a function that made the optimizer
+        self._left_out: LeftOutWatch | None = None
         self._scheduler: tuple[weakref.ref[Any], Frame | None, int] | None = None
         self._schedule: Schedule | None = None
         runtime.patch("torch.optim.lr_scheduler", "LRScheduler.__init__", self._made, FEATURE)
@@ -53,6 +55,7 @@ class LearningWatch:
             held, gradients = Held(optimizer), None
             if not is_deepspeed_optimizer(optimizer):
                 gradients = GradientWatch(held, self._readings)
+                self._left_out = LeftOutWatch(self._runtime, held)
             watched = _Watched(held, gradients, RoundingWatch(held, optimizer, self._readings))
             self._watched[optimizer] = watched
         self._latest = watched
@@ -68,6 +71,8 @@ class LearningWatch:
         elif watched.gradients is not None:
             with unobserved():
                 watched.gradients.look(has_rate=rate != 0)
+        if self._left_out is not None:
+            self._left_out.before_step()
         if rate and watched.rounding.is_due(rate):
             with unobserved():
                 watched.rounding.before_step(rate)
@@ -91,6 +96,7 @@ class LearningWatch:
             max(rounding, key=lambda found: found.sampled, default=None),
             self._read_schedule(),
             reads_gradients=any(w.gradients is not None for w in watched),
+            left_out=None if self._left_out is None else self._left_out.found,
         )
 
     def _read_schedule(self) -> Schedule | None:

@@ -31,6 +31,7 @@ ADAPTED = """
 """
 CHECKPOINTED = "torch.utils.checkpoint.checkpoint(self.block, x, use_reentrant={})"
 CLIP = "nn.utils.clip_grad_norm_(net.parameters(), 5)"
+UNFREEZE = "if step == 11: net[0].requires_grad_(True)"
 FIND_UNUSED = "model = DDP(net, find_unused_parameters=True)"
 
 
@@ -130,6 +131,18 @@ FAULTS = {
         },
         {"after": "if step == 13: net[0].requires_grad_(True); del model; model = DDP(net)"},
     ),
+    "unfrozen later, and not given to the optimizer": Fault(
+        "optimizer-detached",
+        [0, 1],
+        "optimizer holds 0.weight, 0.bias",
+        "add_param_group()",
+        {
+            "wrap": FIND_UNUSED + "; net[0].requires_grad_(False)",
+            "optimizer": "optimizer = torch.optim.SGD(net[2].parameters())" + HERE,
+            "after": UNFREEZE,
+        },
+        {"after": UNFREEZE + "; optimizer.add_param_group({'params': net[0].parameters()})"},
+    ),
     "one rank reloads": diverged(
         [0],
         "after step 15, because only rank 0 loaded",
@@ -139,6 +152,16 @@ FAULTS = {
             "after": f"if (rank, step) == (0, 13):\n    net.load_state_dict(best){HERE}",
         },
         {"after": "if step == 13: net.load_state_dict(best)"},
+    ),
+    "each rank draws new weights of its own": diverged(
+        [0, 1],
+        "after step 15",
+        "in the same way on every rank",
+        {
+            "before": "data = torch.randn(4, generator=generator)",
+            "after": f"if step == 13:\n    net[2].bias.data.copy_(data){HERE}",
+        },
+        {"after": "if step == 13: net[2].bias.data.zero_()"},
     ),
     "one weight of many is edited": diverged(
         [0, 1],
@@ -238,6 +261,11 @@ HEALTHY = {
     "rank 0 trains a probe of its own": {
         "before": "probe = nn.Linear(8, 4).to(device); tuner = torch.optim.SGD(probe.parameters())",
         "after": "if rank == 0 and step > 12: probe(x).sum().backward(); tuner.step()",
+    },
+    "a layer that is unfrozen later has an optimizer of its own, which steps rarely": {
+        "wrap": FIND_UNUSED + "; net[0].requires_grad_(False)",
+        "optimizer": "optimizer, slow = (torch.optim.SGD(net[i].parameters()) for i in (2, 0))",
+        "after": lines(UNFREEZE, "if step == 30: slow.step()"),
     },
     "a second model is trained after the first": {
         "after": """

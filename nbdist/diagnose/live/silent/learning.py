@@ -73,7 +73,7 @@ def learning_verdicts(state: RunState) -> Iterator[Verdict | None]:
     if not training.explained:
         if not training.on_all_ranks(_gradients_are_none):
             yield _all_zero(training)
-        yield _without_gradient(training)
+        yield _left_out(training) or _without_gradient(training)
         yield _rounded_away(training)
 
 
@@ -169,6 +169,30 @@ def _all_zero(training: Training) -> Verdict | None:
         "Make the loss depend on the model's output: check that the labels or the mask leave some "
         "tokens in, that no weight of the loss is 0, and that rewards differ within a group.",
         training.lines.backward,
+    )
+
+
+def _left_out(training: Training) -> Verdict | None:
+    own = training.on_all_ranks(lambda own: own.learning and own.learning.left_out)
+    found = own and own.learning and own.learning.left_out
+    if not found:
+        return None
+    lines = training.lines
+    return finding(
+        training.state,
+        "suspect",
+        "optimizer-detached",
+        list(training.ranks),
+        f"no optimizer holds {listed(found.names, found.count)}, unfrozen or made during the run.",
+        evidence=[f"By step {found.step:,}, several gradients had gone unused"],
+        fixes=[
+            "Give the optimizer the parameters that you unfreeze or replace, with "
+            "add_param_group(), or make it again after that. If they were frozen when the model "
+            "was wrapped in DDP, wrap it again too."
+        ],
+        confidence="likely",
+        where=lines.optimizer or lines.addition,
+        stage="training",
     )
 
 
