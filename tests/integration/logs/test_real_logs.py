@@ -2,6 +2,7 @@
 
 import io
 import re
+from random import Random
 
 import pytest
 from hypothesis import HealthCheck, given, settings
@@ -87,11 +88,17 @@ def test_every_single_mangling_gives_the_clean_answer(real_log, fault):
 
 
 @pytest.mark.parametrize("fault", FAULTS)
-@settings(SEEDED, max_examples=15)
-@given(data=st.data())
-def test_stacked_manglings_give_the_clean_answer(real_log, fault, data):
-    log = real_log(fault)
-    assert answer(explain(io.BytesIO(data.draw(mangled(log))))) == answer(explain(text=log))
+def test_stacked_manglings_give_the_clean_answer(real_log, fault):
+    """Not with Hypothesis, whose seeded draws change with the constants in the loaded modules."""
+    log, random = real_log(fault), Random(fault)
+    answers = [answer(explain(io.BytesIO(mangled(random, log)))) for _ in range(15)]
+    assert answers == [answer(explain(text=log))] * 15
+
+
+def test_a_crash_dump_whose_heading_is_wrapped_keeps_its_line(real_log):
+    log = real_log("segfault")
+    wrapped = re.sub(r"(Current thread \S+) ", "\\1\n", BY_LAUNCHERS["ray"](log))
+    assert answer(explain(text=wrapped)) == answer(explain(text=log))
 
 
 def test_a_wrap_anywhere_in_the_launchers_error_makes_no_error_of_its_own(real_log):

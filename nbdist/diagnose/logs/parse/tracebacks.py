@@ -122,7 +122,8 @@ class Tracebacks:
             self._add_to_message(index, line, writer, writer.open)
 
     def _start(self, line: Line, writer: _Writer) -> None:
-        writer.innermost_first, writer.headed = "first)" in line.text, True
+        writer.innermost_first = "first)" in line.text or "Current thread" in line.text
+        writer.headed = True
         reraised = None
         if writer.open and _RERAISED.search(writer.open.text):
             reraised = writer.last

@@ -21,6 +21,7 @@ _FRAMES = [
 FRAME_START = re.compile(r"File\s*(?:$|[\"“])|[/.~]\S*/\S+(?: in)?$")
 TRACEBACK_START = re.compile(
     r"Traceback\s*\(most|recent\s*call\s*last\)|(?:[Tt]hread \S+|Stack) .{0,40}first\)"
+    r"|Current thread 0x"  # a wrap may have cut off the rest
 )
 CHAIN = re.compile(r"During handling of the above|The above exception was the direct")
 

@@ -6,8 +6,6 @@ import json
 import re
 import textwrap
 
-from hypothesis import strategies as st
-
 PREFIXES = {
     "srun": "0: ",
     "pdsh": "node-07: ",
@@ -88,12 +86,11 @@ ENCODINGS = {
 }
 
 
-@st.composite
-def mangled(draw, text):
+def mangled(random, text):
     """Prefixes stack up, then the text is pasted between prose, then it is saved."""
-    for name in draw(st.lists(st.sampled_from(list(BY_LAUNCHERS)), max_size=3, unique=True)):
+    for name in random.sample(list(BY_LAUNCHERS), random.randint(0, 3)):
         text = BY_LAUNCHERS[name](text)
-    wraps = st.integers(60, 200).map(hard_wrapped)
-    text = draw(st.sampled_from(list(BY_PASTING)).map(BY_PASTING.get) | wraps)(text)
-    text = surrounded(draw(st.sampled_from(("", *PROSE))))(text)
-    return ENCODINGS[draw(st.sampled_from(list(ENCODINGS)))](text)
+    pasted = random.choice(list(BY_PASTING.values()))
+    text = random.choice([pasted, hard_wrapped(random.randint(60, 200))])(text)
+    text = surrounded(random.choice(("", *PROSE)))(text)
+    return random.choice(list(ENCODINGS.values()))(text)
