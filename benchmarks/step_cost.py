@@ -11,9 +11,10 @@ import statistics
 import sys
 import time
 import timeit
-import tracemalloc
 from collections import Counter
 from dataclasses import replace
+
+import psutil
 
 import nbdist
 from nbdist.api.cluster import core_of
@@ -97,7 +98,8 @@ def long_run_bytes() -> int:
     from nbdist.state.steps import StepHistory
 
     (steps, ranks), history, draw = LONG_RUN, StepHistory(), random.Random(0).random
-    tracemalloc.start()
+    resident = psutil.Process().memory_info
+    before = peak = resident().rss
     for first in range(1, steps, 1000):
         for rank in range(ranks):
             records = tuple(
@@ -106,7 +108,8 @@ def long_run_bytes() -> int:
                 if (times := StepTimes(*(draw() for _ in range(7))))
             )
             history.add(rank, Steps(records), ranks, {})
-    return tracemalloc.get_traced_memory()[1]
+        peak = max(peak, resident().rss)
+    return peak - before
 
 
 def main() -> int:
