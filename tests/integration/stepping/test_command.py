@@ -8,7 +8,9 @@ import pytest
 
 from tests.support import BIN, run_command, write_script
 
-KEYS = "schema outcome cause confidence ranks stage location summary evidence fixes stages also checked"
+KEYS = """
+    schema outcome cause confidence ranks stage location summary evidence fixes stages also checked
+"""
 
 
 def test_json_is_alone_on_standard_output(tmp_path):
