@@ -8,8 +8,9 @@ from IPython.display import display
 from nbdist.magics.base import DistMagics, documented_by, magic_parser
 from nbdist.magics.cells import parse_ranks
 from nbdist.operations.memory import memory_report, save_snapshots
+from nbdist.views.figures import PLOTLY
 from nbdist.views.memory.breakdown import groups_of, memory_html, memory_text
-from nbdist.views.memory.figures import PLOTLY, memory_figures
+from nbdist.views.memory.figures import memory_figures
 from nbdist.views.notebook import in_kernel, show
 
 MEMORY = magic_parser(

@@ -5,8 +5,8 @@ from IPython.display import display
 
 from nbdist.errors import NbdistError
 from nbdist.magics.base import DistMagics, documented_by, magic_parser
+from nbdist.views.figures import PLOTLY
 from nbdist.views.markup import tag
-from nbdist.views.memory.figures import PLOTLY
 from nbdist.views.notebook import in_kernel, show
 from nbdist.views.plot_image import plot_html
 from nbdist.views.timeline.curves import CurvePlotter

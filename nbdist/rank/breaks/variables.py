@@ -16,7 +16,7 @@ from nbdist.common.masking import MASK, is_secret
 from nbdist.common.secrets import LONGEST_KNOWN
 from nbdist.common.wording import counted
 from nbdist.protocol.source import Variable
-from nbdist.rank.introspect.tensors import is_sharded, plain, short_dtype, unobserved
+from nbdist.rank.introspect.tensors import is_sharded, is_tensor, plain, short_dtype, unobserved
 
 MOST_VARIABLES = 200
 MOST_ITEMS = 12  # that are shown of a container
@@ -40,7 +40,7 @@ def _is_data(name: str, value: Any) -> bool:
 def _parts(name: str, value: Any) -> Iterator[tuple[str, Any]]:
     """A batch or an output has a row for each of its tensors."""
     items = _items(value)
-    if items is None or len(items) > MOST_ITEMS or not any(map(_is_tensor, items.values())):
+    if items is None or len(items) > MOST_ITEMS or not any(map(is_tensor, items.values())):
         yield name, value
         return
     for key, item in items.items():
@@ -58,13 +58,9 @@ def _items(value: Any) -> Mapping[Any, Any] | None:
     return None
 
 
-def _is_tensor(value: Any) -> bool:
-    return issubclass(type(value), getattr(sys.modules.get("torch"), "Tensor", ()))
-
-
 def _variable(name: str, value: Any) -> Variable:
     try:
-        if _is_tensor(value):
+        if is_tensor(value):
             return _tensor(name, value)
         if type(value) is str and is_secret(name, value):
             return Variable(name, MASK, _digest(value))
@@ -82,7 +78,7 @@ def _text(value: Any, most: int = MOST_ITEMS, depth: int = 0) -> str:
         return repr(value)
     if torch and kind in (torch.device, torch.dtype, torch.Size):
         return str(value)
-    if _is_tensor(value):
+    if is_tensor(value):
         return f"tensor{list(value.shape)}"
     if kind.__module__ == "numpy" and hasattr(value, "dtype"):
         return _array(value, most)

@@ -36,6 +36,10 @@ def operators_are_watched() -> bool:
     return bool(native._len_torch_dispatch_stack() or native._autograd._profiler_enabled())
 
 
+def is_tensor(value: object) -> bool:
+    return issubclass(type(value), getattr(sys.modules.get("torch"), "Tensor", ()))
+
+
 def is_sharded(tensor: Any) -> bool:
     """Whether this rank holds only a part of it, under DTensor, FSDP1 or ZeRO-3."""
     if hasattr(tensor, "placements"):

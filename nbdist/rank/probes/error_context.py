@@ -11,9 +11,9 @@ from nbdist.protocol.user_code import is_users
 from nbdist.rank.core.observer import Observer
 from nbdist.rank.core.runtime import Runtime
 from nbdist.rank.introspect.frames import describe_error, raised_in
-from nbdist.rank.introspect.tensors import local, short_dtype
+from nbdist.rank.introspect.tensors import is_tensor, local, short_dtype
 from nbdist.rank.probes.device_asserts import DeviceAsserts
-from nbdist.rank.probes.source import is_module, is_tensor, named_on_line, variables
+from nbdist.rank.probes.source import is_module, named_on_line, variables
 
 _WRAPPING = re.compile(r"^module\.|(_fsdp_wrapped_module|_checkpoint_wrapped_module|_orig_mod)\.")
 

@@ -11,8 +11,9 @@ from typing import Any
 from nbdist.protocol.evidence import GraphCut
 from nbdist.protocol.user_code import frame_at, is_users
 from nbdist.rank.introspect.syntax import around, statements
+from nbdist.rank.introspect.tensors import is_tensor
 from nbdist.rank.probes.error_context import ErrorContext
-from nbdist.rank.probes.source import enclosing_contexts, is_module, is_tensor, named_in
+from nbdist.rank.probes.source import enclosing_contexts, is_module, named_in
 
 _CUT = re.compile(r"\.(?:detach|item|numpy|tolist|argmax)\(|\.data\b|torch\.tensor\(")
 _NO_GRAD = re.compile(r"no_grad|inference_mode|set_grad_enabled\(False")

@@ -10,8 +10,9 @@ from typing import Any
 
 from nbdist.protocol.evidence import BadIndex, LoraTargets, ModelFacts, Operands, TensorFacts
 from nbdist.rank.introspect.syntax import around
+from nbdist.rank.introspect.tensors import is_tensor
 from nbdist.rank.probes.error_context import ErrorContext, plain_name, tensor_facts
-from nbdist.rank.probes.source import is_module, is_tensor, named_in, variables
+from nbdist.rank.probes.source import is_module, named_in, variables
 
 MAX_OPERANDS = 12
 MAX_TABLES = 16

@@ -7,14 +7,13 @@ from typing import Any, NamedTuple
 
 from nbdist.protocol.evidence import ShardedWeight
 from nbdist.rank.introspect.shards import flat_parameter_of
-from nbdist.rank.introspect.tensors import local
+from nbdist.rank.introspect.tensors import is_tensor, local
 from nbdist.rank.probes.error_context import ErrorContext, plain_name
 from nbdist.rank.probes.source import (
     around,
     enclosing_contexts,
     header,
     is_module,
-    is_tensor,
     named_on_line,
 )
 

@@ -88,7 +88,3 @@ def is_module(value: object) -> bool:
     """A torch module whose constructor has got far enough for it to be asked about itself."""
     base = getattr(sys.modules.get("torch.nn"), "Module", ())
     return issubclass(type(value), base) and "_modules" in vars(value)
-
-
-def is_tensor(value: object) -> bool:
-    return issubclass(type(value), getattr(sys.modules.get("torch"), "Tensor", ()))

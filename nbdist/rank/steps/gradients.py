@@ -12,10 +12,10 @@ from nbdist.protocol.steps import WithoutGradient
 from nbdist.rank.introspect.tensors import shard_of
 from nbdist.rank.silent.async_reader import AsyncReader
 from nbdist.rank.silent.tensor_refs import TensorRef
+from nbdist.rank.silent.trained_parameters import NAMED
 from nbdist.rank.steps.held import Held, in_turn
 from nbdist.rank.steps.norms import gradient_of
 
-NAMED = 4
 LOOKED_AT = 8  # at each step
 WHOLE_AT = (1, 3, 8, 64)  # the steps at which all are
 EVERY_STEP_UNTIL = 31  # after that, gradients that were zero are read only this often

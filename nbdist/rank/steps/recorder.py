@@ -112,15 +112,12 @@ class StepRecorder(Observer):
             self._phases.forward_begins([args, kwargs])
 
     def _model_called(self, module: Any, call: FrameType) -> None:
-        if self.runtime.stages.in_backward:
+        if self._phases.in_forward or self.runtime.stages.in_backward:
             return
-        if not (
-            self._phases.in_forward or sys.modules["torch"].is_grad_enabled() or module.training
-        ):
+        if not (sys.modules["torch"].is_grad_enabled() or module.training):
             self._mark("eval")
-        if not self._phases.in_forward:
-            given = call.f_locals
-            self._phases.forward_begins([given.get("args"), given.get("kwargs")])
+        given = call.f_locals
+        self._phases.forward_begins([given.get("args"), given.get("kwargs")])
 
     def _mark(self, what: str) -> None:
         step = self.runtime.stages.step
@@ -224,10 +221,7 @@ class StepRecorder(Observer):
                 self._readings.take([deepspeeds_norm(optimizer)], draft.set_norm)
         self._learning.after_step()
         self._replicas.read(self._held, optimizer, draft.set_replica)
-        if self._readings.behind:
-            self._readings.take([], draft.set_arrived)
-        else:
-            draft.arrived = True
+        self._readings.take([], draft.set_arrived)
         self._waiting.append(draft)
         self._finish_drafts()
         if draft.step % SUMMARY_EVERY == 0 or draft.step & (draft.step - 1) == 0:
@@ -240,8 +234,7 @@ class StepRecorder(Observer):
         return peak
 
     def _finish_drafts(self) -> None:
-        if self._readings.behind:
-            self._readings.poll()
+        self._readings.poll()
         while self._waiting and self._waiting[0].arrived:
             marks = self._waiting[0].marks
             if marks is not None and not marks.reached():

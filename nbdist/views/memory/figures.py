@@ -7,13 +7,9 @@ from typing import Any
 from nbdist.common.units import size
 from nbdist.common.wording import name_ranks
 from nbdist.protocol.memory import Breakdown, Part
+from nbdist.views.figures import INK, Figure, themed_figure
 from nbdist.views.memory.breakdown import Groups, fullest
 
-Figure = dict[str, Any]
-
-PLOTLY = "application/vnd.plotly.v1+json"
-
-_INK = "#8a8f98"  # legible on light and dark pages
 _COLOURS: dict[Part, str] = {
     "frozen parameters": "#64748b",
     "trainable parameters": "#3b82f6",
@@ -40,13 +36,10 @@ def memory_figures(groups: Groups) -> list[Figure]:
 def _figure(title: str, data: list[dict[str, Any]], **layout: Any) -> Figure:
     shared = {
         "title": {"text": escape(title), "x": 0, "xref": "paper", "font": {"size": 13}},
-        "font": {"color": _INK, "size": 11, "family": "system-ui, Helvetica, Arial, sans-serif"},
-        "paper_bgcolor": "rgba(0, 0, 0, 0)",
-        "plot_bgcolor": "rgba(0, 0, 0, 0)",
         "margin": {"l": 8, "r": 8, "t": 36, "b": 8},
         "height": 360,
     }
-    return {"data": data, "layout": shared | layout, "config": {"displayModeBar": False}}
+    return themed_figure(data, shared | layout)
 
 
 def _bars(groups: Groups) -> Figure:
@@ -123,7 +116,7 @@ def _treemap(moment: str, held: Breakdown) -> Figure:
         "text": [size(parts.total()) for parts in boxes.values()],
         "marker": {
             "colors": [_box_colour(path, parts) for path, parts in boxes.items()],
-            "line": {"color": _INK, "width": 1},
+            "line": {"color": INK, "width": 1},
         },
         "branchvalues": "total",
         "hovertemplate": "%{currentPath}%{label}: %{text}<extra></extra>",

@@ -3,22 +3,19 @@
 from html import escape
 from typing import Any
 
+from nbdist.views.figures import INK, Figure, themed_figure
 from nbdist.views.plot import Line, Plot
 
-_INK = "#8a8f98"  # legible on light and dark pages
 _RULE = "rgba(138, 143, 152, 0.22)"
 ROW_HEIGHT = 130
 
 
-def timeline_figure(plots: list[Plot]) -> dict[str, Any]:
+def timeline_figure(plots: list[Plot]) -> Figure:
     first, last = plots[0], plots[0].steps[-1]
     layout: dict[str, Any] = {
         "grid": {"rows": len(plots), "columns": 1, "pattern": "coupled", "ygap": 0.15},
         "height": ROW_HEIGHT * len(plots) + 70,
         "margin": {"l": 70, "r": 8, "t": 30, "b": 40},
-        "font": {"color": _INK, "size": 11, "family": "system-ui, Helvetica, Arial, sans-serif"},
-        "paper_bgcolor": "rgba(0, 0, 0, 0)",
-        "plot_bgcolor": "rgba(0, 0, 0, 0)",
         "legend": {"orientation": "h", "x": 1, "xanchor": "right", "y": 1, "yanchor": "bottom"},
         "xaxis": {"title": {"text": first.title.partition(" by ")[2]}, "gridcolor": _RULE},
         "shapes": [_rule(mark.at * last) for mark in first.marks],
@@ -45,7 +42,7 @@ def timeline_figure(plots: list[Plot]) -> dict[str, Any]:
             }
             for line in plot.lines
         ]
-    return {"data": data, "layout": layout, "config": {"displayModeBar": False}}
+    return themed_figure(data, layout)
 
 
 def _dashes(line: Line) -> str:
@@ -54,7 +51,7 @@ def _dashes(line: Line) -> str:
 
 
 def _rule(step: float) -> dict[str, Any]:
-    line = {"color": _INK, "width": 0.7, "dash": "dot"}
+    line = {"color": INK, "width": 0.7, "dash": "dot"}
     return {"type": "line", "x0": step, "x1": step, "y0": 0, "y1": 1, "yref": "paper", "line": line}
 
 

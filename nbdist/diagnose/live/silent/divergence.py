@@ -271,6 +271,7 @@ def _skipped_step(split: Split) -> Reason | None:
     return Reason(because, STEP_TOGETHER, split.first.lines.skipping, strays)
 
 
+CLIP_TOGETHER = "Clip and scale gradients in the same way on every rank."
 STEP_TOGETHER = "Call optimizer.step() on every rank or on none; all_reduce any reason to skip it."
 
 
@@ -281,7 +282,7 @@ def _edited_gradients(split: Split) -> Reason | None:
         return None
     return Reason(
         f"{name_ranks(strays)} changed gradients after they were averaged",
-        "Clip and scale gradients in the same way on every rank.",
+        CLIP_TOGETHER,
         where,
         strays,
     )

@@ -9,6 +9,7 @@ from nbdist.common.wording import at, name_ranks
 from nbdist.diagnose.live.findings import finding
 from nbdist.diagnose.live.silent.divergence import (
     CAUSE,
+    CLIP_TOGETHER,
     MAX_CAMPS,
     STEP_TOGETHER,
     Reason,
@@ -152,9 +153,8 @@ def _other_gradients(replicas: Replicas, report: FirstSteps) -> Reason | None:
         return Reason(because, STEP_TOGETHER, cleared[min(cleared)].where, sorted(cleared))
     clipping = [rank for rank, replica in replicas.items() if replica.reading.clipped]
     if 0 < len(clipping) < len(replicas):
-        fix = "Clip and scale gradients in the same way on every rank."
         because = f"only {name_ranks(clipping)} clipped the gradients"
-        return Reason(because, fix, report.lines.editing, clipping)
+        return Reason(because, CLIP_TOGETHER, report.lines.editing, clipping)
     return None
 
 
