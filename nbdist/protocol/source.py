@@ -1,6 +1,16 @@
-"""What ranks tell the Source pane."""
+"""What ranks tell of their source files, and of the frames that the Source pane shows."""
 
+from msgspec import field
+
+from nbdist.protocol.events import Note
 from nbdist.protocol.records import Frame, Record
+
+
+class SourceFiles(Note, frozen=True):
+    """The user's own code, as rank 0 loaded it. Later notes add files; see `RunState.sources`."""
+
+    files: dict[str, str]  # the text by the absolute path, or by the name of a notebook's cell
+    too_large: dict[str, int] = field(default_factory=dict)  # a checksum of each without room
 
 
 class Listing(Record, frozen=True):

@@ -17,6 +17,7 @@ from nbdist.protocol.jobs import JobEnded
 from nbdist.protocol.records import QUEUE_DEPTH, Group
 from nbdist.protocol.routes import Route, RouteTaken
 from nbdist.protocol.run_events import Abilities, Entry, NodeEnded, Wait
+from nbdist.protocol.source import SourceFiles
 from nbdist.protocol.steps import Steps
 from nbdist.protocol.verdict import Verdict
 from nbdist.state.file_races import Access, FileRaces
@@ -62,6 +63,8 @@ class RunState:
     breakpoints: tuple[Breakpoint, ...] = ()
     memory_history: MemoryHistory = field(default_factory=MemoryHistory)
     steps: StepHistory = field(default_factory=StepHistory)
+    sources: dict[str, str] = field(default_factory=dict)  # all of `SourceFiles.files`
+    source_checksums: dict[str, int] = field(default_factory=dict)  # of those too large for that
     failed_ranks: list[int] = field(
         default_factory=list
     )  # failed and dead ranks, first failure first
@@ -258,6 +261,9 @@ class RunState:
                 self.matcher = CollectiveMatcher()
             case Steps():
                 self.steps.add(rank.rank, event, len(self.ranks), self.groups)
+            case SourceFiles():
+                self.sources |= event.files
+                self.source_checksums |= event.too_large
             case FileAccess():
                 self.file_races.enter(Access(rank.rank, node, event))
             case RouteTaken():

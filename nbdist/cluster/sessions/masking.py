@@ -8,9 +8,11 @@ from typing import Any, TypeVar, cast
 from msgspec.structs import replace
 
 from nbdist.common.secrets import Secrets, secrets_in_launch, secrets_in_text
+from nbdist.common.source_masking import mask_source
 from nbdist.launching import LaunchSpec, shared_environment
 from nbdist.protocol import events as ev
 from nbdist.protocol.run_events import OutputMasked, RunEvent
+from nbdist.protocol.source import SourceFiles
 from nbdist.state import RunState
 from nbdist.state.output import MAX_LINE_LENGTH, OutputTail, without_escapes
 
@@ -43,6 +45,8 @@ class EventMasker:
             masked = self._mask_output(event, rank)
         elif isinstance(event, ev.Displayed):
             masked = self._mask_display(event)
+        elif isinstance(event, SourceFiles):
+            masked = self._mask_sources(event)
         else:
             masked = self.secrets.mask_all(event)
         if isinstance(event, ev.CellBegan):  # its output does not continue the script's line
@@ -75,6 +79,10 @@ class EventMasker:
             else:
                 bundle[kind] = self.secrets.mask_all(content)
         return replace(shown, bundle=bundle)
+
+    def _mask_sources(self, note: SourceFiles) -> SourceFiles:
+        files = {path: mask_source(text, self.secrets) for path, text in note.files.items()}
+        return replace(note, files=files)
 
     def corrections(self, state: RunState) -> Iterator[tuple[int | None, OutputMasked]]:
         """For each rank, and the job, that printed a value before it was known to be secret."""

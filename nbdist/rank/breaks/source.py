@@ -3,7 +3,6 @@
 import linecache
 import os
 import sys
-from collections.abc import Iterator
 from pathlib import Path
 from types import FrameType
 from typing import Any
@@ -22,6 +21,7 @@ from nbdist.rank.core.hooks import question, side_question
 from nbdist.rank.core.notebook_code import load_sources
 from nbdist.rank.core.observer import Observer
 from nbdist.rank.introspect.frames import MAX_FRAMES, describe, other_threads_frames, outwards
+from nbdist.rank.introspect.modules import loaded_files
 from nbdist.rank.introspect.paused_frame import PausedFrame, forget_later
 
 
@@ -86,7 +86,7 @@ class SourceQuestions(Observer):
 
     def _find(self, name: str) -> str:
         folders = [os.curdir, str(Path(self.runtime.plan.program.target).parent), *sys.path]
-        loaded = list(_loaded_files())
+        loaded = list(loaded_files(list(sys.modules)))
         own = [file for file in loaded if is_users(file) and file.endswith(os.sep + name)]
         return find_file(name, folders, own or loaded)
 
@@ -95,13 +95,3 @@ class SourceQuestions(Observer):
         if Path(file).parent == Path(canonical(self.runtime.assignment.folder)):
             return Path(file).name
         return file
-
-
-def _loaded_files() -> Iterator[str]:
-    for module in list(sys.modules.values()):
-        try:
-            file = object.__getattribute__(module, "__dict__").get("__file__")  # it may be lazy
-        except AttributeError:
-            continue
-        if isinstance(file, str):
-            yield file
