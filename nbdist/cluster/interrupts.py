@@ -12,6 +12,7 @@ from nbdist.diagnose.live.waits import out_of_step
 from nbdist.errors import NbdistError
 from nbdist.protocol import commands as cmd
 from nbdist.protocol.events import Notice
+from nbdist.protocol.run_events import HangInterrupted
 
 ANSWER_DEADLINE = 3.0
 STEP_PATIENCE = 5.0  # at least; a slow training step gets three times its usual length
@@ -104,6 +105,9 @@ def free(session: Session) -> None:
 
     with session.lock:
         planning.check_not_silent(state, everyone)
+        in_script = any(rank.phase == "running" for rank in state.ranks)  # and not only in a cell
+        if in_script and state.status == "hung" and state.verdict is not None:
+            session.record(HangInterrupted(state.verdict))
     cut = session.request(everyone, functools.partial(cmd.Break, sever=True))
     session.wait(
         lambda: not cut.pending and not any(r.busy for r in state.ranks), RECOVERY_DEADLINE

@@ -141,7 +141,7 @@ def is_settled(state: RunState, grace: float) -> bool:
             return True
     if all(rank.phase == "absent" for rank in state.ranks):
         return False
-    if state.verdict is not None and state.verdict.outcome == "hung":
+    if state.verdict is not None and state.verdict.outcome == "hung" and not state.verdict.freed:
         return True
     busy = {rank.rank for rank in state.ranks if rank.busy}
     if busy <= _held_up(state, busy):

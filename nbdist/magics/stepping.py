@@ -186,9 +186,9 @@ class SteppingMagics(DistMagics):
                 first_new = told
             for notice in cluster.state.notices[first_new:]:
                 print(notice, flush=True)
-            show_step(cluster.state)
             if cluster.state.verdict is not None:
                 show_verdict(cluster.state.verdict)
+            show_step(cluster.state)
         self._refresh_saved()
         if interrupted:
             raise Interrupted(f"The run is {cluster.state.status}.")

@@ -89,6 +89,12 @@ class Releasing(RunEvent, frozen=True):
     under_way: bool
 
 
+class HangInterrupted(RunEvent, frozen=True):
+    """The ranks of a hung script are about to be freed, which ends the evidence for the verdict."""
+
+    verdict: Verdict
+
+
 class Stopped(RunEvent, frozen=True):
     pass
 

@@ -27,6 +27,7 @@ class Verdict(msgspec.Struct, frozen=True, kw_only=True):
     stages: list[str] = []
     also: "list[Verdict]" = []
     checked: list[str] = []  # of a live run: what was checked for silent faults, and what was not
+    freed: bool = False  # of a hang: an interrupt has since got the ranks out of it
 
     def to_dict(self) -> dict[str, Any]:
         """The verdict as `--json` prints it."""

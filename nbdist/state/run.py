@@ -74,6 +74,7 @@ class RunState:
     shares_gpus: bool = False  # several ranks are on one GPU on purpose
     ignored: tuple[str, ...] = ()  # silent causes that the user does not want reported
     releasing: bool = False  # it is stopped, and its nodes have yet to say that the memory is free
+    interrupted_hang: Verdict | None = None
 
     # What `nbdist.diagnose` last made of the above. The cluster keeps these up to date.
     waits: list[Wait] = field(default_factory=list)
@@ -85,7 +86,7 @@ class RunState:
     def status(self) -> Status:
         if self.failed_ranks or (self.verdict is not None and self.verdict.outcome == "failed"):
             return "failed"
-        if self.verdict is not None and self.verdict.outcome == "hung":
+        if self.verdict is not None and self.verdict.outcome == "hung" and not self.verdict.freed:
             return "hung"
         phases = {rank.phase for rank in self.ranks} - {"absent"} or {"starting"}
         if self.job is not None and self.job.code is not None and not self.ranks:
@@ -165,6 +166,8 @@ class RunState:
                 self.breakpoints = event.breakpoints
             case run.Releasing():
                 self.releasing = event.under_way
+            case run.HangInterrupted():
+                self.interrupted_hang = event.verdict
             case run.Stopped():
                 self._stop()
             case run.OutputMasked() if rank is not None:

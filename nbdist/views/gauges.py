@@ -12,6 +12,8 @@ from nbdist.views.phrases import UNFOLDED_RANKS, brief_ranks, culprits, spread
 
 Holder = Literal["tensors", "cache", "context", "host", "other", "unknown"]
 
+_LAST_READ = "as last read, before the run was stopped"
+
 
 @dataclass(frozen=True)
 class Share:
@@ -62,6 +64,8 @@ def gauges(state: RunState) -> Gauges:
     else:
         reason = next((sample.no_gpus for sample in samples if sample.no_gpus), "no reading yet")
         why = f"GPU readings are unavailable ({reason})"
+    if state.stopped:
+        return Gauges(f"Host memory {_LAST_READ}", on_host + on_gpus, host_notes + notes)
     return Gauges(f"Host memory: {why}", on_host + on_gpus, host_notes + notes)
 
 
@@ -70,7 +74,7 @@ def _gpu_title(state: RunState) -> str:
         return "GPU memory"
     if all(node.cleared for node in state.nodes.values()):
         return "GPU memory just after the ranks were ended"
-    return "GPU memory as last read, before the run was stopped"
+    return f"GPU memory {_LAST_READ}"
 
 
 def memory_table(state: RunState) -> list[list[str]]:

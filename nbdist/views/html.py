@@ -10,7 +10,7 @@ from nbdist.views.gauges import Gauge, Gauges, gauges, memory_table
 from nbdist.views.grid import Row, grid, short_name
 from nbdist.views.markup import Content, Html, asset, joined, prose, spaced, tag
 from nbdist.views.outputs import Excerpt
-from nbdist.views.phrases import SYMBOLS, TONES, Tone, progress, subtitle, tone_of, verdict_labels
+from nbdist.views.phrases import SYMBOLS, TONES, Tone, headline, subtitle, tone_of, verdict_labels
 from nbdist.views.rank_summaries import RankSummary
 from nbdist.views.timeline.summary import summary_html
 
@@ -85,9 +85,9 @@ def board(parts: Mapping[str, Content], drawers: Mapping[str, Content], tabs: st
     return tag(
         "div.board",
         tag("div.top", slot("heading"), slot("controls")),
-        map(slot, ("problem", "notices", "grid", "waits")),
+        map(slot, ("problem", "notices", "grid", "waits", "verdict")),
         tag("div.usage", slot("gauges"), slot("plot")),
-        map(slot, ("verdict", "details")),
+        slot("details"),
         tag("div.usage.timeline", slot("curves"), slot("steps")),
         parts.get("source"),
         tag("div.drawers", (drawer(name) for name in drawers if drawers[name])),
@@ -130,8 +130,10 @@ def _situation(situation: RankSummary, folded: bool) -> Html:
 
 
 def _heading(state: RunState) -> Html:
-    tone = TONES[state.status]
-    words = _symbol(tone), tag("b", state.status.upper()), f" {progress(state)}"
+    tone, (status, detail) = TONES[state.status], headline(state)
+    if state.stopped and tone == "bad":
+        tone = "quiet"
+    words = _symbol(tone), tag("b", status), f" {detail}"
     name = tag("b.name", state.title), tag("span.faint", subtitle(state))
     return spaced([*name, tag("span.status", words, data_tone=tone)])
 

@@ -38,10 +38,11 @@ UNFOLDED_RANKS = 8  # up to this many ranks get a row and a line each
 LONG_WAIT = 5.0  # seconds; shorter waits are part of any healthy run
 
 _ABSENCES = {
-    "paused": ", which paused",
-    "finished": ", which finished",
-    "failed": ", which failed",
-    "dead": ", which died",
+    "paused": "paused",
+    "finished": "finished",
+    "failed": "failed",
+    "dead": "died",
+    "stopped": "stopped",
 }
 
 
@@ -99,8 +100,19 @@ def subtitle(state: RunState) -> str:
     return " · ".join(parts)
 
 
-def progress(state: RunState) -> str:
-    """What follows the status: `in first_forward`, `after lora_wrap`, `at step 40`."""
+def headline(state: RunState) -> tuple[str, str]:
+    """The status and what follows it. A run that is stopped says so, and keeps how it ended."""
+    if state.stopped and state.status in ("failed", "hung"):
+        return "STOPPED", f"after it {state.status} {_progress(state)}".rstrip()
+    if state.stopped and state.verdict is not None and state.verdict.freed:
+        return "STOPPED", "after it hung"
+    if state.stopped and state.status == "finished":
+        return "FINISHED", "and stopped"
+    return state.status.upper(), _progress(state)
+
+
+def _progress(state: RunState) -> str:
+    """Write `in first_forward`, `after lora_wrap` or `step 40`."""
     status = state.status
     if status in ("failed", "hung"):
         first = None
@@ -168,7 +180,10 @@ def activity(rank: RankState, wait: Wait | None) -> str:
         whom = ""
         if wait.missing:
             whom = f" for {brief_ranks(wait.missing)}"
-        return f"waiting{whom} in {call_name(wait.call)}"
+        waiting = f"waiting{whom} in {call_name(wait.call)}"
+        if rank.phase == "stopped":
+            return f"stopped while {waiting}"
+        return waiting
     if rank.cell is not None:
         return "running a cell"
     if rank.phase == "running" and rank.step:
@@ -177,22 +192,25 @@ def activity(rank: RankState, wait: Wait | None) -> str:
 
 
 def wait_text(state: RunState, wait: Wait) -> str:
-    """Write `ranks 0-2 have waited 40 s for rank 3 at data.py:88 (all_reduce #7)`."""
-    if wait.seconds < 1:
-        waiting = ranks_that(wait.ranks, "waits", "wait")
+    """Write `rank 0 waits for rank 3 in all_reduce #7 at train.py:41; rank 3 is at data.py:88`."""
+    if state.stopped:
+        text = ranks_that(wait.ranks, "was waiting", "were waiting")
+    elif wait.seconds < 1:
+        text = ranks_that(wait.ranks, "waits", "wait")
     else:
-        waiting = f"{ranks_that(wait.ranks, 'has', 'have')} waited {duration(wait.seconds)}"
-    missing = [state.ranks[rank] for rank in wait.missing]
-    if not missing:
-        return f"{waiting} in {call_name(wait.call)}"
+        text = f"{ranks_that(wait.ranks, 'has', 'have')} waited {duration(wait.seconds)}"
+    call = f"in {call_name(wait.call)}{at(wait.call.where)}"
+    if not wait.missing:
+        return f"{text} {call}"
+    whom, missing = brief_ranks(wait.missing), [state.ranks[rank] for rank in wait.missing]
+    text = f"{text} for {whom} {call}"
     phases, places = {rank.phase for rank in missing}, {at(rank.where) for rank in missing}
-    phase = ""
-    if len(phases) == 1:
-        phase = _ABSENCES.get(phases.pop(), "")
-    place = ""
-    if len(places) == 1:
-        place = places.pop()
-    return f"{waiting} for {brief_ranks(wait.missing)}{phase}{place} ({call_name(wait.call)})"
+    place = places.pop() if len(places) == 1 else ""
+    if len(phases) == 1 and (absence := _ABSENCES.get(phases.pop())):
+        return f"{text}; {whom} {absence}{place}"
+    if place:
+        return f"{text}; {whom} {'is' if len(missing) == 1 else 'are'}{place}"
+    return text
 
 
 def verdict_labels(verdict: Verdict) -> list[str]:
@@ -205,5 +223,7 @@ def verdict_labels(verdict: Verdict) -> list[str]:
     if verdict.location:
         labels.append(str(Frame(verdict.location.file, verdict.location.line, "")))
     if verdict.cause:
-        return [*labels, verdict.confidence]
+        labels.append(verdict.confidence)
+    if verdict.freed:
+        labels.append("freed")
     return labels

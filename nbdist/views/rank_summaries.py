@@ -71,7 +71,8 @@ def standing(state: RunState) -> list[RankSummary]:
 
 
 def waits(state: RunState) -> list[RankSummary]:
-    found = [RankSummary("warn", sentence(wait_text(state, wait))) for wait in state.waits]
+    tone: Tone = "quiet" if state.stopped else "warn"
+    found = [RankSummary(tone, sentence(wait_text(state, wait))) for wait in state.waits]
     return [*gathering(state), *_job(state), *branches(state), *_capped(found)]
 
 

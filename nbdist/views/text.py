@@ -9,7 +9,7 @@ from nbdist.state import RunState
 from nbdist.views.gauges import Gauge, Gauges, gauges
 from nbdist.views.grid import grid, short_name
 from nbdist.views.outputs import excerpts
-from nbdist.views.phrases import SYMBOLS, progress, subtitle, tone_of, verdict_labels
+from nbdist.views.phrases import SYMBOLS, headline, subtitle, tone_of, verdict_labels
 from nbdist.views.rank_summaries import RankSummary, rank_summaries
 from nbdist.views.timeline.summary import summary_text
 
@@ -43,9 +43,9 @@ def status_text(state: RunState) -> str:
     paragraphs = [
         heading_text(state),
         grid_text(state),
+        *map(verdict_text, findings),
         gauges_text(gauges(state)),
         step_text(state),
-        *map(verdict_text, findings),
         summary_text(state),
         output_text(state, lines=5),
     ]
@@ -53,7 +53,7 @@ def status_text(state: RunState) -> str:
 
 
 def heading_text(state: RunState) -> str:
-    status = f"{state.status.upper()} {progress(state)}".rstrip()
+    status = " ".join(headline(state)).rstrip()
     lines = []
     if state.command not in ("", state.title):
         lines.append(state.command)

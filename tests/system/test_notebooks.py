@@ -1,5 +1,6 @@
 """Every tutorial runs from top to bottom, in a copy of its folder."""
 
+import re
 import shutil
 from pathlib import Path
 
@@ -83,10 +84,13 @@ def shown_text(cell):
 
 
 @every_notebook
-def test_a_tutorial_is_committed_without_outputs(name):
+def test_a_tutorial_has_no_outputs_and_no_dead_links(name):
     notebook = nbformat.read(FOLDER / name, as_version=4)
     assert name in LESSONS
     assert not any(cell.get("outputs") for cell in notebook.cells)
+    prose = "".join(cell.source for cell in notebook.cells if cell.cell_type == "markdown")
+    copied = {file.name for file in FOLDER.iterdir()}  # `nbdist demo` copies nothing else
+    assert set(re.findall(r"\]\((?!https:)(.+?)\)", prose)) <= copied
 
 
 @pytest.mark.parametrize(("device", "name"), cases_on_devices(LESSONS, ON_GPUS_IN_CI))

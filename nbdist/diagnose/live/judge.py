@@ -30,6 +30,7 @@ from nbdist.protocol.verdict import Outcome, Verdict
 from nbdist.state import RunState, Wait
 
 _REPORT_IT = "This is a bug in nbdist and not in your script; please report it."
+_FREED = "An interrupt has since freed the ranks. They can be inspected, but not continued."
 
 
 class Judge:
@@ -63,6 +64,11 @@ class Judge:
                 continue
             verdict = attempt(refined, state, verdict) or verdict
             found.setdefault(verdict.cause, verdict)
+        if hang := _interrupted_hang(state):
+            if not any(verdict.outcome in ("failed", "hung") for verdict in found.values()):
+                found.pop(hang.cause, None)
+                return msgspec.structs.replace(hang, also=list(found.values()))
+            found.setdefault(hang.cause, hang)
         if not found:
             return None
         main, *also = found.values()
@@ -104,6 +110,16 @@ class Judge:
         """A rank whose own GPU is stuck is not to blame for keeping others waiting."""
         limit = self._hang_timeout
         return attempt(standstill_verdict, state, limit) or attempt(overdue_verdict, state, limit)
+
+
+def _interrupted_hang(state: RunState) -> Verdict | None:
+    """Freeing the ranks does not make the run a healthy one."""
+    if state.interrupted_hang is None:
+        return None
+    hang = msgspec.structs.replace(state.interrupted_hang, also=[])
+    if any(rank.phase == "running" for rank in state.ranks):
+        return hang
+    return msgspec.structs.replace(hang, freed=True, evidence=[*hang.evidence, _FREED])
 
 
 def _despite_errors(state: RunState, verdict: Verdict | None, errors: RuleErrors) -> Verdict:

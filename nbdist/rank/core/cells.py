@@ -127,12 +127,17 @@ class Cells(Hooks):
         """Run statements and return the value of the last, if it is an expression."""
         name = f"<cell {next(self._numbers)}>"
         linecache.cache[name] = (len(code), None, code.splitlines(keepends=True), name)
-        tree: Any = compile(code, name, "exec", ast.PyCF_ONLY_AST)
-        last = None
-        if tree.body and isinstance(tree.body[-1], ast.Expr):
-            last = tree.body.pop()
-        exec(compile(tree, name, "exec"), namespace)
-        return last and eval(compile(ast.Expression(last.value), name, "eval"), namespace)
+        scripts_error = sys.exc_info()[1]  # a failed rank runs its cells while handling that
+        try:
+            tree: Any = compile(code, name, "exec", ast.PyCF_ONLY_AST)
+            last = None
+            if tree.body and isinstance(tree.body[-1], ast.Expr):
+                last = tree.body.pop()
+            exec(compile(tree, name, "exec"), namespace)
+            return last and eval(compile(ast.Expression(last.value), name, "eval"), namespace)
+        except BaseException as error:
+            frames.unchain(error, scripts_error)
+            raise
 
     @question
     def cell(self, code: str, up: int = 0) -> None:

@@ -63,8 +63,11 @@ class StatusReporter:
     def flush(self) -> None:
         """Send what is new now, so that the event that follows is judged on whole records."""
         with self._lock:
-            self._spot = ()
-            self._send(blocked=False)
+            if threading.current_thread().name.startswith("nbdist-"):  # the script has not moved
+                self._send(blocked=self._sent is not None and self._sent.blocked)
+            else:
+                self._spot = ()
+                self._send(blocked=False)
 
     def await_beat(self) -> None:
         """While a beat looks at the script's frames, their tensors cannot be freed."""

@@ -86,6 +86,16 @@ def cause_of(error: BaseException) -> BaseException | None:
     return error.__context__
 
 
+def unchain(error: BaseException | None, unrelated: BaseException | None) -> None:
+    """Python takes any error that is being handled for the context of the next one."""
+    for _ in range(MAX_CAUSES + 1):
+        if error is None:
+            return
+        if error.__context__ is unrelated:
+            error.__context__ = None
+        error = cause_of(error)
+
+
 def unwrapped(error: BaseException) -> BaseException:
     """A pipeline raises its own error from the model's. This gives that one, with both stacks."""
     cause, entries = error.__cause__, list(_entries(error.__traceback__))

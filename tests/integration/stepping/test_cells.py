@@ -68,6 +68,8 @@ def test_a_failed_rank_stays_in_its_frame_and_its_peer_stays_alive(start):
     cluster.resume()
     assert cluster.state.ranks[1].where.code == "return 1 / by"
     assert cluster.eval("by", [1]) == [0]
+    typo = cluster.execute("try:\n    bye\nexcept NameError:\n    {}[0]", [1]).errors[1]
+    assert (typo.type, typo.cause.type, typo.cause.cause) == ("KeyError", "NameError", None)
     assert cluster.eval("rank", [0]) == [0]
 
 

@@ -352,10 +352,19 @@ SUM = "total = torch.tensor(rank + 1, device=device); dist.all_reduce(total); to
 
 
 @pytest.mark.nccl
-def test_an_interrupt_frees_a_hung_script_for_inspection_only(start):
-    cluster = start(START + CASES["uneven batches under DDP"][-1])
-    assert verdict_of(cluster).outcome == "hung"
-    cluster.interrupt()
+def test_an_interrupt_frees_a_hung_script_for_inspection_only(start, shared_cluster):
+    with replayed(shared_cluster):
+        cluster = start(START + CASES["uneven batches under DDP"][-1])
+        hang = verdict_of(cluster)
+        assert (hang.outcome, hang.freed) == ("hung", False)
+        since = [rank.blocked_since for rank in cluster.state.ranks]
+        cluster.stacks()
+        assert cluster.eval("step") == [3, 2]
+        assert [rank.blocked_since for rank in cluster.state.ranks] == since
+        cluster.interrupt()
+    kept = cluster.why()
+    assert (kept.outcome, kept.summary, kept.freed) == ("hung", hang.summary, True)
+    assert cluster.state.status == "paused"
     assert cluster.eval("step") == [3, 2]
     assert cluster.eval(SUM) == [3, 3]
     first, second = cluster.eval("""

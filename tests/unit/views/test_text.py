@@ -1,8 +1,10 @@
 import msgspec
 import pytest
+from msgspec.structs import replace
 
 from nbdist.protocol import events as ev
 from nbdist.protocol.records import Error, Stack
+from nbdist.protocol.run_events import Stopped
 from nbdist.protocol.verdict import Verdict
 from nbdist.state import Wait
 from nbdist.views.text import status_text, step_text, verdict_text
@@ -53,10 +55,20 @@ def test_where_ranks_stand(event, told):
 def test_who_waits_for_whom():
     state = started(4)
     send(state, ev.RankStatus(line(88, "data.py"), 0, runs.RankMemory()), to=[3])
-    state.waits = [Wait((0, 1, 2), ALL_REDUCE, (3,), 40)]
-    assert "Ranks 0-2 have waited 40 s for rank 3 at data.py:88 (all_reduce #7)" in step_text(state)
+    state.waits = [Wait((0, 1, 2), replace(ALL_REDUCE, where=line(41)), (3,), 40)]
+    waited = "Ranks 0-2 have waited 40 s for rank 3 in all_reduce #7 at train.py:41"
+    assert f"{waited}; rank 3 is at data.py:88" in step_text(state)
     send(state, ev.Paused("interrupt", line(88, "data.py")), to=[3])
-    assert "for rank 3, which paused at data.py:88" in step_text(state)
+    assert f"{waited}; rank 3 paused at data.py:88" in step_text(state)
+
+
+def test_a_stopped_run_says_so_and_keeps_how_it_ended():
+    state = runs.occupied_gpu()
+    state.apply(Stopped(), state.now)
+    text = status_text(state)
+    assert "STOPPED after it failed in first_forward" in text
+    assert "Ranks 0-1, 3 were waiting for rank 2" in text
+    assert "stopped while waiting for rank 2" in text
 
 
 def test_identical_tracebacks_fold_and_the_first_failure_leads():
