@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Mapping, Sequence
 from typing import TypeVar
 
 Value = TypeVar("Value", bound=Hashable)
@@ -25,3 +25,9 @@ def group_by_message(messages: Mapping[int, str]) -> dict[str, list[int]]:
         general if len({messages[rank] for rank in ranks}) > 1 else messages[ranks[0]]: ranks
         for general, ranks in groups.items()
     }
+
+
+def shared_start(ours: Sequence[object], theirs: Sequence[object]) -> int:
+    """How many items two sequences have in common before they differ."""
+    apart = (i for i, (a, b) in enumerate(zip(ours, theirs, strict=False)) if a != b)
+    return next(apart, min(len(ours), len(theirs)))

@@ -1,16 +1,12 @@
 """The magic that shows the training timeline."""
 
 from IPython.core.magic import line_magic, magics_class
-from IPython.display import display
 
 from nbdist.errors import NbdistError
 from nbdist.magics.base import DistMagics, documented_by, magic_parser
-from nbdist.views.figures import PLOTLY
 from nbdist.views.markup import tag
-from nbdist.views.notebook import in_kernel, show
-from nbdist.views.plot_image import plot_html
+from nbdist.views.notebook import show, show_curves
 from nbdist.views.timeline.curves import CurvePlotter
-from nbdist.views.timeline.figure import timeline_figure
 from nbdist.views.timeline.summary import summary_html, summary_text
 
 TIMELINE = magic_parser(
@@ -36,7 +32,5 @@ class TimelineMagics(DistMagics):
                 "No optimizer has stepped yet, so there is no timeline; run %dist_continue."
             )
         heading = f"{plots[0].steps[-1]:,} steps so far."
-        if in_kernel():
-            picture = str(plot_html(plots[0]))  # for a front end without plotly
-            display({PLOTLY: timeline_figure(plots), "text/html": picture}, raw=True)
+        show_curves(plots)
         show(f"{heading}\n{text}".rstrip(), tag("div.timeline", summary))

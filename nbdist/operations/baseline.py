@@ -27,14 +27,17 @@ def with_baseline(cluster: ClusterCore, tell: Tell = print) -> Verdict:
         raise NbdistError("The run has not completed a stage yet; %dist_step first.")
     with rerun(cluster, replace(cluster.spec, nproc=1), tell) as single:
         _follow(single, reference)
-        with single.lock:
-            evidence = baseline_evidence(reference, verdict, single.state, single.why())
+        its_verdict = single.why()
+        with cluster.lock, single.lock:
+            evidence = baseline_evidence(
+                reference, verdict, cluster.state, single.state, its_verdict
+            )
     return msgspec.structs.replace(verdict, evidence=[*verdict.evidence, *evidence])
 
 
 def _follow(single: ClusterCore, reference: Reference) -> None:
     """Run just past the point that the reference came to."""
-    known = Counter(stage.stage for stage in reference.stages)
+    known = Counter(reference.stages)
     rank = single.state.ranks[0]
     while can_move(single) and not rank.step:
         if Counter(rank.completed) - known:

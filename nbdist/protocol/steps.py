@@ -5,6 +5,8 @@ from typing import Literal
 from nbdist.protocol.events import Event
 from nbdist.protocol.records import Frame, Record
 
+FINGERPRINT_MODULUS = 65521  # that of Adler-32
+
 
 class StepTimes(Record, frozen=True, array_like=True, gc=False):
     """In seconds, without pauses. On a GPU they are the GPU's, from CUDA events."""
@@ -57,6 +59,10 @@ class StepRecord(Record, frozen=True, array_like=True):
     times: StepTimes | None = None
     spike: Spike | None = None
     replica: ReplicaReading | None = None
+    sample_count: int | None = None
+    # Fingerprints are sums over the samples, so those of the ranks add up to the global batch's.
+    input_fingerprint: int | None = None
+    index_fingerprint: int | None = None  # of the indices into the dataset
 
     @property
     def seconds(self) -> float | None:

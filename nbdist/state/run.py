@@ -17,6 +17,7 @@ from nbdist.protocol.jobs import JobEnded
 from nbdist.protocol.records import QUEUE_DEPTH, Group
 from nbdist.protocol.routes import Route, RouteTaken
 from nbdist.protocol.run_events import Abilities, Entry, NodeEnded, Wait
+from nbdist.protocol.setup import Settings
 from nbdist.protocol.source import SourceFiles
 from nbdist.protocol.steps import Steps
 from nbdist.protocol.verdict import Verdict
@@ -65,6 +66,7 @@ class RunState:
     steps: StepHistory = field(default_factory=StepHistory)
     sources: dict[str, str] = field(default_factory=dict)  # all of `SourceFiles.files`
     source_checksums: dict[str, int] = field(default_factory=dict)  # of those too large for that
+    settings: dict[str, dict[str, str]] = field(default_factory=dict)  # rank 0's, by section
     failed_ranks: list[int] = field(
         default_factory=list
     )  # failed and dead ranks, first failure first
@@ -267,6 +269,8 @@ class RunState:
             case SourceFiles():
                 self.sources |= event.files
                 self.source_checksums |= event.too_large
+            case Settings():
+                self.settings[event.section] = event.values
             case FileAccess():
                 self.file_races.enter(Access(rank.rank, node, event))
             case RouteTaken():

@@ -23,7 +23,7 @@ NEARLY_ZERO = 1e-7  # of the highest learning rate
 
 @dataclass
 class RankSteps:
-    """The latest records are all kept. Of older ones, the extremes of each `width` steps are."""
+    """The first and latest records are all kept, and between them the extremes of each `width`."""
 
     records: list[StepRecord] = field(default_factory=list)
     width: int = 1
@@ -54,12 +54,12 @@ class RankSteps:
             self.zero_lr_since = record.step
 
     def _thin(self, room: int) -> None:
-        older, latest = self.records[: -room // 4], self.records[-room // 4 :]
-        older = _extremes(older, self.width)
+        first, latest = self.records[: room // 8], self.records[-room // 4 :]
+        older = _extremes(self.records[room // 8 : -room // 4], self.width)
         while len(older) > room // 2:
             self.width *= 2
             older = _extremes(older, self.width)
-        self.records = older + latest
+        self.records = first + older + latest
 
 
 def _extremes(records: list[StepRecord], width: int) -> list[StepRecord]:

@@ -11,9 +11,13 @@ from IPython.display import display
 from nbdist.protocol.verdict import Verdict
 from nbdist.state import RunState
 from nbdist.views import html
+from nbdist.views.figures import PLOTLY
 from nbdist.views.markup import Html
+from nbdist.views.plot import Plot
+from nbdist.views.plot_image import plot_html
 from nbdist.views.rank_summaries import rank_summaries
 from nbdist.views.text import status_text, step_text, verdict_text
+from nbdist.views.timeline.figure import timeline_figure
 
 if TYPE_CHECKING:
     from nbdist.cluster import ClusterCore
@@ -33,6 +37,12 @@ def show_verdict(verdict: Verdict) -> None:
 
 def show_step(state: RunState) -> None:
     show(step_text(state), html.rank_summaries_html(rank_summaries(state)))
+
+
+def show_curves(plots: list[Plot]) -> None:
+    if plots and in_kernel():
+        picture = str(plot_html(plots[0]))  # for a front end without plotly
+        display({PLOTLY: timeline_figure(plots), "text/html": picture}, raw=True)
 
 
 def preload_dashboard() -> None:

@@ -14,12 +14,15 @@ from nbdist.common.grouping import group_by_value
 from nbdist.common.masking import mask_environment, mask_user
 from nbdist.common.secrets import Secrets, secrets_in_launch
 from nbdist.common.wording import name_ranks, sentence
+from nbdist.diagnose.diff import Diff
 from nbdist.errors import NbdistError
 from nbdist.protocol.evidence import RankVersions
 from nbdist.protocol.verdict import Verdict
 from nbdist.protocol.version import __version__
 from nbdist.state import RunState
 from nbdist.views import html, text
+from nbdist.views.diff.content import diff_html, diff_text
+from nbdist.views.diff.curves import diff_plots
 from nbdist.views.gauges import gauges, memory_table
 from nbdist.views.markup import Content, Html, asset, tag
 from nbdist.views.outputs import excerpts
@@ -72,7 +75,18 @@ def write_report(
         write = _page
     else:
         write = _markdown
-    content = write(verdict, state, texts, mask)
+    return _save(file, write(verdict, state, texts, mask))
+
+
+def write_diff_report(path: str, diff: Diff) -> Path:
+    file, mask = check_report_path(path), _masker(Secrets())
+    if file.suffix.lower() == ".md":
+        return _save(file, f"## nbdist: diff\n\n{_fenced(mask(diff_text(diff)))}\n")
+    content = _masked(diff_html(diff), mask), map(plot_html, diff_plots(diff))
+    return _save(file, _document("diff", html.styled(content)))
+
+
+def _save(file: Path, content: str) -> Path:
     try:
         file.write_text(content, encoding="utf-8", errors="replace")
     except OSError as error:
@@ -144,14 +158,18 @@ def _page(
         drawers = {"Memory": parts["memory"], **drawers, "Output": output}
     parts["verdict"] = map(html.verdict_html, [verdict, *(state.warnings if state else ())])
     parts["controls"] = tag("span.faint.small", time.strftime("%Y-%m-%d %H:%M %Z"))
+    body = html.styled(_masked(html.board(parts, drawers, tabs=None), mask), board=True)
+    return _document(verdict.cause or verdict.outcome, body)
+
+
+def _document(title: str, body: Html) -> str:
     head = (
         tag("meta", charset="utf-8"),
         tag("meta", http_equiv="Content-Security-Policy", content=_POLICY),
         tag("meta", name="viewport", content="width=device-width, initial-scale=1"),
-        tag("title", f"nbdist: {verdict.cause or verdict.outcome}"),
+        tag("title", f"nbdist: {title}"),
         tag("style", asset("report.css")),
     )
-    body = html.styled(_masked(html.board(parts, drawers, tabs=None), mask), board=True)
     return f"<!doctype html>\n{tag('html', tag('head', head), tag('body', body), lang='en')}\n"
 
 

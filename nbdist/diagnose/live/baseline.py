@@ -1,17 +1,19 @@
 """Compares a run with the same script on one rank."""
 
-import math
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from nbdist.diagnose.diff import Diff, diff_runs
+from nbdist.diagnose.diff.notes import parting_sentence
 from nbdist.diagnose.live.silent.non_finite import non_finite_origins
-from nbdist.protocol.events import StageEnded
 from nbdist.protocol.verdict import Verdict
 from nbdist.state import RunState
 
 SUSPECT_STEPS = 10  # other silent faults than a NaN show within these
-TELLING_RATIO = 10  # a loss differs with the batch; by this much, it differs for another reason
+MOST_DIFFERENCES = 8
 
+_OF_TRAINING = ("model", "optimizer", "data", "torch")
 _ONLY_AMONG_PEERS = ("init_process_group", "distribute")  # scripts skip these on one rank
 
 
@@ -20,8 +22,7 @@ class Reference:
     """How far the first rank at fault got."""
 
     rank: int
-    stages: list[StageEnded]
-    position: str
+    stages: list[str]
     step: int  # the optimizer step that a baseline must complete to be past that point
 
 
@@ -36,17 +37,17 @@ def reference_of(state: RunState, verdict: Verdict) -> Reference:
             step = born.step + 1
         else:
             step = min(rank.step, SUSPECT_STEPS)
-    return Reference(rank.rank, list(rank.stages), verdict.stage or rank.position, step)
+    return Reference(rank.rank, rank.completed, step)
 
 
 def baseline_evidence(
-    reference: Reference, verdict: Verdict, single: RunState, its_verdict: Verdict
+    reference: Reference, verdict: Verdict, several: RunState, single: RunState, its: Verdict
 ) -> list[str]:
-    stages = single.ranks[0].stages
-    return [
-        _outcome(reference, verdict, single, its_verdict),
-        *_first_difference(reference, stages, _is_same(verdict, its_verdict)),
-    ]
+    evidence = [_outcome(reference, verdict, single, its)]
+    if not _is_same(verdict, its):
+        evidence += _differences(diff_runs(several, single), len(several.ranks))
+        evidence += _first_other_stage(reference, single.ranks[0].completed)
+    return evidence
 
 
 def _is_same(verdict: Verdict, other: Verdict) -> bool:
@@ -70,52 +71,22 @@ def _outcome(reference: Reference, verdict: Verdict, single: RunState, its: Verd
     return f"One rank alone completes {reached}, and nothing looks wrong"
 
 
-def _first_difference(reference: Reference, single: list[StageEnded], same: bool) -> Iterator[str]:
-    who, unmatched = f"rank {reference.rank}", list(single)
-    for stage in reference.stages:
-        twin = next((other for other in unmatched if other.stage == stage.stage), None)
-        if twin is None and stage.stage in _ONLY_AMONG_PEERS:
-            wrapper = ""
-            if stage.wrapper:
-                wrapper = f" ({stage.facts['wrapper']})"
-            yield f"One rank alone does not use {stage.stage}{wrapper}"
-        elif twin is None:
-            yield f"The runs first differ at {stage.stage}, which only {who} completes"
+def _differences(diff: Diff, ranks: int) -> Iterator[str]:
+    """The command and the code are the same, and the sandbox sets variables of its own."""
+    found = [d for d in diff.causes if d.section in _OF_TRAINING]
+    for difference in found[:MOST_DIFFERENCES]:
+        yield f"{difference.what}: {difference.a} on {ranks} ranks, but {difference.b} alone"
+    if diff.partings:
+        yield parting_sentence(diff)
+    if diff.far_apart:
+        yield diff.far_apart.removesuffix(".")
+
+
+def _first_other_stage(reference: Reference, alone: list[str]) -> Iterator[str]:
+    ours, its = Counter(reference.stages), Counter(alone)
+    for stage in ours - its:
+        if stage not in _ONLY_AMONG_PEERS:
+            yield f"Only rank {reference.rank} completes {stage}"
             return
-        elif facts := differing_facts(stage, twin):
-            yield f"The runs first differ at {stage.stage}"
-            yield from (f"{name}: {ours} on {who}, but {its} alone" for name, ours, its in facts)
-            return
-        else:
-            unmatched.remove(twin)
-    if same:
-        return
-    if unmatched:
-        yield (
-            f"The runs first differ at {unmatched[0].stage}, which {who} does not complete; "
-            "the facts of all earlier stages agree"
-        )
-    else:
-        yield "The facts of all stages agree"
-
-
-def differing_facts(ours: StageEnded, theirs: StageEnded) -> list[tuple[str, str, str]]:
-    """Each one's name, and how it reads in the two runs."""
-    return [
-        (name, ours.facts[name], theirs.facts[name])
-        for name, value in ours.comparable.items()
-        if name in theirs.comparable and _differs(value, theirs.comparable[name])
-    ]
-
-
-def _differs(ours: str | float, theirs: str | float) -> bool:
-    if isinstance(ours, str) or isinstance(theirs, str):
-        return ours != theirs
-    return _far_apart(ours, theirs)
-
-
-def _far_apart(ours: float, theirs: float) -> bool:
-    if not (math.isfinite(ours) and math.isfinite(theirs)):
-        return math.isfinite(ours) or math.isfinite(theirs)
-    low, high = sorted((abs(ours), abs(theirs)))
-    return high > TELLING_RATIO * low
+    for stage in list(its - ours)[:1]:
+        yield f"Rank {reference.rank} does not complete {stage}"

@@ -36,7 +36,7 @@ from nbdist.rank.loaders import LoaderWatch, SplitLayerWatch
 from nbdist.rank.memory import MemoryWatch
 from nbdist.rank.probes.cuda import CudaProbe
 from nbdist.rank.probes.software import SecretsProbe, VersionsProbe
-from nbdist.rank.setup import SourceReporter
+from nbdist.rank.setup import SettingsReporter, SourceReporter
 from nbdist.rank.silent import FirstStepsWatch, NonFiniteWatch
 from nbdist.rank.silent.uninitialised import UninitialisedWatch
 from nbdist.rank.stepping.compare import Comparing
@@ -77,6 +77,7 @@ FEATURES = (
     Breakpoints,
     SourceQuestions,
     SourceReporter,
+    SettingsReporter,
     Callers,
 )
 

@@ -91,6 +91,9 @@ class Hooks:
     def before_forward(self, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         """The first forward only."""
 
+    def file_read(self, path: str) -> None:
+        """The script, or a library, is about to read this file. On any thread."""
+
     def batch_drawn(self, rows: Sequence[int] | None) -> None:
         """A DataLoader hands the script a batch, with these indices into its dataset."""
 

@@ -58,7 +58,7 @@ def _placement(parameters: list[Any]) -> Fact:
     return Fact(text, devices.pop().type if len(devices) == 1 else text)
 
 
-def _count(parameters: Iterable[Any]) -> int:
+def size_of(parameters: Iterable[Any]) -> int:
     # DeepSpeed's ZeRO-3 leaves empty tensors that know their real size.
     return sum(getattr(parameter, "ds_numel", parameter.numel()) for parameter in parameters)
 
@@ -66,7 +66,7 @@ def _count(parameters: Iterable[Any]) -> int:
 def _shares(parameters: list[Any], key: Callable[[Any], object]) -> str:
     counts: Counter[str] = Counter()
     for parameter in parameters:
-        counts[str(key(parameter))] += _count([parameter])
+        counts[str(key(parameter))] += size_of([parameter])
     if len(counts) <= 1:
         return next(iter(counts), "none")
     total = counts.total() or 1
@@ -101,10 +101,14 @@ def _group(_: StageObjects, __: bool) -> Facts:
 
 
 def _model(objects: StageObjects, _: bool) -> Facts:
-    parameters = list(objects.model.parameters())
+    return model_facts(objects.model)
+
+
+def model_facts(model: Any) -> Facts:
+    parameters = list(model.parameters())
     return {
-        "model": type(objects.model).__name__,
-        "parameters": f"{_count(parameters):,}",
+        "model": type(model).__name__,
+        "parameters": f"{size_of(parameters):,}",
         "dtype": _shares(parameters, short_dtype),
         "placement": _placement(parameters),
     }
@@ -115,9 +119,9 @@ def _adapter(objects: StageObjects, _: bool) -> Facts:
     trainable = [parameter for parameter in parameters if parameter.requires_grad]
     modules = objects.model.named_modules()
     targets = Counter(name.rpartition(".")[2] for name, m in modules if "base_layer" in m._modules)
-    share = _count(trainable) / (_count(parameters) or 1)
+    share = size_of(trainable) / (size_of(parameters) or 1)
     return {
-        "trainable": f"{_count(trainable):,} of {_count(parameters):,} ({share:.2%})",
+        "trainable": f"{size_of(trainable):,} of {size_of(parameters):,} ({share:.2%})",
         "target modules": ", ".join(f"{name} ×{n}" for name, n in targets.items()) or "none",
         "trainable dtype": _shares(trainable, short_dtype),
     }
@@ -208,7 +212,7 @@ def _optimizer(objects: StageObjects, _: bool) -> Facts:
     return {
         "optimizer": type(objects.optimizer).__name__,
         "learning rate": ", ".join(f"{rate:g}" for rate in sorted(rates)) or "not a number",
-        "parameters": f"{_count(parameters_of(objects.optimizer)):,}",
+        "parameters": f"{size_of(parameters_of(objects.optimizer)):,}",
     }
 
 

@@ -139,6 +139,8 @@ class FileWatch(Observer):
             return []
         if uses[0].action == "mkdir":
             self._know_folder(paths[0])
+        elif uses[0].action == "read":
+            self.runtime.notify("file_read", paths[0])
         caller = caller_of(sys._getframe(1))
         if caller is None:
             return []

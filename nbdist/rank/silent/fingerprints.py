@@ -8,7 +8,7 @@ from nbdist.rank.introspect.tensors import plain
 
 SAMPLED = 1 << 16  # elements of an input
 
-_INTEGERS = {1: "uint8", 2: "int16", 4: "int32", 8: "int64"}
+INTEGERS = {1: "uint8", 2: "int16", 4: "int32", 8: "int64"}
 _SPREAD = 0x2545F4914F6CDD1D
 
 
@@ -19,7 +19,7 @@ def _bits(tensor: Any) -> Any:
     torch = sys.modules["torch"]
     if tensor.is_complex():
         tensor = torch.view_as_real(tensor.resolve_conj())
-    return tensor.view(getattr(torch, _INTEGERS[tensor.element_size()]))
+    return tensor.view(getattr(torch, INTEGERS[tensor.element_size()]))
 
 
 def checksum(tensor: Any) -> Any:

@@ -9,7 +9,7 @@ from nbdist.rank.files import FileWatch, LoadWatch, SaveWatch
 from nbdist.rank.loaders import LoaderWatch, SplitLayerWatch
 from nbdist.rank.memory import MemoryWatch
 from nbdist.rank.probes import PROBES
-from nbdist.rank.setup import SourceReporter
+from nbdist.rank.setup import SettingsReporter, SourceReporter
 from nbdist.rank.silent import FirstStepsWatch, NonFiniteTracing, NonFiniteWatch
 from nbdist.rank.silent.uninitialised import UninitialisedWatch
 from nbdist.rank.start.preload import Preloader
@@ -51,6 +51,7 @@ FEATURES: tuple[type[Observer], ...] = (
     Breakpoints,  # after the checks, so that `suspect` has their reports of a step
     SourceQuestions,
     SourceReporter,
+    SettingsReporter,
     UninitialisedWatch,
     FileWatch,
     LoadWatch,

@@ -9,7 +9,6 @@ from typing import Any
 from nbdist.protocol.records import Collective
 from nbdist.rank.core.runtime import Runtime
 from nbdist.rank.introspect.cuda import capturing
-from nbdist.rank.introspect.tensors import tensors_in
 from nbdist.rank.steps.timing import Mark, Marks, Phase, StepTimer
 
 FEATURE = "Timing the waits for other ranks"
@@ -19,7 +18,6 @@ class Phases:
     def __init__(self, runtime: Runtime) -> None:
         self.in_forward = False  # one with gradients has begun since the last backward
         self.waiting = False  # on the host
-        self.input_size: int | None = None
         self._runtime = runtime
         self._timer: StepTimer | None = None
         self._evaluating = False
@@ -53,7 +51,7 @@ class Phases:
         if not self._runtime.module_calls.following and self._on_scripts_thread():
             self._end("data")
 
-    def forward_begins(self, inputs: Any) -> None:
+    def forward_begins(self) -> None:
         if not sys.modules["torch"].is_grad_enabled():
             if not self._evaluating:
                 self._end("data")
@@ -64,8 +62,6 @@ class Phases:
         else:
             self._end("data")
         self.in_forward, self._evaluating = True, False
-        largest = max((tensor.numel() for tensor in tensors_in(inputs)), default=0)
-        self.input_size = (self.input_size or 0) + largest
 
     def backward_begins(self) -> None:
         self._end("forward")
@@ -79,7 +75,6 @@ class Phases:
 
     def step_ended(self) -> Marks | None:
         self.in_forward = self._evaluating = False
-        self.input_size = None
         if timer := self._timing():
             return timer.end_step()
         return None

@@ -6,7 +6,7 @@ import sys
 import time
 from collections import deque
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from types import FrameType
 from typing import Any
 
@@ -23,6 +23,7 @@ from nbdist.rank.silent.async_reader import AsyncReader
 from nbdist.rank.silent.batches import line_around_wrapper
 from nbdist.rank.silent.wrappers import ddp_wrappers
 from nbdist.rank.steps.held import Held, learning_rate
+from nbdist.rank.steps.inputs import StepInputs, index_fingerprint
 from nbdist.rank.steps.learning import LearningWatch
 from nbdist.rank.steps.norms import GradientNorms, deepspeeds_norm
 from nbdist.rank.steps.phases import Phases
@@ -47,7 +48,7 @@ class _Draft:
     grad_norm: float | None = None
     lr: float | None = None
     peak_bytes: int | None = None
-    input_size: int | None = None
+    inputs: StepInputs = field(default_factory=StepInputs)
     batches: tuple[Sequence[int] | None, ...] = ()
     marks: Marks | None = None
     replica: ReplicaReading | None = None
@@ -109,7 +110,7 @@ class StepRecorder(Observer):
         self._phases.begin(next(module.parameters()).device)
         self.runtime.module_calls.follow(module, self._model_called)
         if not self._phases.in_forward:
-            self._phases.forward_begins([args, kwargs])
+            self._forward_begins(args, kwargs)
 
     def _model_called(self, module: Any, call: FrameType) -> None:
         if self._phases.in_forward or self.runtime.stages.in_backward:
@@ -117,7 +118,12 @@ class StepRecorder(Observer):
         if not (sys.modules["torch"].is_grad_enabled() or module.training):
             self._mark("eval")
         given = call.f_locals
-        self._phases.forward_begins([given.get("args"), given.get("kwargs")])
+        self._forward_begins(given.get("args", ()), given.get("kwargs", {}))
+
+    def _forward_begins(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        self._phases.forward_begins()
+        if self._phases.in_forward:
+            self._draft.inputs.add(args, kwargs, self._readings)
 
     def _mark(self, what: str) -> None:
         step = self.runtime.stages.step
@@ -204,7 +210,7 @@ class StepRecorder(Observer):
 
     def after_step(self, optimizer: Any) -> None:
         draft, self._draft = self._draft, _Draft()
-        draft.step, draft.input_size = self.runtime.stages.step, self._phases.input_size
+        draft.step = self.runtime.stages.step
         count = max(1, min(self._drawn, draft.backwards, len(self._batches)))
         if self._batches:
             draft.batches = tuple(self._batches[index] for index in range(-count, 0))
@@ -243,12 +249,14 @@ class StepRecorder(Observer):
 
     def _record(self, draft: _Draft) -> StepRecord:
         """On the agent's thread, and for many steps at once, which costs far less than each."""
-        spike = None
+        spike, samples, inputs = None, draft.samples(), draft.inputs
         if draft.loss is not None and self._losses.add(draft.loss):
-            spike = Spike(self._losses.usual, draft.samples())
+            spike = Spike(self._losses.usual, samples)
         times = None if draft.marks is None else draft.marks.times()
-        numbers = (draft.loss, draft.grad_norm, draft.lr, draft.peak_bytes, draft.input_size)
-        return StepRecord(draft.step, draft.backwards, *numbers, times, spike, draft.replica)
+        numbers = (draft.loss, draft.grad_norm, draft.lr, draft.peak_bytes, inputs.size)
+        count = len(samples) if samples else inputs.rows
+        data = (count, inputs.fingerprint, index_fingerprint(samples))
+        return StepRecord(draft.step, draft.backwards, *numbers, times, spike, draft.replica, *data)
 
     def _summarise(self) -> None:
         self._summarised_at = self.runtime.stages.step

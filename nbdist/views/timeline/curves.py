@@ -76,13 +76,13 @@ class CurvePlotter:
         indices = sorted({index for points in self._points.values() for index in points})
         last = max(self._read.values(), default=0)
         steps = [min(last, (index + 1) * self._width) for index in indices]
-        marks, ticks = _marks(state, last), _ticks(state.steps, last)
+        marks, ticks = _marks(state, last), step_ticks(last, state.steps.resumed_at)
         note = ""
         if self._width > 1:
             note = f", the highest of each {self._width:,}"
         for number, metric in enumerate(METRICS):
             columns = {
-                rank: [_shown(points[i][number]) if i in points else None for i in indices]
+                rank: [plotted(points[i][number]) if i in points else None for i in indices]
                 for rank, points in sorted(self._points.items())
             }
             known = [value for column in columns.values() for value in column if value is not None]
@@ -108,7 +108,7 @@ def _add(points: dict[int, _Point], index: int, point: _Point) -> None:
     points[index] = point
 
 
-def _shown(value: float | None) -> float | None:
+def plotted(value: float | None) -> float | None:
     """JSON has no NaN. It leaves a gap, and has a mark of its own."""
     if value is None or not math.isfinite(value):
         return None
@@ -165,9 +165,8 @@ def _findings(state: RunState) -> Iterator[tuple[int, str]]:
         yield min(step, began.get(cause, step)), cause
 
 
-def _ticks(history: StepHistory, last: int) -> list[Label]:
+def step_ticks(last: int, resumed_at: int = 0) -> list[Label]:
     """A resumed run has the trainer's own number in brackets."""
-    resumed_at = history.resumed_at
     spacings = (factor * 10**power for power in range(12) for factor in (1, 2, 5))
     spacing = next(spacing for spacing in spacings if last <= spacing * MOST_TICKS)
     return [

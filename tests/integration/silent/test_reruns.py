@@ -5,13 +5,12 @@ import json
 import pytest
 from IPython.core.interactiveshell import InteractiveShell
 
-from nbdist.diagnose.live.baseline import differing_facts
 from nbdist.errors import NbdistError
 from nbdist.magics import register
 from nbdist.operations.baseline import with_baseline
 from nbdist.operations.nan_trace import with_nan_trace
 from nbdist.operations.reruns import has_room
-from nbdist.protocol.events import Sampled, StageEnded
+from nbdist.protocol.events import Sampled
 from nbdist.protocol.records import Gpu, RankMemory
 from nbdist.state import RankState, RunState
 from nbdist.state.run import NodeState
@@ -35,12 +34,10 @@ def test_baseline_shows_the_first_fact_that_differs(cluster, tmp_path, capsys, m
     register(shell)
     shell.run_line_magic("dist_why", "--baseline --json")
     verdict = json.loads(capsys.readouterr().out)
-    rank = verdict["ranks"][0]
-    assert verdict["evidence"][-4:] == [
+    assert verdict["evidence"][-3:] == [
         "One rank alone completes step 3, and nothing looks wrong",
-        "The runs first differ at first_forward",
-        f"inputs: [3, 8] float32 on rank {rank}, but [6, 8] float32 alone",
-        f"output: [3, 4] float32 on rank {rank}, but [6, 4] float32 alone",
+        "data: inputs: [3, 8] float32 on 2 ranks, but [6, 8] float32 alone",
+        "The runs part at step 1, in their data, loss and gradient norm",
     ]
     assert not saved.exists()
     assert not late.exists()
@@ -51,18 +48,6 @@ def test_baseline_shows_the_first_fact_that_differs(cluster, tmp_path, capsys, m
 def test_baseline_says_when_one_rank_fails_too(cluster, tmp_path):
     verdict_on(cluster, tmp_path, script(forward="loss = model(y).sum()"))
     assert "fails in the same way" in with_baseline(cluster).evidence[-1]
-
-
-def test_what_must_differ_is_left_out():
-    def stage(facts, **comparable):
-        return StageEnded("first_backward", 1, 0, facts, None, comparable)
-
-    ours = {"size": "4", "placement": "cuda:3", "loss": "2.5", "norm": "nan"}
-    alone = {"size": "1", "placement": "cuda:0", "loss": "2.9", "norm": "0.4"}
-    assert differing_facts(
-        stage(ours, placement="cuda", loss=2.5, norm=float("nan")),
-        stage(alone, placement="cuda", loss=2.9, norm=0.4),
-    ) == [("norm", "nan", "0.4")]
 
 
 @pytest.mark.parametrize(("free", "expected"), [(40 * GIB, True), (30 * GIB, False), (None, False)])

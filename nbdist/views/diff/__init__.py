@@ -1,0 +1,1 @@
+"""Two runs compared, as text, as HTML and as curves."""
