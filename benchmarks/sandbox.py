@@ -12,7 +12,7 @@ import time
 from pathlib import Path
 from statistics import median
 
-from nbdist.cluster import ClusterCore
+from nbdist.cluster import LiveCore
 from nbdist.launching import LaunchOptions, resolve
 from nbdist.launching.sandbox import in_sandbox
 
@@ -34,7 +34,7 @@ def measure(folder):
     plain = resolve([str(script)], LaunchOptions(nproc=2, device="cpu", warm=True))
     sandboxed = in_sandbox(plain, folder)
     without, within = [], []
-    with ClusterCore(plain) as first, ClusterCore(sandboxed) as second:
+    with LiveCore(plain) as first, LiveCore(sandboxed) as second:
         print(*second.first_notices())
         for _ in range(ROUNDS):
             without += [trial_seconds(first, plain) for _ in range(TRIALS)]

@@ -11,7 +11,7 @@ from nbdist.protocol.version import __version__
 
 if TYPE_CHECKING:
     from nbdist.api.cluster import Cluster
-    from nbdist.api.runs import current, doctor, launch, report, watch
+    from nbdist.api.runs import current, doctor, launch, open_run, report, watch
     from nbdist.api.searches import bisect
     from nbdist.diagnose.logs import explain
     from nbdist.estimation.estimates import estimate
@@ -30,6 +30,7 @@ _HOMES = {
     "explain": "nbdist.diagnose.logs",
     "doctor": "nbdist.api.runs",
     "launch": "nbdist.api.runs",
+    "open_run": "nbdist.api.runs",
     "report": "nbdist.api.runs",
     "stage": "nbdist.rank.stage",
     "watch": "nbdist.api.runs",
@@ -48,6 +49,7 @@ __all__ = [
     "estimate",
     "explain",
     "launch",
+    "open_run",
     "report",
     "stage",
     "watch",

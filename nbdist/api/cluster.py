@@ -1,6 +1,8 @@
 """The handle on a run's ranks."""
 
+import os
 from collections.abc import Iterable, Mapping
+from pathlib import Path
 from typing import Any
 from weakref import WeakValueDictionary
 
@@ -142,6 +144,10 @@ class Cluster:
     def stacks(self) -> dict[int, list[Stack]]:
         """Every thread's stack on every rank. A dead rank shows where it died."""
         return self._core.stacks()
+
+    def save(self, file: str | os.PathLike[str]) -> Path:
+        """Write the run so far to a new recording, which `nbdist.open_run` opens."""
+        return self._core.save(file)
 
     def debug(self, rank: int) -> None:
         """Open pdb on a rank that is paused or has failed."""

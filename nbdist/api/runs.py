@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from nbdist.api.cluster import Cluster, core_of, handle_for
-from nbdist.cluster import ClusterCore
+from nbdist.cluster import ClusterCore, LiveCore
 from nbdist.diagnose.causes import silent_causes
 from nbdist.errors import NbdistError
 from nbdist.launching import LaunchOptions, LaunchSpec, parse_size, resolve
@@ -15,10 +15,13 @@ from nbdist.launching.multinode import attachment
 from nbdist.operations.doctor import examine
 from nbdist.protocol.devices import DeviceChoice
 from nbdist.protocol.verdict import Verdict
+from nbdist.recording.writing import check_new_file
 
 Size = int | str
+File = str | os.PathLike[str]
 
 _current: ClusterCore | None = None
+_by_recording: dict[Path, ClusterCore] = {}
 
 
 def launch(
@@ -38,6 +41,8 @@ def launch(
     srun: str | None = None,
     share_gpu: bool = False,
     ignore: str | Sequence[str] = (),
+    record: File | None = None,
+    detach: bool = False,
 ) -> Cluster:
     """Start ranks in the background, held before the script's first line.
 
@@ -64,11 +69,14 @@ def launch(
         share_gpu=share_gpu,
         ignore=silent_causes(ignore),
     )
+    file = recording_file(record, detach=detach)
     if callable(command):
-        return handle_for(start(with_function(resolve((), options), command, args)))
-    if args:
+        spec = with_function(resolve((), options), command, args)
+    elif args:
         raise NbdistError("args is for a function: put a script's arguments in its command.")
-    return handle_for(start(resolve(command, options)))
+    else:
+        spec = resolve(command, options)
+    return handle_for(start(spec, file, detach=detach))
 
 
 def watch(
@@ -78,12 +86,23 @@ def watch(
     hang_timeout: float | None = None,
     hold: bool = False,
     ignore: str | Sequence[str] = (),
+    record: File | None = None,
 ) -> Cluster:
     """Wait for processes that something else starts, as `%dist_attach` does."""
     options = LaunchOptions(
         nproc, listen=listen, hang_timeout=hang_timeout, hold=hold, ignore=silent_causes(ignore)
     )
-    return handle_for(start(attachment(options)))
+    return handle_for(start(attachment(options), recording_file(record)))
+
+
+def open_run(file: File) -> Cluster:
+    """Open a recording, as `%dist_open` does.
+
+    A detached or held run is taken up again. Any other can be read as it ended.
+    """
+    global _current
+    _current = _still_open(file) or _open(file)
+    return handle_for(_current)
 
 
 def doctor(
@@ -133,28 +152,86 @@ def _bytes(size: Size) -> int:
     return size  # which the launch refuses by the option's name
 
 
-def start(spec: LaunchSpec) -> ClusterCore:
+def recording_file(record: File | None, *, detach: bool = False) -> Path | None:
+    if record is not None:
+        return check_new_file(record)
+    if detach:
+        raise NbdistError("--detach needs --record FILE, by which %dist_open finds the run again.")
+    return None
+
+
+def start(spec: LaunchSpec, record: Path | None = None, *, detach: bool = False) -> ClusterCore:
     global _current
-    _current = ClusterCore(spec)
+    if detach and record is not None:
+        from nbdist.cluster.detaching import launch_detached  # it loads what listens to the network
+
+        _current = launch_detached(spec, record)
+    else:
+        _current = core = LiveCore(spec)
+        core.record_to(record)
+    _note_file(_current, record)
     return _current
 
 
-def start_instead(spec: LaunchSpec, *, cold: bool = False) -> ClusterCore:
+def start_instead(
+    spec: LaunchSpec, record: Path | None = None, *, cold: bool = False, detach: bool = False
+) -> ClusterCore:
     """In place of the last launch. Nodes that have joined from other machines are kept."""
-    if _current is not None and _current.can_carry(spec):
-        _current.restart(spec=spec, cold=cold, wait=False)
-        return _current
-    if _current is not None and _is_edited_cell(_current, spec):
-        _current.restart(spec=spec, wait=False)
-        return _current
-    if _current is not None:
-        _current.end()
-    return start(spec)
+    earlier = _current
+    if isinstance(earlier, LiveCore) and not detach:
+        carries = earlier.can_carry(spec)
+        if carries or _is_edited_cell(earlier, spec):
+            earlier.record_to(None)
+            earlier.restart(spec=spec, cold=cold and carries, wait=False)
+            earlier.record_to(record)
+            _note_file(earlier, record)
+            return earlier
+    if earlier is not None:
+        earlier.make_way()
+    return start(spec, record, detach=detach)
 
 
 def _is_edited_cell(earlier: ClusterCore, spec: LaunchSpec) -> bool:
     both_cells = earlier.spec.program.kind == spec.program.kind == "cell"
     return both_cells and not earlier.state.stopped and spec.on_this_machine
+
+
+def open_instead(file: File, *, replace: bool) -> ClusterCore:
+    """In place of the last launch. A detached run goes on, and can be opened again."""
+    global _current
+    earlier, opened = _current, _still_open(file)
+    if isinstance(earlier, LiveCore) and earlier is not opened:
+        state = earlier.state
+        if not (replace or state.stopped or state.status == "finished"):
+            raise NbdistError(
+                f"The ranks of {state.title} are still alive ({state.status}); end them with "
+                "%dist_stop, or add --replace."
+            )
+    _current = opened or _open(file)
+    if earlier is not None and earlier is not _current:
+        earlier.disconnect()
+    return _current
+
+
+def _open(file: File) -> ClusterCore:
+    from nbdist.cluster.opened import OpenedCore  # it loads what connects to the network
+
+    core = OpenedCore(Path(file))
+    _note_file(core, Path(file))
+    return core
+
+
+def _note_file(core: ClusterCore, file: Path | None) -> None:
+    for known in [path for path, other in _by_recording.items() if other is core]:
+        del _by_recording[known]
+    if file is not None:
+        _by_recording[file.expanduser().resolve()] = core
+
+
+def _still_open(file: File) -> ClusterCore | None:
+    """The run that this kernel records in the file, or has taken up from it, while it lives."""
+    core = _by_recording.get(Path(file).expanduser().resolve())
+    return core if core is not None and not core.state.stopped else None
 
 
 def latest() -> ClusterCore | None:

@@ -4,7 +4,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from nbdist.bisection.safety import beside_others
-from nbdist.cluster import ClusterCore
+from nbdist.cluster import LiveCore
 from nbdist.errors import NbdistError
 from nbdist.launching import LaunchSpec
 from nbdist.launching.sandbox import in_sandbox
@@ -19,7 +19,7 @@ def launch_within(job: LaunchSpec, folder: Path) -> LaunchSpec:
         reached.append(launch)
         raise NbdistError("Only the launcher's line was wanted.")
 
-    with ClusterCore(replace(in_sandbox(job, folder), at_launcher=keep), prewarm=False) as cluster:
+    with LiveCore(replace(in_sandbox(job, folder), at_launcher=keep), prewarm=False) as cluster:
         cluster.wait_for(lambda state: state.ranks or state.verdict)
         if reached:
             return reached[0]

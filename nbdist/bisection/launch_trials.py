@@ -18,7 +18,7 @@ from nbdist.bisection.job_trials import launch_within, trial_of
 from nbdist.bisection.parameter import Range, SearchParameter
 from nbdist.bisection.safety import beside_others, capped
 from nbdist.bisection.trial import Trial
-from nbdist.cluster import ClusterCore
+from nbdist.cluster import ClusterCore, LiveCore
 from nbdist.diagnose.live.failures.case import Case
 from nbdist.diagnose.live.failures.oom import facts_on
 from nbdist.errors import NbdistError
@@ -154,7 +154,7 @@ class Relaunches:
     def _run(self, spec: LaunchSpec, value: int, cancelled: threading.Event) -> Trial | None:
         spec, began = self._as_trial(spec, self._folder), time.monotonic()
         if self._cluster is None:
-            self._cluster = ClusterCore(spec)
+            self._cluster = LiveCore(spec)
         else:
             self._cluster.restart(spec=spec, wait=False)
         cluster = self._cluster

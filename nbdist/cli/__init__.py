@@ -11,6 +11,8 @@ from nbdist.protocol.version import __version__
 COMMANDS = {
     "run": "run a script on its ranks, and say why it failed if it does",
     "explain": "say why a run failed, from its log",
+    "open": "show a recorded run and its verdict",
+    "stop": "end a detached or held run",
     "doctor": "check the machine and a launch before it runs",
     "bisect": "find the largest batch size, or other value, that fits in memory",
     "estimate": "predict a model's peak memory without loading its weights",

@@ -13,14 +13,15 @@ import msgspec
 
 import nbdist.rank.start
 from nbdist.cli.advice import for_terminal
-from nbdist.cli.options import Parser, add_attach_options, attach_options, parse
+from nbdist.cli.options import Parser, add_attach_options, add_record_option, attach_options, parse
 from nbdist.cli.output import add_output_options, print_verdict
-from nbdist.cluster import ClusterCore
+from nbdist.cluster import LiveCore
 from nbdist.errors import NbdistError
 from nbdist.launching.multinode import attachment
 from nbdist.machine.address_file import ADDRESS_VARIABLE, waiting_notebook
 from nbdist.machine.keys import KEY_VARIABLE, key_file, load_keys
 from nbdist.protocol.verdict import Verdict
+from nbdist.recording.writing import check_new_file
 from nbdist.views.report import check_report_path, write_report
 from nbdist.views.terminal import Progress
 from nbdist.views.text import verdict_text
@@ -39,6 +40,7 @@ def main(words: list[str]) -> int:
     )
     parser.add_argument("--to", metavar="HOST:PORT", help="the notebook, as %%dist_attach shows it")
     add_attach_options(parser)
+    add_record_option(parser)
     add_output_options(parser)
     options, command = parse(parser, words)
     if not command:
@@ -55,6 +57,8 @@ def main(words: list[str]) -> int:
         os.execvpe(command[0], command, _environment(str(notebook)))
     if options.report:
         check_report_path(options.report)
+    if options.record:
+        options.record = check_new_file(options.record)
     return print_verdict(_watch_here(command, options), as_json=options.json)
 
 
@@ -68,7 +72,8 @@ def _environment(address: str) -> dict[str, str]:
 
 
 def _watch_here(command: list[str], options: argparse.Namespace) -> Verdict:
-    with ClusterCore(attachment(attach_options(options), shlex.join(command))) as cluster:
+    with LiveCore(attachment(attach_options(options), shlex.join(command))) as cluster:
+        cluster.record_to(options.record)
         assert cluster.state.join_status is not None
         progress = Progress(cluster, sys.stderr, sys.stderr)
         env = _environment(cluster.state.join_status.address)
@@ -89,9 +94,13 @@ def _watch_here(command: list[str], options: argparse.Namespace) -> Verdict:
         cluster.wait_for(lambda state: not any(r.alive for r in state.ranks), LAST_EVENTS_DEADLINE)
         with cluster.lock:
             attached = any(rank.pid for rank in cluster.state.ranks)
-            verdict = _with_status(for_terminal(cluster.why()), job.returncode, attached)
+            so_far = cluster.why()
+            final = _with_status(so_far, job.returncode, attached)
+            verdict = for_terminal(final)
             if options.report:
                 write_report(options.report, verdict, cluster.state, secrets=cluster.secrets)
+        if final != so_far:
+            cluster.conclude(final)
     return verdict
 
 

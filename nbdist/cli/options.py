@@ -69,6 +69,12 @@ def add_launch_options(parser: argparse.ArgumentParser) -> None:
     _add_machine_options(parser)
 
 
+def add_record_option(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--record", metavar="FILE", help="write the run to this new file as it goes, to open later"
+    )
+
+
 def _add_machine_options(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group(
         "several machines (-n then counts the ranks of each)"

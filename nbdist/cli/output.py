@@ -18,6 +18,8 @@ def without_output_options(words: Sequence[str], command: Sequence[str]) -> list
     """The launch options and the command, to be given to another subcommand."""
     parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
     add_output_options(parser)
+    for option in ("--record", "--hold"):
+        parser.add_argument(option)
     _, options = parser.parse_known_args(words[: len(words) - len(command)])
     return [*options, *command]
 

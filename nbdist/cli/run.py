@@ -4,20 +4,22 @@ import argparse
 import contextlib
 import signal
 import sys
-from typing import NoReturn
 
-import msgspec
-
+from nbdist.cli import unattended
 from nbdist.cli.advice import for_terminal
-from nbdist.cli.options import Parser, add_launch_options, launch_options, parse
+from nbdist.cli.options import Parser, add_launch_options, add_record_option, launch_options, parse
 from nbdist.cli.output import add_output_options, print_verdict, without_output_options
-from nbdist.cluster import ClusterCore
+from nbdist.cluster import LiveCore
+from nbdist.cluster.signals import Signalled, ignore_signals, raise_on_signals
+from nbdist.common.log import log_bug
+from nbdist.diagnose.live import interrupted
 from nbdist.errors import NbdistError
-from nbdist.launching import LaunchRefused, LaunchSpec, resolve
+from nbdist.launching import LaunchRefused, resolve
 from nbdist.protocol.verdict import Verdict
+from nbdist.state import RunState
 from nbdist.views.report import check_report_path, write_cluster_report, write_report
 from nbdist.views.terminal import Progress
-from nbdist.views.text import step_text
+from nbdist.views.text import step_text, verdict_text
 
 # After one rank fails, the others get this long to fail too, so that the verdict lists all.
 GRACE = 5.0
@@ -32,6 +34,13 @@ def main(words: list[str]) -> int:
         epilog="example: nbdist run -n 2 train.py --batch-size 8",
     )
     add_launch_options(parser)
+    add_record_option(parser)
+    parser.add_argument(
+        "--hold",
+        type=float,
+        metavar="MINUTES",
+        help="keep broken ranks that long for a notebook's %%dist_open; it needs --record",
+    )
     add_output_options(parser)
     options, command = parse(parser, words)
     if not command:
@@ -40,9 +49,10 @@ def main(words: list[str]) -> int:
         )
     if options.report:
         check_report_path(options.report)
+    unattended.check_hold(options)
     launch = without_output_options(words, command)
     try:
-        verdict = _run(resolve(command, launch_options(options)), options, launch)
+        verdict = _run(command, options, launch)
     except LaunchRefused as refusal:
         verdict = for_terminal(refusal.verdict, launch)
         if options.report:
@@ -50,34 +60,25 @@ def main(words: list[str]) -> int:
     return print_verdict(verdict, as_json=options.json)
 
 
-class _Signalled(BaseException):
-    """Its argument is the signal. Unlike an interrupt, it does not pause the ranks first."""
-
-
-def _on_signal(number: int, _: object) -> NoReturn:
-    _ignore_signals()
-    raise _Signalled(number)
-
-
-def _ignore_signals() -> None:
-    """A scheduler may send several, and the ranks' grace has begun."""
-    for number in (signal.SIGTERM, signal.SIGHUP):
-        signal.signal(number, signal.SIG_IGN)
-
-
-def _run(spec: LaunchSpec, options: argparse.Namespace, launch: list[str]) -> Verdict:
-    with ClusterCore(spec, prewarm=False, grace=GRACE) as cluster:
-        if options.json:
-            out = sys.stderr
-        else:
-            out = sys.stdout
+def _run(command: list[str], options: argparse.Namespace, launch: list[str]) -> Verdict:
+    out = sys.stderr if options.json else sys.stdout
+    file = output = None
+    if options.record:
+        output = out.fileno()
+        spec, file = unattended.plan(command, launch_options(options), options.record, output)
+    else:
+        spec = resolve(command, launch_options(options))
+    with LiveCore(spec, prewarm=False, grace=GRACE, unattended=output) as cluster:
+        cluster.record_to(file)
         progress = Progress(cluster, out, sys.stderr)
-        verdict, received = _until_signalled(cluster, progress)
-        verdict = cluster.secrets.mask_all(for_terminal(verdict, launch))
+        received = _Driver(cluster, progress, options).until_signalled()
+        verdict = cluster.secrets.mask_all(for_terminal(cluster.why(), launch))
         with cluster.lock:
             progress.finish()
             if verdict.outcome in ("failed", "hung"):
-                print(step_text(cluster.state), file=sys.stderr)
+                progress.write(step_text(cluster.state))
+        if (status := cluster.wait_if_abandoned()) is not None:
+            progress.say(f"the training has ended with status {status}.")
         if options.report:
             write_cluster_report(options.report, cluster, verdict)
         with contextlib.suppress(KeyboardInterrupt):  # it only cuts the ranks' grace short
@@ -88,46 +89,65 @@ def _run(spec: LaunchSpec, options: argparse.Namespace, launch: list[str]) -> Ve
     return verdict
 
 
-def _until_signalled(cluster: ClusterCore, progress: Progress) -> tuple[Verdict, int | None]:
-    try:
-        signal.signal(signal.SIGTERM, _on_signal)
-        if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # nohup
-            signal.signal(signal.SIGHUP, _on_signal)
-        _to_the_end(cluster, progress)
-        _ignore_signals()
-        return cluster.why(), None
-    except _Signalled as signalled:
-        return _interrupted(cluster.why()), signalled.args[0]
-    except KeyboardInterrupt:
-        return _interrupted(cluster.why()), signal.SIGINT
+class _Driver:
+    """Moves the ranks on until nothing more is to come."""
 
+    def __init__(self, cluster: LiveCore, progress: Progress, options: argparse.Namespace) -> None:
+        self._cluster, self._progress, self._options = cluster, progress, options
+        self._held: tuple[RunState, Verdict] | None = None
 
-def _to_the_end(cluster: ClusterCore, progress: Progress) -> None:
-    _to_the_ranks_end(cluster, progress)
-    while cluster.state.status in ("failed", "hung"):
-        if not cluster.fail_launcher(f"nbdist: {cluster.why().summary}\n"):
-            return
-        _to_the_ranks_end(cluster, progress)
+    def until_signalled(self) -> int | None:
+        """Returns the signal, if there was one."""
+        try:
+            raise_on_signals()
+            self._to_the_end()
+            ignore_signals()
+            return None
+        except Signalled as signalled:
+            received = signalled.number
+        except KeyboardInterrupt:
+            received = signal.SIGINT
+        except Exception as error:
+            if not self._options.record:
+                raise
+            problem = f"nbdist failed with {error!r}"
+            self._cluster.give_up(f"{problem}. {log_bug(problem, error)}")
+            return None
+        verdict = interrupted(self._cluster.why(), received)
+        if self._held is not None and self._held[0] is self._cluster.state:
+            verdict = self._held[1]
+        self._cluster.conclude(verdict)
+        return received
 
+    def _to_the_end(self) -> None:
+        cluster = self._cluster
+        while True:
+            self._to_the_ranks_end()
+            if self._options.record and unattended.trains_without_its_node(cluster):
+                cluster.give_up(None)
+            state = cluster.state
+            if state.stopped or state.status == "finished":
+                return
+            if state.status not in ("failed", "hung"):  # a lost node is back
+                continue
+            if self._options.hold and self._held is None:
+                self._hold()
+                if cluster.state is not state:  # a notebook has restarted it
+                    continue
+            if not cluster.fail_launcher(f"nbdist: {cluster.why().summary}\n"):
+                return
 
-def _to_the_ranks_end(cluster: ClusterCore, progress: Progress) -> None:
-    cluster.resume()
-    while cluster.state.status in ("paused", "running", "starting"):
-        if any(rank.phase == "paused" for rank in cluster.state.ranks):
-            progress.say("going past breakpoint(); launch from a notebook to stop there.")
-        cluster.resume()
+    def _to_the_ranks_end(self) -> None:
+        cluster = self._cluster
+        while not cluster.state.stopped:
+            cluster.resume()
+            if cluster.state.status not in ("paused", "running", "starting"):
+                return
+            if any(rank.phase == "paused" for rank in cluster.state.ranks):
+                self._progress.say("going past breakpoint(); launch from a notebook to stop there.")
 
-
-def _interrupted(so_far: Verdict) -> Verdict:
-    if so_far.cause:
-        also = [so_far]
-    else:
-        also = []
-    return msgspec.structs.replace(
-        so_far,
-        outcome="failed",
-        cause="external-signal",
-        ranks=[],
-        summary="The run was interrupted before it ended.",
-        also=also,
-    )
+    def _hold(self) -> None:
+        cluster = self._cluster
+        self._held = cluster.state, cluster.why()
+        self._progress.write(verdict_text(cluster.secrets.mask_all(self._held[1])))
+        unattended.hold(cluster, self._options.hold, self._options.listen)

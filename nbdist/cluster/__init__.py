@@ -1,5 +1,6 @@
 """The kernel's side of a run."""
 
 from nbdist.cluster.core import ClusterCore
+from nbdist.cluster.live import LiveCore
 
-__all__ = ["ClusterCore"]
+__all__ = ["ClusterCore", "LiveCore"]

@@ -38,7 +38,16 @@ def check_ranks(
     return chosen
 
 
+def check_step(until_step: object) -> None:
+    if until_step is not None and type(until_step) is not int:
+        raise NbdistError(f"until_step must be an int, not {until_step!r}.")
+
+
 def check_ours(spec: LaunchSpec, verb: str) -> None:
+    if spec.recorded:
+        raise NbdistError(
+            f"This is a recording, which has no ranks to {verb}; start the run with %dist_launch."
+        )
     if not spec.abilities.owns_ranks:
         raise NbdistError(
             f"nbdist only watches these processes, and does not {verb} them; "
@@ -83,6 +92,20 @@ def check_not_silent(state: RunState, ranks: Iterable[int]) -> None:
 def silent_ranks(state: RunState) -> set[int]:
     """Those that will not answer until a collective ends."""
     return {rank for rank in state.waiting if state.ranks[rank].silent}
+
+
+def is_at_a_line(rank: RankState) -> bool:
+    return rank.pause is not None and rank.pause.reason in ("breakpoint", "line")
+
+
+def standing_ranks(state: RunState) -> list[int]:
+    """Those whose frames can be read, and first those that the user will want to see."""
+    waiting = state.waiting if state.status != "running" else set()
+    culprits = {*state.failed_ranks[:1], *(r.rank for r in state.ranks if is_at_a_line(r))}
+    awake = (rank for rank in state.ranks if rank.alive and not (rank.silent or rank.suspended))
+    hung = state.status == "hung"
+    still = [rank for rank in awake if hung or not rank.busy or rank.rank in waiting]
+    return [r.rank for r in sorted(still, key=lambda r: (r.rank not in culprits, r.busy))]
 
 
 def is_stalled(state: RunState) -> bool:

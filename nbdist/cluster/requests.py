@@ -3,10 +3,13 @@
 from dataclasses import dataclass, field
 from typing import Any
 
+import msgspec
+
 from nbdist.common.grouping import group_by_value
 from nbdist.common.wording import name_ranks, sentence
 from nbdist.protocol import events as ev
 from nbdist.protocol.records import Error
+from nbdist.protocol.reopening import SentReply, SentRequest
 from nbdist.state.output import OutputTail
 
 MAX_DISPLAYS = 200
@@ -45,6 +48,35 @@ class Request:
             {rank: reply.caveat for rank, reply in self.replies.items() if reply.caveat}
         )
         return [f"{sentence(name_ranks(ranks))}: {text}" for text, ranks in said.items()]
+
+    def sent(self) -> SentRequest:
+        replies = {
+            rank: SentReply(
+                r.output.text(),
+                r.output.dropped,
+                r.displays,
+                r.answered,
+                r.value,
+                r.error,
+                r.caveat,
+            )
+            for rank, r in self.replies.items()
+        }
+        return SentRequest(self.id, sorted(self.pending), replies)
+
+    @classmethod
+    def received(cls, plain: Any) -> "Request":
+        sent = msgspec.convert(plain, SentRequest)
+        request = cls(sent.id, set(sent.pending))
+        for rank, r in sent.replies.items():
+            output = OutputTail()
+            output.write(r.output)
+            output.count += r.dropped
+            request.replies[rank] = Reply(
+                output, r.displays, r.answered, r.value, r.error, r.caveat
+            )
+        request.replies = dict(sorted(request.replies.items()))
+        return request
 
     def apply(self, rank: int, event: ev.Event) -> None:
         reply = self.replies[rank]

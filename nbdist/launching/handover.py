@@ -19,7 +19,7 @@ import psutil
 from nbdist.errors import NbdistError
 from nbdist.launching.jobs import stamps_of, without_hook
 from nbdist.launching.resolution import resolve
-from nbdist.launching.spec import LaunchOptions, LaunchRefused, LaunchSpec
+from nbdist.launching.spec import LaunchOptions, LaunchRefused, LaunchSpec, encode_spec
 from nbdist.protocol import framing
 from nbdist.protocol.events import Event, Notice
 from nbdist.protocol.jobs import HOOK_VARIABLE, OPTIONS_FILE, SOCKET_FILE, LauncherReached
@@ -34,7 +34,7 @@ def main() -> NoReturn:
     os.environ.clear()
     os.environ.update(without_hook(environment))
     try:
-        event = LauncherReached(framing.encode(_launch_of(words, options)))
+        event = LauncherReached(encode_spec(_launch_of(words, options)))
     except LaunchRefused as refusal:
         event = LauncherReached(None, refusal.verdict)
     except NbdistError as error:

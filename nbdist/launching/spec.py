@@ -1,12 +1,15 @@
 """A launch, fully decided."""
 
 import re
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal
 
+import msgspec
+
 from nbdist.errors import NbdistError
 from nbdist.machine.addresses import Endpoint
+from nbdist.protocol import framing
 from nbdist.protocol.commands import GRACE
 from nbdist.protocol.devices import DeviceChoice, DeviceKind
 from nbdist.protocol.program import Program
@@ -64,7 +67,7 @@ class Rendezvous:
 class Remote:
     """Nodes that reach the kernel over the network. The last word on devices is theirs."""
 
-    engine: str  # "torchrun", "slurm" or "attached"
+    engine: str  # "torchrun", "slurm", "same line" or "attached"
     listen: Endpoint
     machines: int = 1
     srun: tuple[str, ...] = ()
@@ -73,6 +76,7 @@ class Remote:
     share_gpu: bool = False
     join_timeout: float = 0.0
     fills_memory: bool = False  # on purpose, so CPU ranks need a limit
+    own_node: tuple[Endpoint, int | None] | None = None  # for "same line": whom it joins, as which
 
 
 @dataclass(frozen=True)
@@ -112,6 +116,7 @@ class LaunchSpec:
     job: "LaunchSpec | None" = None
     job_files: Stamps = field(default_factory=dict)  # if one changes, a restart runs the whole job
     inherited: dict[str, str] | None = None  # in place of the kernel's variables
+    recorded: bool = False  # it describes a recording, and cannot be launched
 
     @property
     def machines(self) -> int:
@@ -126,11 +131,11 @@ class LaunchSpec:
     @property
     def on_this_machine(self) -> bool:
         """Whether the kernel's own readings of GPUs and memory hold for the ranks."""
-        return self.remote is None
+        return self.remote is None and not self.recorded
 
     @property
     def abilities(self) -> Abilities:
-        if self.attached:
+        if self.attached or self.recorded:
             return Abilities(
                 owns_ranks=False, can_pause=False, can_restart=False, sees_exit_status=False
             )
@@ -149,3 +154,12 @@ class LaunchSpec:
         if kind in ("cell", "idle"):
             return kind
         return Path(target).name
+
+
+def encode_spec(spec: LaunchSpec) -> bytes:
+    """For another process. A notebook's function is in it already, pickled."""
+    return framing.encode(replace(spec, call=None))
+
+
+def decode_spec(data: bytes) -> LaunchSpec:
+    return msgspec.msgpack.decode(data, type=LaunchSpec)

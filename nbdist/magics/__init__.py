@@ -12,6 +12,7 @@ from nbdist.magics.doctor import DoctorMagics
 from nbdist.magics.estimate import EstimateMagics
 from nbdist.magics.explain import ExplainMagics
 from nbdist.magics.memory import MemoryMagics
+from nbdist.magics.recordings import RecordingMagics
 from nbdist.magics.report import ReportMagics
 from nbdist.magics.stepping import SteppingMagics
 from nbdist.magics.timeline import TimelineMagics
@@ -28,6 +29,7 @@ MAGICS = (
     CompareMagics,
     ExplainMagics,
     ReportMagics,
+    RecordingMagics,
     MemoryMagics,
     TimelineMagics,
     BisectMagics,

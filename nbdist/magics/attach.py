@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from IPython.core.magic import line_magic, magics_class
 
-from nbdist.cli.options import add_attach_options, attach_options
+from nbdist.cli.options import add_attach_options, add_record_option, attach_options
 from nbdist.launching.multinode import attachment
 from nbdist.magics.base import DistMagics, documented_by, magic_parser
 
@@ -15,6 +15,7 @@ ATTACH = magic_parser(
     "%dist_attach --listen 10.0.0.5",
 )
 add_attach_options(ATTACH)
+add_record_option(ATTACH)
 ATTACH.add_argument("--hold", action="store_true", help="hold processes as they join or fail")
 ATTACH.add_argument("--replace", action="store_true", help="end a run that is still training")
 
@@ -28,4 +29,4 @@ class AttachMagics(DistMagics):
         assert self.shell is not None
         stepping = self.shell.magics_manager.registry["SteppingMagics"]
         given = replace(attach_options(options), hold=options.hold)
-        stepping.begin(attachment(given), replace=options.replace)
+        stepping.begin(attachment(given), options.record, replace=options.replace)

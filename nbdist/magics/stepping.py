@@ -7,7 +7,8 @@ from typing import Any
 from IPython.core.magic import line_cell_magic, line_magic, magics_class
 
 from nbdist.api import runs, searches
-from nbdist.cli.options import add_launch_options, launch_options, variables
+from nbdist.cli.options import add_launch_options, add_record_option, launch_options, variables
+from nbdist.cluster import ClusterCore
 from nbdist.errors import Interrupted, NbdistError
 from nbdist.launching import LaunchSpec, resolve
 from nbdist.launching.resolution import shell_command
@@ -23,6 +24,10 @@ LAUNCH = magic_parser(
     "%dist_launch -n 2 train.py --batch-size 8",
 )
 add_launch_options(LAUNCH)
+add_record_option(LAUNCH)
+LAUNCH.add_argument(
+    "--detach", action="store_true", help="let the run outlive the kernel; it needs --record"
+)
 LAUNCH.add_argument("--shell", action="store_true", help="the cell is a shell script")
 LAUNCH.add_argument("--replace", action="store_true", help="end a run that is still training")
 
@@ -82,10 +87,14 @@ class SteppingMagics(DistMagics):
             if cell is None:
                 raise NbdistError("--shell runs the cell, so write %%dist_launch --shell above it.")
             command, cell = shell_command(cell, self.parse_words(LAUNCH, line)[1]), None
-        self.begin(resolve(command, launch_options(options), cell=cell), replace=options.replace)
+        spec = resolve(command, launch_options(options), cell=cell)
+        self.begin(spec, options.record, replace=options.replace, detach=options.detach)
 
-    def begin(self, spec: LaunchSpec, *, replace: bool) -> None:
+    def begin(
+        self, spec: LaunchSpec, record: str | None, *, replace: bool, detach: bool = False
+    ) -> None:
         """Make it the notebook's run, in place of any earlier one."""
+        file = runs.recording_file(record, detach=detach)
         searches.stop()
         earlier = runs.latest()
         if earlier is not None and not earlier.state.stopped:
@@ -93,7 +102,10 @@ class SteppingMagics(DistMagics):
             if status == "running" and not replace and earlier.state.abilities.owns_ranks:
                 raise NbdistError(f"{title} is still running; add --replace to end it.")
             print(f"Replaced the {status} run of {title}.")
-        self._dashboard = show_dashboard(runs.start_instead(spec, cold=not spec.options.warm))
+        self.show(runs.start_instead(spec, file, cold=not spec.options.warm, detach=detach))
+
+    def show(self, cluster: ClusterCore) -> None:
+        self._dashboard = show_dashboard(cluster)
 
     @line_magic
     @documented_by(STEP)

@@ -12,7 +12,7 @@ import msgspec
 from nbdist.errors import NbdistError
 from nbdist.machine.addresses import Endpoint, parse_endpoint
 from nbdist.node.attached import AttachNode, turn_away
-from nbdist.node.loop import NodeLoop
+from nbdist.node.loop import ABANDONED, NodeLoop
 from nbdist.node.main import live
 from nbdist.node.remote import RemoteNode
 from nbdist.node.uplink import Uplink
@@ -23,16 +23,36 @@ PATIENCE = 120.0  # seconds without the notebook, after which a node ends its ra
 WATCHERS_PATIENCE = 15.0  # it ends nothing, and a paused job should not wait for long
 
 
-def launch_ranks(address: Endpoint, index: int | None, patience: float) -> NoReturn:
-    """Exits with 0 when the notebook stops the launch, 2 if it refuses the node, else 1."""
+def launch_ranks(
+    address: Endpoint,
+    index: int | None,
+    patience: float,
+    spare_output: tuple[int, int] | None = None,
+) -> NoReturn:
+    """Exits with 0 when the notebook stops the launch, 2 if it refuses the node, else 1.
+
+    With `spare_output`, the run is unattended.
+    """
     uplink = Uplink(address, Hello(socket.gethostname(), os.getpid(), index), patience)
     folder = Path(tempfile.mkdtemp(prefix="nbdist-"))
-    _say(f"joining the notebook at {address}; without it for {patience:g} s, this node ends.")
-    ending = _serve(RemoteNode(uplink.socket, folder, address), folder, uplink)
-    _say(ending or "The notebook has stopped the launch.")
+    node = RemoteNode(uplink.socket, folder, address)
+    if spare_output is None:
+        _say(f"joining the notebook at {address}; without it for {patience:g} s, this node ends.")
+    else:
+        node.run_unattended(*spare_output)
+        uplink.when_gone = ABANDONED
+    ending = _serve(node, folder, uplink)
+    if ending or not node.unattended:
+        _say(ending or "The notebook has stopped the launch.")
     if uplink.refused:
         os._exit(2)
     os._exit(0 if ending is None else 1)
+
+
+def beside_the_run() -> NoReturn:
+    """On the machine that keeps an unattended run. The arguments are its address and an index."""
+    index = int(sys.argv[2]) if sys.argv[2:] else None
+    launch_ranks(parse_endpoint(sys.argv[1]), index, PATIENCE, spare_output=(1, 2))
 
 
 def watch_processes() -> NoReturn:

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import queue
+import signal
 import socket
 import time
 from collections.abc import Sequence
@@ -20,13 +21,20 @@ from nbdist.protocol import events as ev
 from nbdist.protocol import framing
 from nbdist.protocol.version import __version__
 
+ABANDONED = signal.SIGUSR2  # from a thread that finds an unattended run's keeper gone
 LARGE_EVENT = 2**21
 SAMPLE_QUICKLY_FOR = 2.0  # seconds after a rank's last news
 
 Process = TypeVar("Process", bound=RankLink)
 
 
+class Abandoned(Exception):
+    """The process that keeps an unattended run has failed, or is gone."""
+
+
 class NodeLoop(Generic[Process]):
+    unattended = False
+
     def __init__(self, kernel: "zmq.Socket[bytes]", folder: Path) -> None:
         self._kernel, self._folder = kernel, folder
         self._run = 0
@@ -42,6 +50,8 @@ class NodeLoop(Generic[Process]):
         """Returns on `Quit`."""
         self._join()
         while not isinstance(command := self._turn(), cmd.Quit):
+            if isinstance(command, cmd.GoOnAlone):
+                raise Abandoned
             if command is not None:
                 self._obey(command)
 
@@ -81,6 +91,10 @@ class NodeLoop(Generic[Process]):
 
     def pass_signal_on(self, number: int) -> None:
         """The node was signalled from outside, or has lost its kernel. `wind_up` follows."""
+
+    def go_on_alone(self) -> int:
+        """See an unattended run's training to its end. Returns its exit status."""
+        raise NotImplementedError
 
     def wind_up(self) -> None:
         """The node is about to exit."""

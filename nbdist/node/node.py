@@ -9,6 +9,7 @@ from pathlib import Path
 import zmq
 
 from nbdist.machine.lifetime import adopt_orphans
+from nbdist.node.alone import Job, finish_alone
 from nbdist.node.ending import Ending, stuck_ranks
 from nbdist.node.fork_server import ForkServerClient
 from nbdist.node.loop import NodeLoop
@@ -32,8 +33,21 @@ class Node(NodeLoop[RankProcess]):
         self._sandbox: Sandbox | None = None
         self._ending: Ending | None = None
         self._ready_to_end = False
+        self._spare_output: tuple[int, int] | None = None
         signal.signal(signal.SIGCHLD, lambda *_: None)
         signal.set_wakeup_fd(self._waker.fileno(), warn_on_full_buffer=False)
+
+    def run_unattended(self, stdout: int, stderr: int) -> None:
+        """From now on, the training outlives a failure of nbdist, with its output going there."""
+        self.unattended, self._spare_output = True, (os.dup(stdout), os.dup(stderr))
+        for fd in self._spare_output:
+            os.set_inheritable(fd, True)
+
+    def go_on_alone(self, job: Job | None = None) -> int:
+        assert self._spare_output is not None
+        os.dup2(self._spare_output[0], 1)
+        grace = self._supervisor.order.grace if self._supervisor else cmd.GRACE
+        return finish_alone(self._processes(), job, grace)
 
     def pass_signal_on(self, number: int) -> None:
         self._kernel.setsockopt(zmq.SNDTIMEO, SEND_TIMEOUT_MS)
@@ -111,6 +125,7 @@ class Node(NodeLoop[RankProcess]):
         if order.warm and not self._can_adopt:
             self._emit(None, ev.Notice("Started cold, because warm starts need Linux."))
         supervisor = self._supervisor = self._new_supervisor(order)
+        supervisor.spare_output = self._spare_output
         source = self._source if order.warm and self._can_adopt else None
         try:
             supervisor.start(source, store, self._sandbox_for(order))

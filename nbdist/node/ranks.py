@@ -38,6 +38,7 @@ class RankSupervisor:
         """`confinement` is that of the job which the ranks are part of."""
         self.order, self.folder, self._emit = order, folder, emit
         self.ranks: dict[int, RankProcess] = {}
+        self.spare_output: tuple[int, int] | None = None
         self._confinement = confinement
         self._dump_offsets: dict[int, int] = {}
         self._oom_kills = deque([postmortem.oom_kills()], maxlen=20)
@@ -94,7 +95,8 @@ class RankSupervisor:
         else:
             process = RankProcess(plan.rank, log, cold)
         process.warm = source is not None
-        self._assign(process, Assignment(plan, str(self.folder), confinement=self._confinement))
+        assignment = Assignment(plan, str(self.folder), None, self._confinement, self.spare_output)
+        self._assign(process, assignment)
 
     def adopt(self, rank: int, hand_over: Callable[[list[int]], int]) -> RankProcess:
         """Make a rank of a process that is running already."""

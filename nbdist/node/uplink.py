@@ -38,6 +38,7 @@ class Uplink:
         keys, number = load_keys(), address.resolved()
         self.ending: str | None = None
         self.refused = False
+        self.when_gone: int = signal.SIGTERM  # for the main thread
         self.index: int | None = None  # known once the notebook has welcomed the node
         self._address, self._key_file = address, keys.file
         self._hello, self._patience = hello, patience
@@ -163,4 +164,5 @@ class Uplink:
     def _end(self, why: str, *, refused: bool = False) -> None:
         if self.ending is None:
             self.ending, self.refused = why, refused
-            signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGTERM)
+            number = signal.SIGTERM if self.index is None else self.when_gone
+            signal.pthread_kill(threading.main_thread().ident or 0, number)

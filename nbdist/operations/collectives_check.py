@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import replace
 
-from nbdist.cluster.core import ClusterCore
+from nbdist.cluster import ClusterCore, LiveCore
 from nbdist.common.grouping import group_by_value
 from nbdist.common.units import duration
 from nbdist.common.wording import ranks_that
@@ -46,7 +46,7 @@ def all_reduce(spec: LaunchSpec) -> Verdict:
         plain_process=False,
         sandboxed=True,  # which also spares it the quick checks
     )
-    with ClusterCore(trial) as cluster:
+    with LiveCore(trial) as cluster:
         cluster.resume(wait=False)
         if not cluster.wait_for(_under_way, _START_LIMIT):
             return _hung(cluster, _START_LIMIT)

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from pathlib import Path
 
-from nbdist.cluster.core import ClusterCore
+from nbdist.cluster import ClusterCore, LiveCore
 from nbdist.diagnose.live.silent.non_finite import non_finite_origins
 from nbdist.errors import NbdistError
 from nbdist.launching import LaunchSpec
@@ -43,7 +43,7 @@ def rerun(cluster: ClusterCore, spec: LaunchSpec, tell: Tell) -> Iterator[Cluste
     spec = replace(spec, master_port=None, notices=(), options=replace(spec.options, warm=False))
     with (
         tempfile.TemporaryDirectory(prefix="nbdist-rerun-") as folder,
-        ClusterCore(in_sandbox(spec, Path(folder)), prewarm=False) as again,
+        LiveCore(in_sandbox(spec, Path(folder)), prewarm=False) as again,
     ):
         for notice in again.first_notices() or ():
             if notice not in _told and notice not in cluster.state.notices:

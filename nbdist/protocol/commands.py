@@ -52,6 +52,10 @@ class Break(RankCommand, frozen=True):
     sever: bool
 
 
+class Leave(RankCommand, frozen=True):
+    """Run to the end and exit, as if nbdist were not there. It is not answered."""
+
+
 class Order(RankCommand, frozen=True):
     """Calls a feature's `order` by name, before any command that is sent later."""
 
@@ -122,6 +126,10 @@ class Clear(NodeCommand, frozen=True):
     """End the ranks and answer with `Cleared`."""
 
 
+class GoOnAlone(NodeCommand, frozen=True):
+    """nbdist has failed in an unattended run, so see the training to its end without it."""
+
+
 class Quit(NodeCommand, frozen=True):
     pass
 
@@ -133,6 +141,7 @@ class Assignment(msgspec.Struct, frozen=True):
     folder: str  # for the files that must outlive the rank
     store_fd: int | None = None  # a listening socket on which this rank is to serve torch's store
     confinement: Confinement | None = None
+    spare_output: tuple[int, int] | None = None  # the job's descriptors, in an unattended run
 
 
 class TemplateCommand(msgspec.Struct, frozen=True, tag=True, tag_field="_"):

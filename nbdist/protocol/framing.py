@@ -48,9 +48,16 @@ def decode(data: bytes | msgspec.Raw, family: type) -> Any:
 
 @functools.cache
 def _decoder(family: type) -> msgspec.msgpack.Decoder[Any]:
+    return msgspec.msgpack.Decoder(union_of(family))
+
+
+def union_of(*families: type) -> Any:
+    """The type that every member of these families has."""
     for module in pkgutil.iter_modules(nbdist.protocol.__path__, "nbdist.protocol."):
         importlib.import_module(module.name)
-    return msgspec.msgpack.Decoder(functools.reduce(operator.or_, _members(family)))
+    return functools.reduce(
+        operator.or_, (kind for family in families for kind in _members(family))
+    )
 
 
 def _members(family: type) -> list[type]:

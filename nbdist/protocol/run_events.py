@@ -12,7 +12,8 @@ import msgspec
 from nbdist.protocol.breakpoints import Breakpoint
 from nbdist.protocol.devices import DeviceKind
 from nbdist.protocol.events import Event
-from nbdist.protocol.records import Collective, Group, Record
+from nbdist.protocol.records import Collective, Group, Record, Stack
+from nbdist.protocol.source import FrameVariables
 from nbdist.protocol.verdict import Verdict
 
 
@@ -107,6 +108,28 @@ class OutputMasked(RunEvent, frozen=True):
 
 class OrphanKilled(RunEvent, frozen=True):
     """The kernel has ended a rank whose node could not."""
+
+
+# About recordings
+
+
+class FramesRead(RunEvent, frozen=True):
+    """What one would have asked a rank, kept for when it is gone."""
+
+    stacks: tuple[Stack, ...]
+    variables: tuple[FrameVariables, ...]  # of the user's frames, the innermost first
+
+
+class RecordingEnded(RunEvent, frozen=True):
+    """The last event of a recording that is whole."""
+
+    verdict: Verdict
+
+
+class RecordingOpened(RunEvent, frozen=True):
+    """From here on, the run can only be looked at."""
+
+    name: str  # of the file
 
 
 # About jobs

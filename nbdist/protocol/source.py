@@ -38,6 +38,12 @@ class Variable(Record, frozen=True):
     device: str = ""
 
 
+class FrameVariables(Record, frozen=True):
+    frame: Frame
+    key: FrameKey
+    variables: tuple[Variable, ...]
+
+
 def keys_of(frames: tuple[Frame, ...]) -> list[FrameKey]:
     names = [(frame.file, frame.function) for frame in frames]
     return [FrameKey(*name, names[:index].count(name)) for index, name in enumerate(names)]

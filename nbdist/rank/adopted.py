@@ -93,6 +93,8 @@ class AdoptedRuntime(Runtime):
         """Once, and not in a rank's own children, which lack the variable."""
         if HOOK_VARIABLE not in os.environ or not 0 <= rank < world_size:
             return False
+        if not (self._folder / SOCKET_FILE).exists():  # the node has gone on alone
+            return False
         with socket.socket(socket.AF_UNIX) as node:
             node.connect(str(self._folder / SOCKET_FILE))
             socket.send_fds(node, [b"."], [1, 2])

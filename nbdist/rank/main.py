@@ -1,16 +1,19 @@
 """The entry points of the processes that a node starts: a cold rank, and the template."""
 
+import functools
 import os
 import signal
 import socket
 import sys
 import threading
+from collections.abc import Callable
 
 import msgspec
 
 from nbdist.machine.lifetime import die_with_parent
 from nbdist.protocol import framing
 from nbdist.protocol.commands import Assignment
+from nbdist.rank.core.leaving import SpareOutput
 from nbdist.rank.core.link import Link
 from nbdist.rank.core.runtime import Runtime
 from nbdist.rank.start import confinement
@@ -50,10 +53,21 @@ def _become_rank(runtime: Runtime, link_fd: int, store_fd: int | None = None) ->
             Link(stream).send(confinement.refusal(error, warm=runtime.warm))
             die_with_parent()
             threading.Event().wait()  # the node is about to end this process
-    die_with_parent()
+    on_disconnect: Callable[[], None] = _die
+    if assignment.spare_output is None:
+        die_with_parent()
+    else:
+        on_disconnect = functools.partial(_go_on, runtime, SpareOutput(assignment.spare_output))
     os.environ.update(assignment.plan.env)
-    runtime.attach(Link(stream), msgspec.structs.replace(assignment, store_fd=store_fd), _die)
+    assignment = msgspec.structs.replace(assignment, store_fd=store_fd)
+    runtime.attach(Link(stream), assignment, on_disconnect)
     runtime.run_script()
+
+
+def _go_on(runtime: Runtime, output: SpareOutput) -> None:
+    """The node of an unattended run is gone."""
+    output.take_over()
+    runtime.leave()
 
 
 def _die() -> None:

@@ -12,8 +12,10 @@ from nbdist.protocol.records import (
     Drawn,
     Frame,
     RankMemory,
+    Stack,
     innermost_user_frame,
 )
+from nbdist.protocol.run_events import FramesRead
 from nbdist.protocol.stages import position
 from nbdist.state.output import OutputTail
 
@@ -69,6 +71,7 @@ class RankState:
     destroyed: dict[str, Frame | None] = field(default_factory=dict)  # groups, with the line
     notes: deque[ev.Note] = field(default_factory=lambda: deque(maxlen=KEPT_NOTES))
     output: OutputTail = field(default_factory=OutputTail)
+    frames_read: FramesRead | None = None  # for a recording
 
     @property
     def alive(self) -> bool:
@@ -83,6 +86,13 @@ class RankState:
     def busy(self) -> bool:
         """Whether it may still do something without being told to."""
         return self.alive and (self.phase in ("starting", "running") or self.cell is not None)
+
+    @property
+    def last_stacks(self) -> tuple[Stack, ...]:
+        """For a rank that cannot be asked."""
+        if self.exit is not None and self.exit.stacks:
+            return self.exit.stacks
+        return self.frames_read.stacks if self.frames_read else ()
 
     @property
     def completed(self) -> list[str]:

@@ -77,6 +77,7 @@ class RunState:
     ignored: tuple[str, ...] = ()  # silent causes that the user does not want reported
     releasing: bool = False  # it is stopped, and its nodes have yet to say that the memory is free
     interrupted_hang: Verdict | None = None
+    recording: str | None = None  # the file's name, if that is all there is of the run
 
     # What `nbdist.diagnose` last made of the above. The cluster keeps these up to date.
     waits: list[Wait] = field(default_factory=list)
@@ -172,6 +173,13 @@ class RunState:
                 self.interrupted_hang = event.verdict
             case run.Stopped():
                 self._stop()
+            case run.FramesRead() if rank is not None:
+                self.ranks[rank].frames_read = event
+            case run.RecordingOpened():
+                self.recording, self.releasing = event.name, False
+                self.abilities = replace(
+                    self.abilities, owns_ranks=False, can_pause=False, can_restart=False
+                )
             case run.OutputMasked() if rank is not None:
                 self.ranks[rank].output.rewrite(event.text)
             case run.OrphanKilled() if rank is not None:

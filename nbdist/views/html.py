@@ -12,6 +12,7 @@ from nbdist.views.markup import Content, Html, asset, joined, prose, spaced, tag
 from nbdist.views.outputs import Excerpt
 from nbdist.views.phrases import SYMBOLS, TONES, Tone, headline, subtitle, tone_of, verdict_labels
 from nbdist.views.rank_summaries import RankSummary
+from nbdist.views.recorded import frames_html
 from nbdist.views.timeline.summary import summary_html
 
 
@@ -54,6 +55,9 @@ def sections(state: RunState) -> dict[str, Html]:
     if state.verdict:
         verdicts.insert(0, state.verdict)
     stages = [situation for situation in rank_summaries.standing(state) if situation.facts]
+    details = rank_summaries_html(
+        rank_summaries.failures(state) + stages, folded=bool(state.verdict)
+    )
     return {
         "heading": _heading(state),
         "notices": _notices(state),
@@ -61,9 +65,7 @@ def sections(state: RunState) -> dict[str, Html]:
         "waits": rank_summaries_html(rank_summaries.waits(state)),
         "gauges": _gauges(gauges(state)),
         "verdict": joined(map(verdict_html, verdicts)),
-        "details": rank_summaries_html(
-            rank_summaries.failures(state) + stages, folded=bool(state.verdict)
-        ),
+        "details": joined(details, frames_html(state)),
         "steps": summary_html(state),
         "memory": table(memory_table(state)),
     }

@@ -97,6 +97,8 @@ def subtitle(state: RunState) -> str:
         parts.append(state.backend)
     if state.job is not None and state.job.title != state.title:
         parts.append(f"in {state.job.title}")
+    if state.recording is not None:
+        parts.append(f"recorded in {state.recording}")
     return " · ".join(parts)
 
 

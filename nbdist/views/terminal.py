@@ -4,7 +4,7 @@ import contextlib
 from collections import Counter
 from typing import TextIO
 
-from nbdist.cluster import ClusterCore
+from nbdist.cluster import LiveCore
 from nbdist.common.units import duration, size
 from nbdist.protocol import events as ev
 from nbdist.protocol.run_events import Entry, Judged, QueueChanged, RunStarted
@@ -18,7 +18,7 @@ FIRST_REMINDER = 10.0  # seconds of waiting; each later reminder comes after twi
 class Progress:
     """Passes the ranks' output on in whole lines, so that two ranks never share one."""
 
-    def __init__(self, cluster: ClusterCore, stdout: TextIO, stderr: TextIO) -> None:
+    def __init__(self, cluster: LiveCore, stdout: TextIO, stderr: TextIO) -> None:
         self._cluster = cluster
         self._streams = {"stdout": stdout, "stderr": stderr}
         self._unfinished: dict[tuple[int | None, str], str] = {}
@@ -34,7 +34,10 @@ class Progress:
             self._tell_news()
 
     def say(self, text: str) -> None:
-        self._write("stderr", f"nbdist: {text}\n")
+        self.write(f"nbdist: {text}")
+
+    def write(self, text: str) -> None:
+        self._write("stderr", f"{text}\n")
 
     def finish(self) -> None:
         for (_, stream), text in self._unfinished.items():
@@ -109,6 +112,6 @@ class Progress:
     def _write(self, stream: str, text: str) -> None:
         target = self._streams[stream]
         encoding = target.encoding or "utf-8"
-        with contextlib.suppress(BrokenPipeError):  # as with `| head`
+        with contextlib.suppress(OSError):  # as with `| head`, or on a full disk
             target.write(text.encode(encoding, "replace").decode(encoding))
             target.flush()

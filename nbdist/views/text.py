@@ -11,6 +11,7 @@ from nbdist.views.grid import grid, short_name
 from nbdist.views.outputs import excerpts
 from nbdist.views.phrases import SYMBOLS, headline, subtitle, tone_of, verdict_labels
 from nbdist.views.rank_summaries import RankSummary, rank_summaries
+from nbdist.views.recorded import frames_text
 from nbdist.views.timeline.summary import summary_text
 
 _BAR_WIDTH = 10
@@ -46,6 +47,7 @@ def status_text(state: RunState) -> str:
         *map(verdict_text, findings),
         gauges_text(gauges(state)),
         step_text(state),
+        frames_text(state),
         summary_text(state),
         output_text(state, lines=5),
     ]

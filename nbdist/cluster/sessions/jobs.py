@@ -13,6 +13,7 @@ from nbdist.errors import NbdistError
 from nbdist.launching import LaunchSpec
 from nbdist.launching.environment import plan_adopted_ranks
 from nbdist.launching.jobs import as_job, changed_file, job_environment, job_files, whole_job
+from nbdist.launching.spec import decode_spec
 from nbdist.protocol import commands as cmd
 from nbdist.protocol import events as ev
 from nbdist.protocol import framing, jobs
@@ -110,7 +111,7 @@ class JobSession(Session):
         if reached.launch is None:
             self.record(run.LaunchRefused(reached.refusal))
             return
-        spec = msgspec.msgpack.decode(reached.launch, type=LaunchSpec)
+        spec = decode_spec(reached.launch)
         own = {str(Path(spec.cwd, word)) for word in (spec.program.target, *spec.program.args)}
         files = {path: stamp for path, stamp in self._job_files.items() if path not in own}
         try:

@@ -5,18 +5,17 @@ import functools
 import itertools
 import os
 import signal
-import threading
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 
 import msgspec
+import psutil
 
-from nbdist.cluster.lock import StateLock
 from nbdist.cluster.preflight import check_beside
 from nbdist.cluster.requests import Request
+from nbdist.cluster.sessions.base import BaseSession, Listener
 from nbdist.cluster.sessions.breaks import Breaks
-from nbdist.cluster.sessions.masking import EventMasker
 from nbdist.cluster.transport.hub import Arrival, Hub
 from nbdist.common.log import log_bug
 from nbdist.diagnose.live import Judge
@@ -25,6 +24,7 @@ from nbdist.launching import LaunchSpec, plan_ranks, shared_environment
 from nbdist.launching.engines.base import Engine
 from nbdist.launching.engines.local import LocalEngine
 from nbdist.launching.sharing import sharing_notices
+from nbdist.machine.outlasting import wait_as_launcher
 from nbdist.machine.processes import with_kernel_named
 from nbdist.protocol import commands as cmd
 from nbdist.protocol import events as ev
@@ -33,9 +33,8 @@ from nbdist.protocol.jobs import JobEnded, LauncherReached
 from nbdist.protocol.nodes import Unreachable
 from nbdist.protocol.run_events import Entry, NodeEnded
 from nbdist.protocol.verdict import Verdict
-from nbdist.state import RunState, new_state
+from nbdist.state import new_state
 
-NOTICEABLE = 0.1
 JUDGE_INTERVAL = 0.1
 NODE_SILENCE = 10.0  # a node that waits for its ranks still sends a sample every second
 JUDGE_REST = 30  # times as long as the last review took, where that is longer
@@ -58,23 +57,21 @@ _DECISIVE = (
 # the Source pane masks a file in a way that keeps its code and its lines.
 _UNMASKED = ("evaluate", "listing")
 
-Listener = Callable[[Entry], None]
 OutputListener = Callable[[int | None, ev.Output], None]  # None is the job
 
 
-class Session:
+class Session(BaseSession):
     """Everything here is guarded by `lock`, which the hub's thread takes for each batch."""
 
-    spec: LaunchSpec
-    state: RunState
-
-    def __init__(self, spec: LaunchSpec, *, prewarm: bool) -> None:
-        self.lock = StateLock()
-        self.listeners: list[Listener] = []
+    def __init__(
+        self, spec: LaunchSpec, listeners: list[Listener], *, prewarm: bool, unattended: int | None
+    ) -> None:
+        """`unattended` is the descriptor for the output of ranks that outlive a failure of ours."""
+        super().__init__(listeners)
+        self._unattended = unattended
+        self.abandoned = False  # such ranks are on their own now
         self.output_listeners: list[OutputListener] = []  # they get it as it was printed
-        self.masker = EventMasker()
         self.breaks = Breaks(self)
-        self._blocked_since: list[float] = []  # of the main thread's calls, outermost first
         self.lost = False  # the nodes are gone for good
         self.cleared = False
         self._prewarm = prewarm
@@ -90,7 +87,7 @@ class Session:
 
     def _connect(self, spec: LaunchSpec) -> tuple[Hub, Engine]:
         hub = Hub(self._receive)
-        return hub, LocalEngine(hub.listen_privately(), hub.folder)
+        return hub, LocalEngine(hub.listen_privately(), hub.folder, self._unattended)
 
     def serves(self, spec: LaunchSpec) -> bool:
         """Whether these nodes can carry another run, of this launch."""
@@ -102,6 +99,7 @@ class Session:
             self._run += 1
             self.spec, self._began, self._goal, self.cleared = spec, time.monotonic(), None, False
             self.masker.begin(spec)
+            self._concluded = False
             self._ending: dict[int, float] | None = None  # awaited nodes, with their last news
             self.record(_run_started(spec))
             self.breaks.begin_run()
@@ -161,6 +159,12 @@ class Session:
         with self.lock:
             if notice not in self.state.notices:
                 self.record(ev.Notice(notice))
+
+    def conclude(self, verdict: Verdict) -> None:
+        """The verdict is final, though the ranks may go on."""
+        with self.lock:
+            self._concluded = True
+            self.record(run.Judged(self.state.waits, verdict))
 
     def fail_launcher(self, text: str) -> bool:
         """Let a job go on after its ranks have failed. True if it has started more."""
@@ -229,6 +233,26 @@ class Session:
         self._engine.stop()
         self._hub.close()
         self._end_orphans()
+
+    def give_up(self, problem: str | None) -> None:
+        """nbdist itself has failed. None is for a failure that the state has already."""
+        with self.lock:
+            self.lost = True
+            if self._unattended is not None:
+                self.abandoned = True
+                for node in self.state.nodes:
+                    self._send(node, cmd.GoOnAlone())
+            if problem is not None:
+                self.record(run.NodeLost(NodeEnded("exited", problem)))
+            self.mark_stopped()
+
+    def wait_for_training(self) -> int:
+        """For an abandoned run. Returns the exit status of this machine's part."""
+        if (node := self._engine.node_pid) is not None:
+            return wait_as_launcher([node], 2 * self.spec.grace)
+        orphans = {child.pid for child in psutil.Process().children()}
+        ranks = orphans.intersection(rank.pid for rank in self.state.ranks)
+        return wait_as_launcher(ranks, self.spec.grace)
 
     def mark_stopped(self) -> None:
         """Keep what is known now: the deaths that follow are our own doing."""
@@ -303,33 +327,6 @@ class Session:
         """Whether an order to move has yet to reach some rank."""
         return any(request.moves for request in self._requests.values())
 
-    # Waiting
-
-    def wait(self, done: Callable[[], object], timeout: float | None = None) -> bool:
-        """`done` is tried under the lock, after every batch of events and every tick."""
-        with self.lock:
-            return bool(
-                self.lock.wait_for(lambda: done() or self.state.stopped, timeout) and done()
-            )
-
-    @contextlib.contextmanager
-    def blocking(self) -> Iterator[None]:
-        """Marks a call that keeps the kernel busy, so that the dashboard can say so."""
-        if threading.current_thread() is threading.main_thread():
-            calls = self._blocked_since
-        else:
-            calls = []
-        calls.append(time.monotonic())
-        try:
-            yield
-        finally:
-            calls.pop()
-
-    @property
-    def blocks_kernel(self) -> bool:
-        """A quick cell does not count, or each one would make the dashboard flicker and redraw."""
-        return any(time.monotonic() - since > NOTICEABLE for since in self._blocked_since[:1])
-
     # Events, on the hub's thread
 
     def _receive(self, arrivals: list[Arrival]) -> None:
@@ -339,9 +336,7 @@ class Session:
                 self._take(arrival)
                 decisive = decisive or isinstance(arrival.event, _DECISIVE)
             if self._hub.bug and not self.lost:
-                self.lost = True
-                self.record(run.NodeLost(NodeEnded("exited", self._hub.bug)))
-                self.mark_stopped()
+                self.give_up(self._hub.bug)
             if not arrivals and not self.lost:
                 self._check_node()
             if decisive or self.now() >= self._judge_again_at:
@@ -419,10 +414,10 @@ class Session:
 
     def _check_node(self) -> None:
         if not self.state.stopped and (failure := self._engine.failure()):
-            self.lost = True
             self.record(run.NodeLost(failure))
-            self._end_orphans()
-            self.mark_stopped()
+            if self._unattended is None:
+                self._end_orphans()
+            self.give_up(None)
 
     def _end_orphans(self) -> None:
         """A node that was killed could not end its ranks' children. Each rank leads a group."""
@@ -435,7 +430,7 @@ class Session:
 
     def _review(self) -> None:
         state = self.state
-        if state.stopped or self._ending is not None:
+        if state.stopped or self._concluded or self._ending is not None:
             return
         state.advance(self.now())
         cpu = time.thread_time()

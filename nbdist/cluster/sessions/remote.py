@@ -13,6 +13,7 @@ from nbdist.cluster.transport.hub import Arrival, Hub
 from nbdist.diagnose.live.nodes import harmless_differences
 from nbdist.launching import LaunchSpec, plan_ranks
 from nbdist.launching.engines.base import Engine
+from nbdist.launching.engines.same_line import SameLineEngine
 from nbdist.launching.engines.slurm import SlurmEngine
 from nbdist.launching.engines.torchrun import TorchrunEngine
 from nbdist.launching.environment import default_variables, own_variables
@@ -34,6 +35,8 @@ class RemoteSession(NetworkedSession):
         assert spec.remote is not None
         if spec.remote.engine == "slurm":
             return SlurmEngine(address, spec.remote, hub.folder)
+        if spec.remote.own_node is not None:
+            return SameLineEngine(*spec.remote.own_node, self._unattended or 1)
         return TorchrunEngine(address)
 
     def serves(self, spec: LaunchSpec) -> bool:

@@ -1,11 +1,7 @@
 """The kernel's end of the channel to the nodes."""
 
-import contextlib
-import queue
 import shutil
-import socket
 import tempfile
-import threading
 from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
@@ -13,12 +9,11 @@ from typing import NamedTuple
 import msgspec
 import zmq
 
+from nbdist.cluster.transport.socket_thread import SocketThread
 from nbdist.common.log import log_bug
 from nbdist.protocol import framing
-from nbdist.protocol.commands import NodeCommand
 from nbdist.protocol.events import Event
 
-TICK = 0.25
 _MAX_SOCKET_PATH = 100
 
 _REPORTS = msgspec.msgpack.Decoder(list[framing.Report])
@@ -31,19 +26,14 @@ class Arrival(NamedTuple):
     event: Event
 
 
-class Hub:
-    """One thread owns the socket. It calls `receive` with what came, at least every tick."""
+class Hub(SocketThread[int]):
+    """It calls `receive` with what came, at least every tick."""
 
     def __init__(self, receive: Callable[[list[Arrival]], None]) -> None:
+        super().__init__(zmq.ROUTER, "nbdist-hub")
         self.folder = _private_folder()
         self.bug: str | None = None
         self._receive = receive
-        self._context = zmq.Context()
-        self._socket = self._context.socket(zmq.ROUTER)
-        self._poller = zmq.Poller()
-        self._outbox: queue.SimpleQueue[tuple[int, bytes] | None] = queue.SimpleQueue()
-        self._woken, self._waker = socket.socketpair()
-        self._thread = threading.Thread(target=self._run, name="nbdist-hub", daemon=True)
 
     def listen_privately(self) -> str:
         """Only this user can reach the address, so what passes needs no key."""
@@ -52,43 +42,14 @@ class Hub:
         self._socket.bind(address)
         return address
 
-    def start(self) -> None:
-        self._thread.start()
-
-    def send(self, node: int, command: NodeCommand) -> None:
-        self._post((node, framing.encode(command)))
-
-    def close(self) -> None:
-        self._post(None)
-        if self._thread.is_alive():
-            self._thread.join()
-        self._context.destroy(linger=0)
-        self._woken.close()
-        self._waker.close()
+    def close(self, linger_ms: int = 0) -> None:
+        super().close(linger_ms)
         shutil.rmtree(self.folder, ignore_errors=True)
 
-    def _post(self, item: tuple[int, bytes] | None) -> None:
-        self._outbox.put(item)
-        with contextlib.suppress(OSError):  # closed, or already due to wake
-            self._waker.send(b".", socket.MSG_DONTWAIT)
-
-    def _run(self) -> None:
-        self._poller.register(self._socket, zmq.POLLIN)
-        self._poller.register(self._woken.fileno(), zmq.POLLIN)
-        while True:
-            ready = dict(self._poller.poll(int(TICK * 1000)))
-            if self._woken.fileno() in ready:
-                self._woken.recv(4096)
-                while not self._outbox.empty():
-                    if (item := self._outbox.get()) is None:
-                        return
-                    self._transmit(*item)
-            try:
-                self._attend(ready)
-            except Exception as error:  # this thread must live, or every wait would hang
-                problem = f"nbdist could not handle a message: {error!r}"
-                self.bug = f"{problem}. {log_bug(problem, error)}"
-                self._receive([])
+    def _failed(self, error: Exception) -> None:
+        problem = f"nbdist could not handle a message: {error!r}"
+        self.bug = f"{problem}. {log_bug(problem, error)}"
+        self._receive([])
 
     def _transmit(self, node: int, body: bytes) -> None:
         self._socket.send_multipart([b"node%d" % node, body])

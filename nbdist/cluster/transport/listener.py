@@ -45,6 +45,11 @@ class SecureListener:
         return bool(recv_monitor_message(self.monitor)["event"] & _REFUSALS)
 
 
+def expect_heartbeats(link: "zmq.Socket[bytes]") -> None:
+    """ZeroMQ's own thread sends them, so only a dead machine or a cut network misses one."""
+    link.heartbeat_ivl, link.heartbeat_timeout = 2000, 20_000
+
+
 def _bind(router: "zmq.Socket[bytes]", endpoint: Endpoint) -> Endpoint:
     """Returns the address as nodes are to write it."""
     number = endpoint.resolved()

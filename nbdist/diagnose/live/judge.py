@@ -1,5 +1,6 @@
 """Brings the live rules together into one verdict."""
 
+import signal
 from collections.abc import Iterator
 from dataclasses import replace
 
@@ -206,6 +207,27 @@ def verdict_so_far(state: RunState) -> Verdict:
         evidence=[*verdict.evidence, *abort_warnings(state)],
         also=[*verdict.also, *state.remarks],
         checked=what_was_checked(state),
+    )
+
+
+def interrupted(so_far: Verdict, signal_number: int) -> Verdict:
+    """The verdict on a run that nbdist was told to end, as by a scheduler at its time limit."""
+    also = []
+    evidence = [f"nbdist got {signal.Signals(signal_number).name}"]
+    if so_far.cause == "external-signal":  # the ranks were signalled too
+        also = so_far.also
+    elif so_far.cause:
+        also = [so_far]
+    else:
+        also, evidence = so_far.also, [*evidence, *so_far.evidence]
+    return Verdict(
+        outcome="failed",
+        cause="external-signal",
+        summary="The run was interrupted before it ended.",
+        evidence=evidence,
+        stages=so_far.stages,
+        also=also,
+        checked=so_far.checked,
     )
 
 

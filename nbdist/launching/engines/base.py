@@ -13,6 +13,11 @@ class Engine:
         """Whether a node that is our own child ended with no chance to end its ranks."""
         return False
 
+    @property
+    def node_pid(self) -> int | None:
+        """That of a node which is our own child, while it lives."""
+        return None
+
     def instructions(self, awaited: Sequence[int]) -> list[str]:
         """What the user has to run for these nodes to come."""
         return []

@@ -17,17 +17,27 @@ _BOOT = (
 
 
 class LocalEngine(Engine):
-    def __init__(self, address: str, folder: Path) -> None:
+    def __init__(self, address: str, folder: Path, output: int | None = None) -> None:
+        """With `output`, the run is unattended, and the node may have to print there itself."""
         self._log = folder / "node.log"
+        words = [sys.executable, "-c", _BOOT, address, str(folder), str(os.getpid())]
         with self._log.open("wb") as log:
+            stdout = stderr = log.fileno()
+            if output is not None:
+                words.append("unattended")
+                stdout, stderr = output, 2
             self._node = subprocess.Popen(
-                [sys.executable, "-c", _BOOT, address, str(folder), str(os.getpid())],
+                words,
                 stdin=subprocess.DEVNULL,
-                stdout=log,
-                stderr=log,
+                stdout=stdout,
+                stderr=stderr,
                 start_new_session=True,  # Jupyter interrupts the kernel's whole process group
             )
         self._log_reader = self._log.open(errors="replace")  # the node removes the folder
+
+    @property
+    def node_pid(self) -> int | None:
+        return self._node.pid if self._node.poll() is None else None
 
     @property
     def killed(self) -> bool:

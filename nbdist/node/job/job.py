@@ -223,6 +223,12 @@ class Job:
             self._told.add(notice)
             self._emit(None, ev.Notice(notice))
 
+    def stop_taking_over(self) -> None:
+        """Later launchers run by themselves, and ranks that wait to be adopted go on."""
+        (self.folder / SOCKET_FILE).unlink()
+        while self._appeared:
+            self._appeared.pop()[0].close()
+
     def stop_listening(self) -> None:
         """From this, ranks that are not the node's descendants know that they have to exit."""
         self._listener.close()

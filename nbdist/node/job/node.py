@@ -4,6 +4,7 @@ import os
 import shutil
 from pathlib import Path
 
+from nbdist.node import alone
 from nbdist.node.job.job import Job
 from nbdist.node.node import Node
 from nbdist.node.process import RankProcess
@@ -32,6 +33,9 @@ class JobNode(Node):
                 super()._obey(command)
             case _:
                 super()._obey(command)
+
+    def go_on_alone(self, job: alone.Job | None = None) -> int:
+        return super().go_on_alone(self._job)
 
     def _drop_job(self, command: cmd.NodeCommand) -> None:
         """The command ends its processes, since they are no longer spared."""

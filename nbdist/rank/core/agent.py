@@ -27,9 +27,10 @@ class Agent:
         cells: Cells,
         status: StatusReporter,
         on_disconnect: Callable[[], None],
+        leave: Callable[[], None],
     ) -> None:
         self._context, self._pauses, self._cells, self._status = context, pauses, cells, status
-        self._on_disconnect = on_disconnect
+        self._on_disconnect, self._leave = on_disconnect, leave
         self._unanswered: set[int] = set()
         self._questions = {
             name: getattr(observer, name)
@@ -73,6 +74,8 @@ class Agent:
                 self._answer(command, lambda: self._break(command.sever))
             case cmd.Order():
                 self._answer(command, lambda: self._questions[command.name](*command.arguments))
+            case cmd.Leave():
+                self._leave()
             case cmd.Ask():
                 self._ask(command)
 

@@ -98,6 +98,11 @@ class Groups(Hooks):
             if hasattr(backend, "_set_default_timeout"):
                 backend._set_default_timeout(timeout)
 
+    def restore_timeouts(self) -> None:
+        for group in list(sys.modules[C10D]._world.pg_map):
+            if member := self.by_name.get(group.group_name):
+                self.let_time_out(member, group, True)
+
     def start(self) -> None:
         if self._context.assignment.store_fd is not None:
             self._context.imports.when_imported("torch", self._serve_store, "The store")

@@ -1,5 +1,6 @@
 """One rank: the parts around the script, and the script's run from start to end."""
 
+import contextlib
 import faulthandler
 import functools
 import os
@@ -23,6 +24,7 @@ from nbdist.rank.core.context import Context
 from nbdist.rank.core.dynamo import skip_our_files
 from nbdist.rank.core.groups import Groups
 from nbdist.rank.core.hooks import Hooks
+from nbdist.rank.core.leaving import keep_moving
 from nbdist.rank.core.link import Link
 from nbdist.rank.core.losses import Losses
 from nbdist.rank.core.module_calls import ModuleCalls
@@ -84,7 +86,14 @@ class Runtime(Context):
         self.emit(ev.Ready(os.getpid(), warm=self.warm))
         for notice in self._early_notices:
             self.emit(ev.Notice(notice))
-        Agent(self, self.pauses, self.cells, self.status, on_disconnect).start()
+        Agent(self, self.pauses, self.cells, self.status, on_disconnect, self.leave).start()
+
+    def leave(self) -> NoReturn:
+        """On the agent's thread. The script goes on, and ends, without nbdist."""
+        self._detach()
+        with contextlib.suppress(Exception):
+            self.groups.restore_timeouts()
+        keep_moving(self.pauses)
 
     def _detach(self) -> None:
         if self.connected:

@@ -9,11 +9,12 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 import msgspec
 
+from nbdist.cluster.planning import is_at_a_line, standing_ranks
 from nbdist.common.log import log_bug
 from nbdist.common.wording import name_ranks, sentence
 from nbdist.errors import NbdistError
 from nbdist.protocol.source import FrameKey, Listing, RankStack, Variable, keys_of
-from nbdist.state import RankState, RunState
+from nbdist.state import RunState
 from nbdist.views.markup import Html
 from nbdist.views.phrases import brief_ranks
 from nbdist.views.source.tables import stacks_html, variables_html
@@ -70,7 +71,7 @@ class SourcePane:
         """Call it under the cluster's lock."""
         state = self._cluster.state
         stop = _stop_of(state)
-        if stop != self._revealed and any(map(_is_at_a_line, state.ranks)):
+        if stop != self._revealed and any(map(is_at_a_line, state.ranks)):
             self._revealed, self._open = stop, True
             self._reveals += 1
         moment = (stop, self._clicked, [rank.resting_since for rank in state.ranks])
@@ -132,7 +133,7 @@ class SourcePane:
     def _ask_ranks(self, stop: object) -> _Reading:
         with self._cluster.lock:
             state = self._cluster.state
-            still = _standing_ranks(state)
+            still = standing_ranks(state)
             running_in = next((rank.where.file for rank in state.ranks if rank.where), None)
         stacks = self._ask("stack", RankStack, still[:MOST_ASKED])
         rank, chosen = self._choose(stop, stacks)
@@ -195,19 +196,6 @@ def _stop_of(state: RunState) -> object:
     """It stays the same for as long as the ranks stay where they are."""
     stuck = [(wait.ranks, wait.call.seq) for wait in state.waits if state.status != "running"]
     return id(state), [rank.phase_since for rank in state.ranks], stuck
-
-
-def _is_at_a_line(rank: RankState) -> bool:
-    return rank.pause is not None and rank.pause.reason in ("breakpoint", "line")
-
-
-def _standing_ranks(state: RunState) -> list[int]:
-    """Those that can be asked, and first those that the user will want to see."""
-    waiting = state.waiting if state.status != "running" else set()
-    culprits = {*state.failed_ranks[:1], *(r.rank for r in state.ranks if _is_at_a_line(r))}
-    awake = (rank for rank in state.ranks if rank.alive and not (rank.silent or rank.suspended))
-    still = [rank for rank in awake if not rank.busy or rank.rank in waiting]
-    return [r.rank for r in sorted(still, key=lambda r: (r.rank not in culprits, r.busy))]
 
 
 def _marks(state: RunState, reading: _Reading, file: str) -> dict[str, str]:

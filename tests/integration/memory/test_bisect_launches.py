@@ -11,7 +11,7 @@ import nbdist
 from nbdist import NbdistError
 from nbdist.api import searches
 from nbdist.bisection.safety import beside_others, neighbours
-from nbdist.cluster import ClusterCore
+from nbdist.cluster import LiveCore
 from nbdist.launching import LaunchOptions, resolve
 from tests.standins.nvml import GIB, FakeGpu
 from tests.support import launch, rerun, run_command
@@ -41,7 +41,7 @@ def wait_until(search, condition):
 def referee():
     """Ordinary runs, which know nothing of the search. It is not the current launch."""
     spec = resolve([str(SCRIPT)], LaunchOptions(nproc=2, device="cpu", warm=True))
-    with ClusterCore(spec) as cluster:
+    with LiveCore(spec) as cluster:
         yield cluster
 
 

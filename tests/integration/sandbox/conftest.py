@@ -16,7 +16,7 @@ PRECIOUS = "a week's work"
 # Runs each script as a rerun on one node, the first one cold and the others warm.
 RERUNS = """
 import json, sys, tempfile
-from nbdist.cluster import ClusterCore
+from nbdist.cluster import ClusterCore, LiveCore
 from nbdist.launching import LaunchOptions, resolve
 from nbdist.launching.sandbox import in_sandbox
 
@@ -25,7 +25,7 @@ with tempfile.TemporaryDirectory() as scratch:
     for line in sys.argv[1:]:
         spec = in_sandbox(resolve(line.split(), LaunchOptions(nproc=2, device="cpu")), scratch)
         if cluster is None:
-            cluster = ClusterCore(spec, grace=60)
+            cluster = LiveCore(spec, grace=60)
         else:
             cluster.restart(spec=spec, wait=False)
         notices = cluster.first_notices()

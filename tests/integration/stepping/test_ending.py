@@ -11,7 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 import psutil
 import pytest
 
-from nbdist.cluster import ClusterCore
+from nbdist.cluster import LiveCore
 from nbdist.launching import LaunchOptions, resolve
 from tests.integration.stepping.conftest import PRELUDE
 from tests.support import BIN, cpu_only, launch, write_script
@@ -204,7 +204,7 @@ def test_a_signal_to_the_node_reaches_paused_ranks(tmp_path):
 def test_the_launchers_flag_bounds_the_grace(tmp_path):
     source = SAVES_WHEN_FLAGGED.replace("while not flags", "while True")
     line = ["torchrun", "--shutdown-timeout", "1", str(write_script(tmp_path, source))]
-    with ClusterCore(resolve(line, LaunchOptions(device="cpu"))) as cluster:
+    with LiveCore(resolve(line, LaunchOptions(device="cpu"))) as cluster:
         cluster.resume(wait=False)
         wait_for_line(cluster, "ready")
         cluster.end(signal.SIGTERM)

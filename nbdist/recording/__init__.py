@@ -1,0 +1,1 @@
+"""A run's events in a file. docs/recordings.md describes the format."""
