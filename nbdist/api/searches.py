@@ -97,6 +97,10 @@ def stop() -> None:
         _latest.stop()
 
 
+def under_way() -> bool:
+    return _latest is not None and _latest.status == "searching"
+
+
 def _last_launch() -> LaunchSpec:
     cluster = runs.launched()
     if _opened and _opened[0] is cluster and cluster.spec.sandboxed:

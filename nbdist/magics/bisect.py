@@ -4,13 +4,14 @@ from IPython.core.magic import line_cell_magic, magics_class
 
 from nbdist.api import runs, searches
 from nbdist.api.bisection import Bisection
+from nbdist.bisection.search import BisectionCore
 from nbdist.cli.options import add_bisect_options, launch_options
 from nbdist.cluster import ClusterCore
 from nbdist.errors import Interrupted, NbdistError
 from nbdist.launching import LaunchOptions
 from nbdist.magics.base import DistMagics, documented_by, magic_parser
-from nbdist.views.bisection.display import BisectionDisplay, run_and_show
 from nbdist.views.dashboard.controls import Controls
+from nbdist.views.notebook import run_and_show
 
 BISECT = magic_parser(
     "%dist_bisect NAME=LO..HI [OPTIONS] [COMMAND]",
@@ -44,12 +45,14 @@ class BisectMagics(DistMagics):
         return Bisection(search)
 
 
-def _bisect_from_dashboard(cluster: ClusterCore, span: str, display_id: str) -> None:
+def _is_replaced(cluster: ClusterCore) -> bool:
+    return cluster is not runs.latest() or searches.under_way()
+
+
+def _prepare_from_dashboard(cluster: ClusterCore, span: str) -> BisectionCore:
     if cluster is not runs.latest():
         raise NbdistError("A later launch has replaced this one; use %dist_bisect there.")
-    search = searches.prepare(span.strip(), (), LaunchOptions())
-    BisectionDisplay(search).show_in(display_id)
-    search.resume()
+    return searches.prepare(span.strip(), (), LaunchOptions())
 
 
-Controls.start_search = _bisect_from_dashboard
+Controls.is_replaced, Controls.prepare_search = _is_replaced, _prepare_from_dashboard

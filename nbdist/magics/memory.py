@@ -9,6 +9,7 @@ from nbdist.magics.base import DistMagics, documented_by, magic_parser
 from nbdist.magics.cells import parse_ranks
 from nbdist.operations.memory import memory_report, save_snapshots
 from nbdist.views.figures import PLOTLY
+from nbdist.views.html import styled
 from nbdist.views.memory.breakdown import groups_of, memory_html, memory_text
 from nbdist.views.memory.figures import memory_figures
 from nbdist.views.notebook import in_kernel, show
@@ -37,5 +38,5 @@ class MemoryMagics(DistMagics):
             return
         report = memory_report(self.cluster, ranks)
         show(memory_text(report), memory_html(report))
-        for figure in memory_figures(groups_of(report)) if in_kernel() else ():
-            display({PLOTLY: figure, "text/plain": ""}, raw=True)
+        for figure, plain in memory_figures(groups_of(report)) if in_kernel() else ():
+            display({PLOTLY: figure, "text/html": str(styled(plain)), "text/plain": ""}, raw=True)

@@ -5,6 +5,7 @@ from typing import Any
 Figure = dict[str, Any]
 
 PLOTLY = "application/vnd.plotly.v1+json"
+PLOTLY_DELAY = 1.0  # lets the page paint, and listen, before plotly.js is sent unasked
 INK = "#8a8f98"  # legible on light and dark pages
 
 

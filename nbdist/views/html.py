@@ -1,5 +1,6 @@
 """Verdicts, steps and the parts of the dashboard as HTML."""
 
+import time
 from collections.abc import Iterable, Mapping, Sequence
 
 from nbdist.common.units import size
@@ -86,6 +87,7 @@ def board(parts: Mapping[str, Content], drawers: Mapping[str, Content], tabs: st
 
     return tag(
         "div.board",
+        slot("age"),
         tag("div.top", slot("heading"), slot("controls")),
         map(slot, ("problem", "notices", "grid", "waits", "verdict")),
         tag("div.usage", slot("gauges"), slot("plot")),
@@ -94,6 +96,24 @@ def board(parts: Mapping[str, Content], drawers: Mapping[str, Content], tabs: st
         parts.get("source"),
         tag("div.drawers", (drawer(name) for name in drawers if drawers[name])),
     )
+
+
+def snapshot_parts(*, may_change: bool) -> dict[str, Content]:
+    """What makes a board say that it is a copy. No script runs in one, so it says so always."""
+    taken = time.strftime("%Y-%m-%d %H:%M:%S %Z")
+    if not may_change:
+        return {"controls": tag("span.faint.small", f"Snapshot from {taken}")}
+    needs = (
+        "The live view needs the kernel that ran this cell, and anywidget in the Jupyter "
+        "server's environment."
+    )
+    return {"age": (tag("b", f"Not live: a snapshot from {taken}."), " ", needs)}
+
+
+def saved_copy(key: str, *content: Content, beside_widget: bool) -> str:
+    """It is hidden while the widget with the same key is on the page."""
+    element = "div.nbdist-static-copy" if beside_widget else "div"
+    return str(tag(element, styled(*content, board=True), data_nbdist_copy=key))
 
 
 def output_html(excerpts: Sequence[Excerpt]) -> Html:

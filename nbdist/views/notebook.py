@@ -1,6 +1,7 @@
 """Show views in whatever front end there is: HTML where it can be had, and always text."""
 
 import importlib
+import sys
 import threading
 from contextlib import suppress
 from typing import TYPE_CHECKING
@@ -20,6 +21,7 @@ from nbdist.views.text import status_text, step_text, verdict_text
 from nbdist.views.timeline.figure import timeline_figure
 
 if TYPE_CHECKING:
+    from nbdist.bisection.search import BisectionCore
     from nbdist.cluster import ClusterCore
     from nbdist.views.dashboard.display import Dashboard
 
@@ -69,6 +71,28 @@ def show_dashboard(cluster: "ClusterCore") -> "Dashboard | Printed":
     dashboard = Dashboard.of(cluster)
     dashboard.show()
     return dashboard
+
+
+def run_and_show(search: "BisectionCore", *, background: bool) -> None:
+    from nbdist.views.bisection import content
+    from nbdist.views.bisection.display import BisectionDisplay
+
+    if not in_kernel():
+        content.print_trials(search, sys.stdout)
+        search.resume()
+        if not background:
+            search.wait()
+            print(content.conclusion_text(search.findings(), search.verdict))
+        return
+    shown = BisectionDisplay(search, kernel_busy=not background)
+    search.resume()
+    shown.show()
+    try:
+        if not background:
+            search.wait()
+    finally:
+        shown.kernel_busy = False
+        shown.refresh()
 
 
 def in_kernel() -> bool:

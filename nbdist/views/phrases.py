@@ -206,6 +206,8 @@ def wait_text(state: RunState, wait: Wait) -> str:
         return f"{text} {call}"
     whom, missing = brief_ranks(wait.missing), [state.ranks[rank] for rank in wait.missing]
     text = f"{text} for {whom} {call}"
+    if state.waiting.issuperset(wait.missing):  # their own waits say where they are
+        return text
     phases, places = {rank.phase for rank in missing}, {at(rank.where) for rank in missing}
     place = places.pop() if len(places) == 1 else ""
     if len(phases) == 1 and (absence := _ABSENCES.get(phases.pop())):

@@ -82,4 +82,6 @@ def _line(plot: Plot, line: Line, index: int) -> Iterator[Html]:
         stroke_width=line.width,
         stroke_dasharray=line.dash or None,
     )
+    if len(plot.x) == 1 and (only := line.y[0]) is not None:
+        yield tag("circle", cx=_x(plot.x[0]), cy=_y(plot, only), r=3, fill=line.colour)
     yield tag("text", line.name, x=key + 17, y=14)

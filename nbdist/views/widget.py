@@ -1,10 +1,13 @@
 """The dashboard's end of the line to the page. Importing this imports ipywidgets."""
 
 import gzip
+import threading
+import time
 from collections.abc import Mapping
 from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
+from typing import Any
 
 import anywidget
 import ipywidgets
@@ -12,7 +15,10 @@ import traitlets
 from IPython.display import display
 
 from nbdist.views import html
+from nbdist.views.busy_kernel import answer_while_busy
 from nbdist.views.markup import Html, asset, tag
+
+BEAT = 2.0  # seconds; page.js says that a widget is not live when it has missed two
 
 _BUTTONS = {
     "step": "Run to the end of the next stage",
@@ -26,6 +32,8 @@ _PARTS = (
     *("heading", "notices", "grid", "waits", "gauges", "verdict", "details", "memory"),
     *("problem", "stacks", "breakdown", "steps"),
 )
+
+_live: set[str] = set()  # the ids of the widgets that the kernel keeps up to date
 
 
 class _View(anywidget.AnyWidget):
@@ -41,10 +49,35 @@ class PlotWidget(ipywidgets.Widget):
     """
 
     frame = traitlets.Unicode().tag(sync=True)
+    beat = traitlets.Float().tag(sync=True)  # when the kernel last vouched for the other traits
 
     def __init__(self, frame: Html, *scripts: str) -> None:
-        super().__init__(frame=frame)
+        self._syncing = threading.RLock()
+        super().__init__(frame=frame, beat=time.time())
         self._view = _View(_esm="".join(map(asset, ("page.js", *scripts))), source=self)
+        self.on_msg(self._catch_up)
+        _live.add(self.model_id)
+        answer_while_busy(_is_live)
+        threading.Thread(target=self._beat, name="nbdist-beat", daemon=True).start()
+
+    def retire(self) -> None:
+        """A page that still has it will say that it is not live."""
+        _live.discard(self.model_id)
+
+    def _beat(self) -> None:
+        while self.comm is not None and self.model_id in _live:
+            self.update({"beat": time.time()})
+            time.sleep(BEAT)
+
+    def _catch_up(self, _widget: object, message: dict[str, Any], _buffers: object) -> None:
+        """A page loses the changes that are sent while it is still loading."""
+        if "needs_plotly" in message:  # each view says so as it is drawn
+            with self._syncing:
+                self.send_state()
+
+    def set_state(self, sync_data: dict[str, Any]) -> None:
+        with self._syncing:
+            super().set_state(sync_data)
 
     def show(self, display_id: str, *, update: bool = False) -> None:
         bundle = self._view._repr_mimebundle_()
@@ -57,7 +90,7 @@ class PlotWidget(ipywidgets.Widget):
 
     def update(self, traits: Mapping[str, object]) -> None:
         """Send those that changed, in one message."""
-        with self.hold_sync():
+        with self._syncing, self.hold_sync():
             for name, value in traits.items():
                 setattr(self, name, value)
 
@@ -76,6 +109,7 @@ class DashboardWidget(PlotWidget):
     plot = traitlets.Dict(None, allow_none=True).tag(sync=True)
     curves = traitlets.List(traitlets.Dict()).tag(sync=True)
     output = traitlets.Unicode().tag(sync=True)
+    filter = traitlets.Dict({"rank": "", "text": ""}).tag(sync=True)  # pages set it
     listing = traitlets.Unicode().tag(sync=True)
     source_pane = traitlets.Dict().tag(sync=True)
 
@@ -94,6 +128,10 @@ class DashboardWidget(PlotWidget):
 
     def __init__(self, key: str) -> None:
         super().__init__(_frame(key), "source.js", "timeline.js", "dashboard.js")
+
+
+def _is_live(model_id: str) -> bool:
+    return model_id in _live
 
 
 def _frame(key: str) -> Html:

@@ -87,6 +87,7 @@ def board(parts: dict[str, Any]) -> Html:
 
     return tag(
         "div.board.bisection",
+        slot("age"),
         tag("div.top", slot("heading"), slot("controls")),
         map(slot, ("problem", "findings")),
         tag("div.usage", slot("trials"), slot("chart")),

@@ -1,6 +1,5 @@
 """A search in a notebook: a widget, and beneath it a plain copy, as with the dashboard."""
 
-import sys
 import threading
 import uuid
 from collections.abc import Callable
@@ -12,41 +11,21 @@ from nbdist.bisection.search import BisectionCore
 from nbdist.errors import NbdistError
 from nbdist.views import html
 from nbdist.views.bisection import content
-from nbdist.views.dashboard.display import PLOTLY_DELAY
+from nbdist.views.figures import PLOTLY_DELAY
 from nbdist.views.markup import Html, asset, joined, prose, tag
-from nbdist.views.notebook import in_kernel
 from nbdist.views.rank_summaries import rank_summaries
 
 _BUSY = "■ stops it; these need --background"
 _HELD = "The ranks are held there: ask with `%%dist`, `%dist_memory` or `%dist_debug 0`."
 
 
-def run_and_show(search: BisectionCore, *, background: bool) -> None:
-    if not in_kernel():
-        content.print_trials(search, sys.stdout)
-        search.resume()
-        if not background:
-            search.wait()
-            print(content.conclusion_text(search.findings(), search.verdict))
-        return
-    shown = BisectionDisplay(search, kernel_busy=not background)
-    search.resume()
-    shown.show()
-    try:
-        if not background:
-            search.wait()
-    finally:
-        shown.kernel_busy = False
-        shown.refresh()
-
-
 class BisectionDisplay:
-    def __init__(self, search: BisectionCore, *, kernel_busy: bool = False) -> None:
+    def __init__(self, search: BisectionCore, *, kernel_busy: bool = False, key: str = "") -> None:
         from nbdist.views.bisection.widget import BisectionWidget
 
         self.kernel_busy = kernel_busy
         self._search = search
-        self._key = uuid.uuid4().hex
+        self._key = key or uuid.uuid4().hex
         self._copied = False
         self._problem = ""
         self._opened = Html()
@@ -65,10 +44,11 @@ class BisectionDisplay:
         if self.kernel_busy:  # so it cannot hear the page ask
             threading.Timer(PLOTLY_DELAY, self._widget.send_plotly).start()
 
-    def show_in(self, display_id: str) -> None:
-        """In an output that is already there: a click has no cell of its own."""
+    def take_over(self) -> None:
+        """Replace the widget and the copy that had this key: a click has no cell of its own."""
+        self._copied = True
         self.refresh()
-        self._widget.show(display_id, update=True)
+        self._widget.show(f"{self._key}-live", update=True)
 
     def refresh(self) -> None:
         search = self._search
@@ -102,13 +82,12 @@ class BisectionDisplay:
         return ["resume", "try"]
 
     def _copy(self) -> dict[str, str]:
-        board = content.board(content.sections(self._search, live=False))
-        page = tag(
-            "div.nbdist-static-copy",
-            html.styled(tag("style", asset("bisection.css")), board, board=True),
-            data_nbdist_copy=self._key,
-        )
-        return {"text/plain": content.bisection_text(self._search), "text/html": str(page)}
+        search = self._search
+        age = html.snapshot_parts(may_change=search.status in ("searching", "paused"))
+        board = content.board({**content.sections(search, live=False), **age})
+        sheet = tag("style", asset("bisection.css"))
+        page = html.saved_copy(self._key, sheet, board, beside_widget=True)
+        return {"text/plain": content.bisection_text(search), "text/html": page}
 
     def _heard(self, _widget: object, message: dict[str, Any], _buffers: object) -> None:
         if message.get("needs_plotly"):

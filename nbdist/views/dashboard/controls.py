@@ -1,16 +1,18 @@
 """The dashboard's buttons: which of them apply, and what they do."""
 
 import threading
+import time
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from nbdist.common.log import log_bug
 from nbdist.errors import NbdistError
 from nbdist.operations.memory import memory_report
-from nbdist.views.markup import Html, joined
+from nbdist.views.markup import Html, joined, tag
 from nbdist.views.source.pane import SourcePane
 
 if TYPE_CHECKING:
+    from nbdist.bisection.search import BisectionCore
     from nbdist.cluster import ClusterCore
 
 _QUESTIONS = ("stacks", "breakdown")
@@ -39,15 +41,19 @@ class NoControls:
     def click_in_source(self, message: dict[str, Any]) -> None:
         pass
 
-    def search(self, span: str, pause: object, display_id: str) -> bool:
+    def can_restart(self) -> bool:
         return False
+
+    def search(self, span: str, pause: object) -> "BisectionCore | None":
+        return None
 
 
 class Controls(NoControls):
     """Runs one action at a time, off the kernel's main thread."""
 
-    # Set by the magics: search this range on this cluster, and show that in this display.
-    start_search: ClassVar[Callable[["ClusterCore", str, str], None]]
+    # The magics set these, since only they know of the notebook's other runs and searches.
+    is_replaced: ClassVar[Callable[["ClusterCore"], bool]] = lambda _cluster: False
+    prepare_search: ClassVar[Callable[["ClusterCore", str], "BisectionCore"]]
 
     def __init__(self, cluster: "ClusterCore", changed: Callable[[], None]) -> None:
         self._cluster, self._changed = cluster, changed
@@ -83,12 +89,14 @@ class Controls(NoControls):
         """Which pause this is, and whether a cell is waiting. It needs no lock."""
         return self._cluster.pause_id, self._cluster.waiting
 
-    def search(self, span: str, pause: object, display_id: str) -> bool:
-        """Whether a search has started. It may take seconds to end the ranks."""
+    def can_restart(self) -> bool:
+        return self._cluster.state.abilities.can_restart and not Controls.is_replaced(self._cluster)
+
+    def search(self, span: str, pause: object) -> "BisectionCore | None":
+        """Paused before its first trial. It may take seconds to end the ranks."""
         if not self.allows("restart", pause):
-            return False
-        Controls.start_search(self._cluster, span, display_id)
-        return True
+            return None
+        return Controls.prepare_search(self._cluster, span)
 
     def answers(self) -> dict[str, Html]:
         """What the ranks said to each question, until they are moved."""
@@ -116,11 +124,11 @@ class Controls(NoControls):
     def _applicable(self) -> list[str]:
         state = self._cluster.state
         if state.stopped:
-            return []
+            return ["restart"] if self.can_restart() and not state.releasing else []
         running = any(rank.phase == "running" or rank.cell is not None for rank in state.ranks)
         movable = state.status == "paused" and self._cluster.spec.program.kind != "idle"
         actions = []
-        if movable:
+        if movable and not any(r.pause and r.pause.reason == "broken off" for r in state.ranks):
             actions += ["step", "next", "into", "out", "continue"]
         if running:
             actions.append("interrupt")
@@ -147,15 +155,14 @@ class Controls(NoControls):
     def _read_stacks(self) -> None:
         from nbdist.views.stacks import stacks_text
 
-        self._answers["stacks"] = (
-            self._cluster.pause_id,
-            joined(stacks_text(self._cluster.stacks())),
-        )
+        self._keep("stacks", stacks_text(self._cluster.stacks()))
 
     def _break_memory_down(self) -> None:
         from nbdist.views.memory.breakdown import memory_html
 
-        self._answers["breakdown"] = (
-            self._cluster.pause_id,
-            memory_html(memory_report(self._cluster)),
-        )
+        self._keep("breakdown", memory_html(memory_report(self._cluster)))
+
+    def _keep(self, question: str, answer: str) -> None:
+        """With its time, since ranks that run do not stay as they were."""
+        age = tag("p.faint.small", time.strftime("Read at %H:%M:%S %Z"))
+        self._answers[question] = self._cluster.pause_id, joined(age, answer)

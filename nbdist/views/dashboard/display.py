@@ -14,14 +14,18 @@ from functools import partial
 from typing import TYPE_CHECKING, Any, ClassVar, Protocol
 
 import msgspec
+from IPython.core.getipython import get_ipython
 from IPython.display import display, update_display
 
+from nbdist.common.log import log_bug
 from nbdist.errors import NbdistError
 from nbdist.protocol.events import STEADY_AFTER
 from nbdist.state import RunState
 from nbdist.views import html
+from nbdist.views.bisection.display import BisectionDisplay
 from nbdist.views.dashboard.controls import Controls, NoControls
-from nbdist.views.markup import Html, joined, tag
+from nbdist.views.figures import PLOTLY_DELAY
+from nbdist.views.markup import Html, joined
 from nbdist.views.outputs import excerpts
 from nbdist.views.plot import Plot, Plotter
 from nbdist.views.plot_image import plot_html
@@ -33,7 +37,6 @@ if TYPE_CHECKING:
     from nbdist.views.widget import DashboardWidget
 
 GLANCE = 0.25  # seconds between looks at whether anything is due
-PLOTLY_DELAY = 1.0  # lets the page paint, and listen, before plotly.js is sent unasked
 LIVE_LINES, SAVED_LINES = 200, 20
 
 
@@ -70,42 +73,45 @@ class Dashboard:
         """`controls` is given the function that asks for a redraw."""
         self._run = run
         self._key = uuid.uuid4().hex
-        self._widget = self._new_widget()
         self._wake = threading.Event()
+        self._widget = self._new_widget()
         self._controls = controls(self._wake.set) if controls else NoControls()
         self._plotter, self._curves = Plotter(), CurvePlotter()
-        self._filter: dict[str, Any] = {}
         self._output: tuple[object, Html] = (None, Html())
-        self._pages: set[str] = set()  # the pages that have shown the widget
-        self._copies = 0
+        self._on_a_page = False
+        # Only the connection that an output came by updates it, and a reload makes a new one.
+        self._widget_clients: set[str | None] = {None}  # None where a front end does not say
+        self._copy_clients: set[str | None] = set()
         self._saved: tuple[object, float, str] = (None, 0.0, "")  # milestone, time and text
         self._publishing = threading.Lock()
         self._published = 0.0
         self._plotly_wanted = False
         self._ended = False
-        self._searching = False  # a search has taken the widget's place
+        self._searching = False  # a search is taking the widget's place
 
     def show(self) -> None:
         """Show it in the current cell. It may be shown in several."""
         snapshot = self._snapshot(save=True)
         if self._widget is not None and not snapshot.last:
+            self._widget_clients.add(_client())
             self._widget.update(snapshot.traits)
             self._widget.show(display_id=f"{self._key}-live")
+        is_first = not self._copy_clients
         self._show_copy(snapshot)
-        if self._copies == 1:
+        if is_first:
             self._following[id(self._run)] = self
             threading.Thread(target=self._follow, name="nbdist-dashboard", daemon=True).start()
 
     def refresh_saved(self) -> None:
         """Bring the notebook's copy up to date before the current cell ends."""
         snapshot = self._snapshot(save=True)
-        if len(self._pages) > self._copies:  # a reloaded page no longer updates earlier outputs
+        if _client() not in self._copy_clients:
             self._show_copy(snapshot)
         self._publish(snapshot)
 
     def _show_copy(self, snapshot: _Snapshot) -> None:
         display(snapshot.copy, raw=True, display_id=self._key)
-        self._copies += 1
+        self._copy_clients.add(_client())
 
     def _new_widget(self) -> "DashboardWidget | None":
         try:
@@ -114,6 +120,7 @@ class Dashboard:
             return None
         widget = DashboardWidget(self._key)
         widget.on_msg(self._heard)
+        widget.observe(lambda _change: self._wake.set(), "filter")
         return widget
 
     def _heard(self, _widget: object, message: dict[str, Any], _buffers: object) -> None:
@@ -121,33 +128,41 @@ class Dashboard:
             self._controls.click(message["action"], message.get("pause"))
         elif "bisect" in message and not self._searching:
             self._searching = True
-            arguments = [message["bisect"], message.get("pause")]
+            arguments = [message["bisect"], message.get("pause"), message.get("client")]
             threading.Thread(target=self._search, args=arguments, daemon=True).start()
         elif "source" in message:
             self._controls.click_in_source(message["source"])
-        elif "filter" in message:
-            rank, text = message["filter"]["rank"], message["filter"]["text"]
-            only = None
-            if rank.isdecimal():
-                only = int(rank)
-            self._filter = {"only": only, "containing": text}
-        elif "page" in message:
-            self._pages.add(message["page"])
+        elif "needs_plotly" in message:
+            self._on_a_page = True
             self._plotly_wanted |= message["needs_plotly"]
         self._wake.set()
 
-    def _search(self, span: str, pause: object) -> None:
+    def _search(self, span: str, pause: object, client: str | None) -> None:
         self._controls.problem = ""
         try:
-            if len(self._pages) > self._copies:
+            if client not in self._widget_clients:
                 raise NbdistError(f"A reloaded page cannot show it here; run %dist_bisect {span}")
-            self._searching = self._controls.search(span, pause, f"{self._key}-live")
+            if (search := self._controls.search(span, pause)) is not None:
+                with self._publishing:
+                    self._end()
+                BisectionDisplay(search, key=self._key).take_over()
+                search.resume()
         except NbdistError as error:
-            self._searching, self._controls.problem = False, str(error)
+            self._controls.problem = str(error)
+        finally:
+            self._searching = False
             self._wake.set()
 
     def _follow(self) -> None:
-        """Redraw when that is due, or when something has happened that cannot wait."""
+        try:
+            self._redraw_until_ended()
+        except Exception as error:  # the copy takes over, and says that it is not live
+            problem = f"The dashboard failed: {type(error).__name__}: {error}"
+            self._end()
+            self._remove_widget(f"{problem}. {log_bug(problem, error)}")
+
+    def _redraw_until_ended(self) -> None:
+        """When that is due, or when something has happened that cannot wait."""
         began, due, seen = time.monotonic(), 0.0, None
         while not self._ended:
             woken = self._wake.wait(GLANCE)
@@ -157,7 +172,8 @@ class Dashboard:
             verdict = state.verdict
             moved = max((rank.phase_since for rank in state.ranks), default=0.0)
             cause = verdict and verdict.cause
-            glance = (self._controls.moment(), _is_over(state), cause, moved, state.breakpoints)
+            ending = _is_over(state), self._is_last(state)
+            glance = (self._controls.moment(), ending, cause, moved, state.breakpoints)
             if woken or glance != seen or now >= due:
                 cost = time.thread_time()
                 self._publish(self._snapshot())
@@ -192,15 +208,22 @@ class Dashboard:
                 **self._controls.source_traits(),
             }
             copy = self._copy(state, parts, plot, save=save)
-            return _Snapshot(time.monotonic(), traits, copy, last=_is_over(state))
+            return _Snapshot(time.monotonic(), traits, copy, last=self._is_last(state))
+
+    def _is_last(self, state: RunState) -> bool:
+        """A stopped run keeps its widget for as long as Restart can be clicked."""
+        return _is_over(state) and not self._controls.can_restart()
 
     def _output_html(self, state: RunState) -> Html:
         written = sum(rank.output.version for rank in state.ranks)
         if state.job is not None:
             written += state.job.output.version
-        source = (id(state), written, state.verdict, self._filter)
+        wanted = self._widget.filter if self._widget is not None else {"rank": "", "text": ""}
+        source = (id(state), written, state.verdict, state.stopped, wanted)
         if source != self._output[0]:
-            self._output = (source, html.output_html(excerpts(state, LIVE_LINES, **self._filter)))
+            only = int(wanted["rank"]) if wanted["rank"].isdecimal() else None
+            found = excerpts(state, LIVE_LINES, only=only, containing=wanted["text"])
+            self._output = (source, html.output_html(found))
         return self._output[1]
 
     def _copy(
@@ -212,12 +235,13 @@ class Dashboard:
             self._controls.moment()[0],
             state.status,
             _is_over(state),
+            self._is_last(state),
             cause,
             len(state.waits),
         )
         earlier, saved_at, saved_text = self._saved
         save = save or milestone != earlier
-        save_interval = 30 if self._pages else 1
+        save_interval = 30 if self._on_a_page else 1
         if not save and time.monotonic() - saved_at < save_interval:
             return None
         text = status_text(state)
@@ -225,23 +249,15 @@ class Dashboard:
         if not save and text == saved_text:
             return None
         loss = next(iter(self._curves.plots(state)), None)
-        taken = tag("span.faint.small", time.strftime("as of %Y-%m-%d %H:%M:%S"))
+        age = html.snapshot_parts(may_change=not state.stopped)
         board = html.board(
-            {**parts, "controls": taken, "plot": plot_html(plot), "curves": plot_html(loss)},
+            {**parts, **age, "plot": plot_html(plot), "curves": plot_html(loss)},
             {"Output": html.output_html(excerpts(state, SAVED_LINES)), "Memory": parts["memory"]},
             tabs=f"{self._key}-copy",
         )
-        beside_widget = self._widget is not None and not _is_over(state)
-        if beside_widget:
-            element = "div.nbdist-static-copy"
-        else:
-            element = "div"
-        page = tag(
-            element,
-            html.styled(board, board=True),
-            data_nbdist_copy=self._key,
-        )
-        return {"text/plain": text, "text/html": str(page)}
+        beside_widget = self._widget is not None and not self._is_last(state)
+        page = html.saved_copy(self._key, board, beside_widget=beside_widget)
+        return {"text/plain": text, "text/html": page}
 
     def _publish(self, snapshot: _Snapshot) -> None:
         with self._publishing:
@@ -254,15 +270,26 @@ class Dashboard:
                 update_display(snapshot.copy, raw=True, display_id=self._key)
             if snapshot.last:
                 self._end()
+                self._remove_widget()
 
     def _end(self) -> None:
-        """Leave only the copy. The widget stays open for a reloaded page, which misses this."""
         self._ended = True
         self._following.pop(id(self._run), None)
         if self._widget is not None:
             self._widget.on_msg(self._heard, remove=True)
-        if self._widget is not None and not self._searching:
-            update_display({"text/plain": ""}, raw=True, display_id=f"{self._key}-live")
+            self._widget.retire()
+
+    def _remove_widget(self, why: str = "") -> None:
+        """Leave only the copy. The widget stays open for a reloaded page, which misses this."""
+        if self._widget is not None:
+            update_display({"text/plain": why}, raw=True, display_id=f"{self._key}-live")
+
+
+def _client() -> str | None:
+    """The front end's connection that has sent the current cell."""
+    request: dict[str, Any] = getattr(get_ipython(), "parent_header", {})
+    session: str | None = request.get("header", {}).get("session")
+    return session
 
 
 def _is_over(state: RunState) -> bool:

@@ -1,6 +1,6 @@
 """Plotly figures of what memory holds: bars by stage, and a treemap by module."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from html import escape
 from typing import Any
 
@@ -8,8 +8,12 @@ from nbdist.common.units import size
 from nbdist.common.wording import name_ranks
 from nbdist.protocol.memory import Breakdown, Part
 from nbdist.views.figures import INK, Figure, themed_figure
+from nbdist.views.markup import Html, tag
 from nbdist.views.memory.breakdown import Groups, fullest
 
+MOST_MODULES = 12
+
+_BY_STAGE = "Tensors at the end of each stage"
 _COLOURS: dict[Part, str] = {
     "frozen parameters": "#64748b",
     "trainable parameters": "#3b82f6",
@@ -24,13 +28,41 @@ _COLOURS: dict[Part, str] = {
 }
 
 
-def memory_figures(groups: Groups) -> list[Figure]:
+def memory_figures(groups: Groups) -> list[tuple[Figure, Html]]:
+    """Each with plain bars, for a front end that does not draw plotly's figures."""
     moment, held = fullest(groups)
     if not held.total:
         return []
-    if any(own.stages for _, own in groups):
-        return [_bars(groups), _treemap(moment, held)]
-    return [_treemap(moment, held)]
+    modules: dict[str, Counter[Part]] = defaultdict(Counter)
+    for holding in held.holdings:
+        modules[".".join(holding.module[:3]) or "outside any module"][holding.part] += holding.size
+    largest = sorted(modules.items(), key=lambda item: -item[1].total())[:MOST_MODULES]
+    by_module = _treemap(moment, held), _plain_bars(f"The largest modules: {moment}", dict(largest))
+    if not any(own.stages for _, own in groups):
+        return [by_module]
+    stages = {
+        f"{stage}, {ranks}": Counter({part: bar.of(part) for part in _COLOURS})
+        for (stage, ranks), bar in _by_stage(groups).items()
+    }
+    return [(_bars(groups), _plain_bars(_BY_STAGE, stages)), by_module]
+
+
+def _plain_bars(title: str, rows: dict[str, Counter[Part]]) -> Html:
+    longest = max((parts.total() for parts in rows.values()), default=0)
+    held = [part for part in _COLOURS if any(parts[part] for parts in rows.values())]
+
+    def row(name: str, parts: Counter[Part]) -> tuple[Html, ...]:
+        styles = (f"width:{parts[p] / longest:.1%};background:{_COLOURS[p]}" for p in held)
+        bar = tag("span.split", (tag("i", style=style) for style in styles))
+        return tag("span", name, " "), bar, tag("span", size(parts.total()), " ")
+
+    keys = (tag("span", tag("i", style=f"background:{_COLOURS[p]}"), p, " ") for p in held)
+    return tag(
+        "div.plain-bars",
+        tag("b", title),
+        tag("div.splits", (row(name, parts) for name, parts in rows.items())),
+        tag("p.parts", keys),
+    )
 
 
 def _figure(title: str, data: list[dict[str, Any]], **layout: Any) -> Figure:
@@ -42,7 +74,7 @@ def _figure(title: str, data: list[dict[str, Any]], **layout: Any) -> Figure:
     return themed_figure(data, shared | layout)
 
 
-def _bars(groups: Groups) -> Figure:
+def _by_stage(groups: Groups) -> dict[tuple[str, str], Breakdown]:
     """Ranks side by side within each stage."""
     bars: dict[tuple[str, str], Breakdown] = {}
     for ranks, own in groups:
@@ -52,16 +84,21 @@ def _bars(groups: Groups) -> Figure:
             again = ""
             if seen[stage.position] > 1:
                 again = f" ({seen[stage.position]})"
-            bars[escape(stage.position) + again, name_ranks(ranks)] = stage
+            bars[stage.position + again, name_ranks(ranks)] = stage
     for ranks, own in groups:
         bars["now", name_ranks(ranks)] = own.now
         bars["peak", name_ranks(ranks)] = own.peak or own.now
+    return bars
+
+
+def _bars(groups: Groups) -> Figure:
+    bars = _by_stage(groups)
     tallest = max(bar.total for bar in bars.values())
     if tallest >= 2**31:
         unit, scale = ("GiB", 2**30)
     else:
         unit, scale = ("MiB", 2**20)
-    stages, ranks_shown = (list(labels) for labels in zip(*bars, strict=True))
+    stages, ranks_shown = (list(map(escape, labels)) for labels in zip(*bars, strict=True))
     data = [
         {
             "type": "bar",
@@ -77,7 +114,7 @@ def _bars(groups: Groups) -> Figure:
     ]
     limits = {own.limit for _, own in groups if own.limit and own.limit < 3 * tallest}
     return _figure(
-        "Tensors at the end of each stage",
+        _BY_STAGE,
         data,
         barmode="stack",
         showlegend=True,

@@ -90,6 +90,7 @@ class SourcePane:
                 breaks[str(point.line.line)].append(str(point))
         source = {
             "file": file,
+            "open": self._open,
             "reveals": self._reveals,
             "line": reading.line if current else None,
             "marks": _marks(state, reading if current else _Reading(), file),
@@ -195,13 +196,13 @@ class SourcePane:
 def _stop_of(state: RunState) -> object:
     """It stays the same for as long as the ranks stay where they are."""
     stuck = [(wait.ranks, wait.call.seq) for wait in state.waits if state.status != "running"]
-    return id(state), [rank.phase_since for rank in state.ranks], stuck
+    return id(state), state.stopped, [rank.phase_since for rank in state.ranks], stuck
 
 
 def _marks(state: RunState, reading: _Reading, file: str) -> dict[str, str]:
     """By line, the ranks that are there: in the chosen frame, or else in this file."""
     lines: dict[int, list[int]] = defaultdict(list)
-    for rank in state.ranks:
+    for rank in () if state.stopped else state.ranks:
         if stack := reading.stacks.get(rank.rank):
             pairs = zip(keys_of(stack.frames), stack.frames, strict=True)
             chosen = [frame for key, frame in pairs if key == reading.chosen]

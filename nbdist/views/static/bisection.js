@@ -87,19 +87,16 @@ function mountControls(model, root, follow) {
   onEnter(input, () => send("try", input.value));
 }
 
-function render({ model, el }) {
-  const { follow, unfollow } = follower(model);
+function render({ model, el, follow }) {
   const slot = (name) => el.querySelector(`[data-slot="${name}"]`);
 
-  el.innerHTML = model.get("frame");
   for (const name of ["heading", "problem", "findings", "trials", "opened", "notices"]) {
     follow(name, (html) => (slot(name).innerHTML = html));
   }
   mountControls(model, el.firstElementChild, follow);
   const chart = mountFigure(el.querySelector(".canvas"), () => model.get("chart") && figure(model.get("chart")));
   follow("chart", chart.draw);
-  model.send({ needs_plotly: !page.loading });
-  return () => (unfollow(), chart.unmount());
+  return chart.unmount;
 }
 
 export default widget(render);

@@ -21,7 +21,8 @@ function figure(plot) {
     x: plot.x,
     y: line.y,
     name: line.name,
-    mode: "lines",
+    mode: plot.x.length > 1 ? "lines" : "markers",
+    cliponaxis: false,
     line: { color: line.colour, width: line.width, dash: line.dash.replace(/\d+/g, "$&px") || "solid" },
     fill: line.fills ? "tonexty" : "none",
     connectgaps: plot.steps.length > 0,
@@ -72,7 +73,8 @@ function mountBisect(model, form, follow) {
   onEnter(form.querySelector("input"), () => form.querySelector("button").click());
   form.addEventListener("submit", (event) => {
     event.preventDefault();
-    model.send({ bisect: form.querySelector("input").value, pause: model.get("controls").pause });
+    const client = model.widget_manager.kernel?.clientId;
+    model.send({ bisect: form.querySelector("input").value, pause: model.get("controls").pause, client });
   });
 }
 
@@ -114,19 +116,22 @@ function mountOutput(model, root, follow) {
   };
   for (const input of [rank, text]) {
     input.addEventListener("input", () => {
-      show();
-      model.send({ filter: { rank: rank.value, text: text.value } });
+      model.set("filter", { rank: rank.value, text: text.value });
+      model.save_changes();
     });
   }
+  follow("filter", (filter) => {
+    if (rank.value !== filter.rank) rank.value = filter.rank;
+    if (text.value !== filter.text) text.value = filter.text;
+    show();
+  });
   slot.closest("details").addEventListener("toggle", show);
   follow("output", show);
 }
 
-function render({ model, el }) {
-  const { follow, unfollow } = follower(model);
+function render({ model, el, follow }) {
   const slot = (name) => el.querySelector(`[data-slot="${name}"]`);
 
-  el.innerHTML = model.get("frame");
   for (const name of model.get("parts")) follow(name, (html) => patch(slot(name), html));
   mountButtons(model, el, follow);
   mountOutput(model, el, follow);
@@ -134,13 +139,7 @@ function render({ model, el }) {
   mountBisect(model, el.querySelector("form.bisect"), follow);
   const unmountPlot = mountPlot(model, slot("plot"), follow);
   const unmountCurves = mountCurves(model, slot("curves"), follow);
-  model.send({ page: page.id, needs_plotly: !page.loading });
-
-  return () => {
-    unfollow();
-    unmountPlot();
-    unmountCurves();
-  };
+  return () => (unmountPlot(), unmountCurves());
 }
 
 export default widget(render);

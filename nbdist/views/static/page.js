@@ -3,11 +3,12 @@
 const INK = "#858b94"; // reads on light and dark themes, so a change of theme needs no redraw
 const RULE = "rgba(138, 143, 152, 0.22)";
 const ALARM = "#ef4444";
+const MOST_SILENCE = 6; // seconds
 
 const page = (globalThis.nbdistPage ??= newPage());
 
 function newPage() {
-  const page = { id: Math.random().toString(36).slice(2), loading: false };
+  const page = { loading: false };
   page.plotly = new Promise((resolve) => (page.provide = resolve));
   return page;
 }
@@ -38,8 +39,30 @@ function widget(render) {
         model.on("msg:custom", (message, buffers) => message.plotly && loadPlotly(buffers[0]));
       }
     },
-    render: async ({ model: view, el }) => render({ model: await sourceOf(view), el }),
+    async render({ model: view, el }) {
+      const model = await sourceOf(view);
+      el.innerHTML = model.get("frame");
+      const { follow, unfollow } = follower(model);
+      const unmount = render({ model, el, follow });
+      const unwatch = watchKernel(model, el.querySelector('[data-slot="age"]'), follow);
+      model.send({ needs_plotly: !page.loading });
+      return () => (unfollow(), unwatch(), unmount());
+    },
   };
+}
+
+// Say so when the kernel's beat stops. Ticks are counted, since a clock runs on while a page is busy.
+function watchKernel(model, slot, follow) {
+  let silence = 0;
+  const show = () => {
+    const isLive = model.comm_live && silence < MOST_SILENCE;
+    const time = new Date(1000 * model.get("beat")).toLocaleString();
+    const html = isLive ? "" : `<b>Not live: the kernel has not updated this since ${time}.</b>`;
+    if (slot.innerHTML !== html) slot.innerHTML = html;
+  };
+  follow("beat", () => ((silence = 0), show()));
+  const timer = setInterval(() => (silence++, show()), 1000);
+  return () => clearInterval(timer);
 }
 
 function escaped(text) {

@@ -38,6 +38,7 @@ function mountSource(model, pane, follow) {
     const source = model.get("source_pane");
     if (source.file === undefined) return;
     if (source.reveals > reveals) pane.open = true;
+    else if (pane.open && !source.open) send({ open: true }); // another view of it was closed
     reveals = source.reveals;
     setHtml("listing", model.get("listing"));
     if (shown.stack !== source.stack) {
@@ -56,7 +57,7 @@ function mountSource(model, pane, follow) {
     centre(source);
   };
 
-  pane.addEventListener("toggle", () => (send({ open: pane.open }), draw()));
+  pane.addEventListener("toggle", () => (pane.open ? draw() : send({ open: false })));
   listing.addEventListener("click", ({ target }) => {
     if (!target.matches(".gutter")) return;
     send({ toggle: Number(target.parentElement.dataset.line), file: model.get("source_pane").file });

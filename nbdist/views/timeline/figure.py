@@ -35,7 +35,7 @@ def timeline_figure(plots: list[Plot]) -> Figure:
                 "name": line.name,
                 "legendgroup": line.name,
                 "showlegend": row == 1,
-                "mode": "lines",
+                "mode": "lines" if len(plot.steps) > 1 else "markers",
                 "connectgaps": True,
                 "fill": "tonexty" if line.fills else "none",
                 "line": {"color": line.colour, "width": line.width, "dash": _dashes(line)},

@@ -42,7 +42,7 @@ def test_the_parts_are_what_arithmetic_gives_and_add_up(either, device):
     assert "ranks 0-1 now" in text
     assert "output = model(" in text
     assert "# &lt;- forward" in memory_html(report)
-    bars, treemap = (figure["data"] for figure in memory_figures(groups_of(report)))
+    bars, treemap = (figure["data"] for figure, _ in memory_figures(groups_of(report)))
     assert sum(part["y"][-1] for part in bars) * 2**20 == pytest.approx(own.peak.total)
     assert treemap[0]["values"][0] == own.peak.total
     assert "Sequential" in treemap[0]["labels"]

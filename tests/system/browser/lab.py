@@ -1,4 +1,4 @@
-"""A real JupyterLab on loopback, driven through a real Chromium."""
+"""A real JupyterLab or Notebook 7 on loopback, driven through a real Chromium."""
 
 import json
 import os
@@ -7,8 +7,11 @@ import shutil
 import socket
 import subprocess
 import sys
+import sysconfig
 import time
+import venv
 from contextlib import contextmanager, suppress
+from pathlib import Path
 
 import nbformat
 
@@ -19,10 +22,8 @@ CHROMIUM_FLAGS = [
     *("--disable-gpu", "--disable-quic", "--no-first-run", "--disable-sync"),
     *("--disable-background-networking", "--disable-component-update"),
 ]
-SETTINGS = {
-    "@jupyterlab/notebook-extension/tracker": {"windowingMode": "none"},
+SETTINGS = {  # all others are the defaults, as users have them
     "@jupyterlab/apputils-extension/notification": {"fetchNews": "false", "checkForUpdates": False},
-    "@jupyterlab/docmanager-extension/plugin": {"autosave": False},
 }
 PANEL = "window.jupyterapp?.shell.currentWidget"
 
@@ -31,8 +32,24 @@ def find_chromium():
     return next(filter(None, map(shutil.which, CHROMIUM_NAMES)), None)
 
 
+def server_environment(prefix):
+    """Jupyter and its widgets, as links to ours. Only its kernel has nbdist, torch and plotly."""
+    venv.create(prefix, symlinks=True)
+    packages = Path(sysconfig.get_path("purelib")).relative_to(sys.prefix)
+    for folder in (packages, "share/jupyter/labextensions", "share/jupyter/lab", "etc/jupyter"):
+        (prefix / folder).mkdir(parents=True, exist_ok=True)
+        for entry in Path(sys.prefix, folder).iterdir():
+            if not any(name in entry.name for name in ("nbdist", "torch", "plotly")):
+                (prefix / folder / entry.name).symlink_to(entry)
+    kernel = prefix / "share/jupyter/kernels/python3/kernel.json"
+    kernel.parent.mkdir(parents=True)
+    argv = [sys.executable, "-m", "ipykernel_launcher", "-f", "{connection_file}"]
+    kernel.write_text(json.dumps({"argv": argv, "display_name": "Python 3", "language": "python"}))
+    return prefix / "bin" / "python"
+
+
 @contextmanager
-def serve(folder, home):
+def serve(folder, home, python=sys.executable):
     """Serve `folder`, with all of Jupyter's own files under `home`. Yields the URL and token."""
     for name, values in SETTINGS.items():
         file = home / "settings" / f"{name}.jupyterlab-settings"
@@ -50,11 +67,12 @@ def serve(folder, home):
     options = [
         *("--no-browser", "--allow-root", "--ip=127.0.0.1", "--port=0"),
         "--LabApp.expose_app_in_browser=True",
+        "--JupyterNotebookApp.expose_app_in_browser=True",
         "--LabApp.extension_manager=readonly",
         "--ServerApp.jpserver_extensions=jupyter_lsp=False",
     ]
     with (home / "lab.log").open("w") as log:
-        command = [sys.executable, "-m", "jupyterlab", *options]
+        command = [python, "-m", "jupyterlab", *options]
         server = subprocess.Popen(command, cwd=folder, env=environment, stdout=log, stderr=log)
     try:
         yield f"http://127.0.0.1:{record_of(server, home)['port']}", token
@@ -78,8 +96,9 @@ def record_of(server, home):
 class Lab:
     """One browser tab, with one notebook open. Files go in `folder`."""
 
-    def __init__(self, page, folder, url, token):
+    def __init__(self, page, folder, url, token, *, notebook7=False):
         self.page, self.folder, self._url, self._token = page, folder, url, token
+        self._notebook7 = notebook7
         page.set_default_timeout(PATIENCE_MS)
         page.on("dialog", lambda dialog: dialog.accept())  # "leave this page?"
 
@@ -100,7 +119,10 @@ class Lab:
         self.open(name)
 
     def open(self, name):
-        self.page.goto(f"{self._url}/doc/tree/{name}?token={self._token}")
+        view = f"lab/workspaces/{secrets.token_hex(4)}/tree"  # or earlier notebooks would reopen
+        if self._notebook7:
+            view = "notebooks"
+        self.page.goto(f"{self._url}/{view}/{name}?token={self._token}")
         self._wait_for_kernel()
 
     def reload(self):
@@ -138,6 +160,9 @@ class Lab:
 
     def save(self):
         self.page.evaluate(f"{PANEL}.context.save().then(() => null)")
+
+    def restart_kernel(self):
+        self.page.evaluate(f"{PANEL}.sessionContext.restartKernel().then(() => null)")
 
     def end_kernels(self):
         headers = {"Authorization": f"token {self._token}"}

@@ -1,7 +1,9 @@
 """The bisection widget, in a real JupyterLab."""
 
+import os
 import re
 import shutil
+import signal
 from pathlib import Path
 
 import pytest
@@ -16,7 +18,10 @@ LAUNCH = "%dist_launch --device cpu --memory-limit 12MiB bisected.py --stall-abo
 def test_a_search_is_started_from_the_dashboard_steered_and_opened(lab):
     shutil.copy(SCRIPT, lab.folder)
     question = "%%dist -r 0\nprint('opened at', args.batch_size)"
-    lab.create("bisection.ipynb", "%load_ext nbdist", LAUNCH, question)
+    load = (
+        "%load_ext nbdist\nimport os, pathlib; pathlib.Path('kernel').write_text(str(os.getpid()))"
+    )
+    lab.create("bisection.ipynb", load, LAUNCH, question)
     lab.run("%load_ext", "%dist_launch")
 
     lab.dashboard.get_by_text("Bisect", exact=True).click()
@@ -40,6 +45,13 @@ def test_a_search_is_started_from_the_dashboard_steered_and_opened(lab):
     # A trial of 100 never ends, which holds the search still however fast the machine is.
     try_value(100)
     expect(status).to_have_text("SEARCHING trying 100")
+    kernel, not_live = int((lab.folder / "kernel").read_text()), widget.get_by_text("Not live")
+    os.kill(kernel, signal.SIGSTOP)  # like a lost connection, this sends the page no message
+    try:
+        expect(not_live).to_be_visible()
+    finally:
+        os.kill(kernel, signal.SIGCONT)
+    expect(not_live).to_have_count(0)
     click("Pause")
     expect(status).to_have_text("PAUSING trying 100")
     click("Stop")
@@ -61,3 +73,5 @@ def test_a_search_is_started_from_the_dashboard_steered_and_opened(lab):
     expect(widget).to_contain_text(f"batch_size={fails} is open in the stepper")
     lab.run("%%dist -r 0")
     expect(lab.page.get_by_text(f"opened at {fails}")).to_be_visible()
+    lab.save()
+    assert f"batch_size={fits} fits on every rank" in (lab.folder / "bisection.ipynb").read_text()

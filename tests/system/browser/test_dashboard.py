@@ -1,3 +1,4 @@
+import re
 import shutil
 from pathlib import Path
 
@@ -7,6 +8,9 @@ expect = pytest.importorskip("playwright.sync_api", reason="needs Playwright").e
 pytestmark = pytest.mark.browser
 
 TUTORIALS = Path(__file__).parents[3] / "notebooks"
+in_both_front_ends = pytest.mark.parametrize(
+    "lab", ["JupyterLab", "Notebook 7 in another environment"], indirect=True
+)
 
 SCRIPT = """
 import os, sys, time
@@ -63,15 +67,20 @@ def test_clicking_step_in_the_tutorial_moves_the_grid_and_the_plot(lab):
     assert len(before) == 2
 
     lab.click("Stop")
-    expect(lab.saved_copy).to_be_visible()
-    expect(lab.saved_copy).to_contain_text("STOPPED")
-    expect(lab.dashboard).to_have_count(0)
+    expect(lab.dashboard.locator("button:enabled:visible")).to_have_text(["Restart"])
+    lab.click("Restart")
+    expect(lab.dashboard).to_contain_text("PAUSED before the first line")
+
+    lab.restart_kernel()
+    expect(lab.page.get_by_text("Not live").locator("visible=true")).to_have_count(1)
+    expect(lab.page.locator(".nbdist button:visible")).to_have_count(0)
 
 
+@in_both_front_ends
 def test_a_run_from_its_first_click_to_its_saved_notebook(lab):
     (lab.folder / "script.py").write_text(SCRIPT)
     launch = "%load_ext nbdist\n%dist_launch -n 2 --device cpu script.py"
-    lab.create("run.ipynb", launch, "%dist_step gated", "%dist_step fatal")
+    lab.create("run.ipynb", launch, "%dist_step gated", "%dist_step fatal", "%%dist -r 1\nrnak")
     lab.run("%dist_launch")
     board, step = lab.dashboard, lab.dashboard.get_by_role("button", name="Step")
 
@@ -85,29 +94,41 @@ def test_a_run_from_its_first_click_to_its_saved_notebook(lab):
     expect(board).to_contain_text("use the kernel's interrupt")
     expect(board.locator("button:enabled")).to_have_count(0)
     expect(board.locator("td.now")).to_contain_text(["script.py:13"] * 2)
+    board.get_by_label("Filter the lines").fill("hello")
+    lab.save()
+    lab.page.reload()  # and the cell still keeps the kernel busy
+    expect(board.locator(".status")).to_contain_text("RUNNING in gated")
+    expect(board.locator(".annotation")).to_have_text(["first"])
+    expect(lab.saved_copy).to_be_hidden()
     (lab.folder / "gate").touch()
-    lab.finish()
+    expect(board).to_contain_text("PAUSED after gated")
 
     board.get_by_text("Stacks", exact=True).click()
     expect(board.locator('[data-slot="stacks"]')).to_contain_text("script.py")
 
-    lab.save()
-    lab.reload()
-    expect(board).to_contain_text("PAUSED after gated")
-    expect(board.locator(".annotation")).to_have_text(["first", "gated"])
     lab.click("Step")
     board.get_by_text("Output", exact=True).click()
     expect(board).to_contain_text("PAUSED after flood")
-    expect(board.locator(".excerpt").last).to_contain_text("line 199999")
+    expect(board.get_by_label("Filter the lines")).to_have_value("hello")
     board.get_by_label("Filter the lines").fill("line 198500")  # only the kernel has that one
     expect(board.locator(".excerpt pre")).to_have_text("line 198500")
+    board.get_by_label("Filter the lines").clear()
+    expect(board.locator(".excerpt").last).to_contain_text("line 199999")
 
-    lab.run("%dist_step fatal")
+    lab.run("%dist_step fatal", "rnak")
     expect(board).to_contain_text("ValueError: <i>bad</i> batch")
+    crash, typo = (lab.page.locator(".jp-CodeCell .jp-OutputArea").nth(cell) for cell in (2, 3))
+    expect(crash.locator(".verdict, .situation").first).to_have_class("verdict")
+    expect(typo).to_contain_text("NameError")
+    expect(typo).not_to_contain_text("ValueError")
+
+    lab.click("Stop")
+    expect(board.locator(".status")).to_contain_text("STOPPED after it failed in fatal")
     lab.save()
     lab.end_kernels()
     lab.open("run.ipynb")
-    expect(lab.saved_copy).to_be_visible()
+    oldest_copy = lab.page.locator("[data-nbdist-copy]").first  # the reload kept it from updates
+    expect(oldest_copy.get_by_text("Not live: a snapshot from")).to_be_visible()
     expect(stage_cells(lab.saved_copy, "fatal").last).to_have_text("✗")
     expect(lab.saved_copy.get_by_role("img")).to_be_visible()
     dead_widget = lab.page.get_by_text("model not found")
@@ -143,12 +164,22 @@ def scale(batch):
 
 for step in range(3):
     scaled = scale(torch.arange(4.0))
+
+def log(value):
+    torch.distributed.all_reduce(value)
+
+torch.distributed.init_process_group("gloo")
+if rank == 0:
+    log(scaled)
+torch.distributed.barrier()
 """
 
 
-def test_a_breakpoint_in_the_gutter_a_step_and_a_variable_that_differs(lab):
+@in_both_front_ends
+def test_a_breakpoint_a_variable_that_differs_and_a_hang_that_is_freed(lab):
     (lab.folder / "stepped.py").write_text(STEPPED)
-    lab.create("source.ipynb", "%load_ext nbdist", "%dist_launch -n 2 --device cpu stepped.py")
+    launch = "%dist_launch -n 2 --device cpu stepped.py"
+    lab.create("source.ipynb", "%load_ext nbdist", launch, "%dist_why")
     lab.run("%load_ext", "%dist_launch")
     pane = lab.dashboard.locator(".source")
     pane.locator("summary").click()
@@ -184,4 +215,42 @@ def test_a_breakpoint_in_the_gutter_a_step_and_a_variable_that_differs(lab):
     line(9).locator(".gutter").click()
     expect(pane.locator("[data-breakpoint]")).to_have_count(0)
     lab.click("Continue")
-    expect(lab.dashboard).to_contain_text("FINISHED")
+    check_the_hang(lab)
+
+
+WATCH_THE_WAITS = """slot => {
+    window.waits = [];
+    const keep = () => window.waits.push(slot.textContent);
+    new MutationObserver(keep).observe(slot, { childList: true });
+}"""
+
+
+def check_the_hang(lab):
+    board, status = lab.dashboard, lab.dashboard.locator(".status")
+    waits = board.locator('[data-slot="waits"]')
+    expect(status).to_contain_text("HUNG")
+    expect(board.locator(".verdict")).to_contain_text("its if on the rank at stepped.py:19")
+    expect(waits).to_contain_text(
+        re.compile(r"Rank 0 has waited .* all_reduce #1 at stepped.py:16")
+    )
+    expect(waits).to_contain_text(re.compile(r"Rank 1 has waited .* barrier #1 at stepped.py:21"))
+
+    waits.evaluate(WATCH_THE_WAITS)
+    board.get_by_text("Stacks", exact=True).click()
+    expect(board.locator('[data-slot="stacks"]')).to_contain_text("stepped.py:16")
+    assert all(text.count("has waited") == 2 for text in lab.page.evaluate("window.waits"))
+
+    lab.page.evaluate("window.jupyterapp.shell.collapseLeft()")
+    size = lab.page.viewport_size
+    lab.page.set_viewport_size({**size, "width": 560})
+    now = board.locator("td.now").first
+    now.evaluate("cell => cell.closest('table').scrollIntoView({ block: 'center' })")
+    expect(now).to_be_in_viewport(ratio=0.99)
+    lab.page.set_viewport_size(size)
+
+    lab.click("Interrupt")
+    expect(board.locator(".chips")).to_contain_text("freed")
+    expect(board.locator(".top button:enabled")).to_have_text(["Restart", "Stop"])
+    lab.run("%dist_why")
+    why = lab.page.locator(".jp-CodeCell").last.locator(".chips")
+    expect(why).to_contain_text(re.compile("collective-mismatch.*freed"))

@@ -39,10 +39,11 @@ def test_a_fine_tune_is_stepped_runs_out_of_memory_and_is_bisected(lab, tiny_mod
             expect(lab.dashboard).to_contain_text(re.compile(r"\+1\.\d MiB of tensors"))
     expect(bar).to_contain_text(re.compile("rank 0.*tensors.*cache.*context"))
     lab.click("Stop")
-    expect(lab.saved_copy).to_contain_text("just after the ranks were ended")
-    expect(lab.saved_copy.locator(".gauge").nth(1)).not_to_contain_text("context")
+    expect(lab.dashboard).to_contain_text("just after the ranks were ended")
+    expect(lab.dashboard.locator(".gauge").nth(1)).not_to_contain_text("context")
 
     lab.run("--batch-size 32")
+    expect(lab.page.locator("[data-nbdist-copy]").first).to_be_visible()  # that run is replaced
     lab.click("Continue")
     verdict = lab.dashboard.locator(".verdict", has_text="device-oom")
     headline = re.search(r"asking for .*? limit, .*?iB\.", verdict.inner_text())
