@@ -22,12 +22,11 @@ def diff_runs(a: RunState, b: RunState) -> Diff:
     partings = steps.partings()
     found = [*SetupComparison(a, b).differences(), *_batch_difference(steps)]
     causes = [difference for difference in found if _may_matter(difference, steps, partings)]
-    effects = [Difference(p.measure, f"step {p.step}", p.a, p.b) for p in partings]
     far_apart = far_apart_sentence(steps)
     code = "\n".join([*a.sources.values(), *b.sources.values()])
     return Diff(
         by_likelihood(causes, partings, code),
-        [*effects, *_endings(a, b, steps)],
+        [*map(_as_difference, partings), *_endings(a, b, steps)],
         partings,
         far_apart,
         [*filter(None, [far_apart]), *step_notes(steps, partings), *setup_notes(a, b)],
@@ -51,6 +50,11 @@ def _may_matter(difference: Difference, steps: StepComparison, partings: list[Pa
     return True
 
 
+def _as_difference(parting: Parting) -> Difference:
+    name = ", ".join([f"step {parting.step}", *(f"rank {rank}" for rank in parting.ranks[:1])])
+    return Difference(parting.measure, name, parting.a, parting.b)
+
+
 def _endings(a: RunState, b: RunState, steps: StepComparison) -> Iterator[Difference]:
     """A run that goes on, or was stopped, differs only once it has passed the other's end."""
     ours, theirs = steps.a.last, steps.b.last
@@ -64,19 +68,19 @@ def _endings(a: RunState, b: RunState, steps: StepComparison) -> Iterator[Differ
     if ours != theirs:
         yield Difference("run", "last step", f"{ours:,}", f"{theirs:,}")
     if _outcome(a) != _outcome(b):
-        yield Difference("run", "outcome", _outcome(a, in_full=True), _outcome(b, in_full=True))
+        yield Difference("run", "outcome", _outcome(a), _outcome(b))
 
 
-def _outcome(state: RunState, *, in_full: bool = False) -> str:
-    verdict = state.verdict
-    if verdict is None or verdict.outcome == "ok":
+def _outcome(state: RunState) -> str:
+    if state.verdict is None or state.verdict.outcome == "ok":
         return "ok"
-    if in_full:
-        return f"{verdict.outcome}: {verdict.summary}"
-    return f"{verdict.outcome}: {verdict.cause}"
+    return f"{state.verdict.outcome}: {state.verdict.cause}"
 
 
 def _described(state: RunState, last_step: int) -> str:
     progress = f"after step {last_step:,}" if last_step else "before its first step"
     ranks = counted(len(state.ranks), "rank")
-    return f"{state.title} · {ranks} on {state.device} · {state.status} {progress}"
+    line = f"{state.title} · {ranks} on {state.device} · {state.status} {progress}"
+    if state.verdict is None or state.verdict.outcome == "ok":
+        return line
+    return f"{line} · {state.verdict.summary}"

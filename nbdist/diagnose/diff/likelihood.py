@@ -6,11 +6,9 @@ from collections.abc import Iterable
 from nbdist.diagnose.diff.result import Difference, Parting
 from nbdist.diagnose.diff.steps import DATA, RATE
 
-# What a user changes comes before what follows from it.
-_SECTIONS = (
-    *("run", "command", "config", "code", "environment", "TrainingArguments", "DeepSpeed"),
-    *("optimizer", "model", "torch", "data", "versions"),
-)
+# What was changed comes before what follows from that.
+_CHANGED = ("run", "command", "config", "code", "environment", "versions")
+_SECTIONS = (*_CHANGED, "TrainingArguments", "DeepSpeed", "optimizer", "model", "torch", "data")
 # The names of the settings that would make this measure part first.
 _BEHIND = {
     DATA: re.compile(r"seed|batch|accum|shuffl|data|sampl|worker|len|token|pad|pack|ranks"),
@@ -32,13 +30,14 @@ def by_likelihood(
     first = [parting.measure for parting in partings if parting.step == partings[0].step]
     hints = [_BEHIND[measure] for measure in first if measure in _BEHIND]
 
-    def key(difference: Difference) -> tuple[bool, bool, int]:
+    def key(difference: Difference) -> tuple[bool, bool, bool, int]:
         name = difference.name
         unlikely = not difference.patch and _OF_REPORTING.search(name.lower()) is not None
         if difference.section == "environment":
             unlikely |= not (_OF_A_LIBRARY.match(name) or f'"{name}"' in code.replace("'", '"'))
         text = f"{difference.a} {difference.b}" if difference.patch else name
         hinted = any(hint.search(text.lower()) for hint in hints)
-        return unlikely, not hinted, _SECTIONS.index(difference.section)
+        follows = difference.section not in _CHANGED
+        return unlikely, follows, not hinted, _SECTIONS.index(difference.section)
 
     return sorted(differences, key=key)

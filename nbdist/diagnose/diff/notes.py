@@ -17,7 +17,8 @@ _PARTS = {
 
 def parting_sentence(diff: Diff) -> str:
     """For runs that part."""
-    *others, last = (p.measure for p in diff.partings if p.step == diff.first_step)
+    place = diff.first_step, diff.ranks
+    *others, last = (p.measure for p in diff.partings if (p.step, p.ranks) == place)
     measures = " and ".join(filter(None, [", ".join(others), last]))
     ranks = f" on {name_ranks(diff.ranks)}" if diff.ranks else ""
     return f"The runs part at step {diff.first_step:,}{ranks}, in their {measures}"
@@ -42,8 +43,8 @@ def step_notes(steps: StepComparison, partings: list[Parting]) -> Iterator[str]:
     yield _coverage(steps)
     if not steps.by_rank:
         yield (
-            "The numbers of ranks differ, so the means over the ranks and the global batch were "
-            "compared, and not each rank's own."
+            "The numbers of ranks or micro-batches differ, so the global batch and the means over "
+            "the ranks were compared, and not each rank's own."
         )
     if not steps.norms_comparable:
         yield "Gradient norms were not compared, since the runs shard their gradients differently."

@@ -21,7 +21,7 @@ class Difference:
 
 @dataclass(frozen=True)
 class Parting:
-    """The first step at which one measure differs. Its values are those of the first rank."""
+    """The first step at which one measure differs. Its values are those of its first rank."""
 
     measure: str
     step: int
@@ -58,8 +58,8 @@ class Diff:
 
     @property
     def ranks(self) -> list[int]:
-        first = (parting for parting in self.partings if parting.step == self.first_step)
-        return sorted({rank for parting in first for rank in parting.ranks})
+        """One rank's other loss changes the gradient norm of all, so only the first counts."""
+        return next((parting.ranks for parting in self.partings), [])
 
     def to_dict(self) -> dict[str, Any]:
         """As `nbdist diff --json` prints it."""

@@ -23,8 +23,8 @@ class Measure(NamedTuple):
 
 # In the order in which one affects the next, within a step.
 MEASURES = {
-    LOSS: Measure(lambda record: record.loss, 1e-4, 1e-2, 1e-6),
-    NORM: Measure(lambda record: record.grad_norm, 1e-3, 5e-2, 1e-6),
+    LOSS: Measure(lambda record: record.loss, 1e-5, 1e-2, 1e-6),
+    NORM: Measure(lambda record: record.grad_norm, 1e-4, 5e-2, 1e-6),
     RATE: Measure(lambda record: record.lr, 1e-6, 1e-6, 0.0),
 }
 
@@ -46,7 +46,7 @@ class KeptSteps:
     """A run's records, by the step of the whole training and by rank."""
 
     def __init__(self, state: RunState, resumed_at: int) -> None:
-        self.resumed_at, self.world_size = resumed_at, len(state.ranks)
+        self.resumed_at = resumed_at
         self.records: dict[int, dict[int, StepRecord]] = {}
         for rank, own in sorted(state.steps.ranks.items()):
             for record in own.records:
@@ -102,11 +102,13 @@ def _total(values: Iterable[int | None]) -> int | None:
     return sum(filter(None, known))
 
 
-def same_data(a: Batch, b: Batch) -> bool | None:
-    """None if there is no telling."""
+def same_data(a: Batch, b: Batch, *, padded_alike: bool = False) -> bool | None:
+    """None if there is no telling. Padding depends on how the samples are divided."""
     if a.samples and b.samples and a.samples != b.samples:
         return False
     has_inputs = a.inputs is not None and b.inputs is not None
+    if has_inputs and padded_alike:
+        return (a.inputs, a.elements) == (b.inputs, b.elements)
     if has_inputs and (a.inputs == b.inputs or a.elements == b.elements):
         return a.inputs == b.inputs
     if a.indices is not None and b.indices is not None:
@@ -115,7 +117,7 @@ def same_data(a: Batch, b: Batch) -> bool | None:
 
 
 class StepComparison:
-    """Rank by rank if both runs have as many, and else by the means and the global batch."""
+    """Rank by rank if both runs divide a batch alike, and else by the means and the whole batch."""
 
     def __init__(self, a: RunState, b: RunState) -> None:
         self.rough = _has_low_precision(a) or _has_low_precision(b)
@@ -125,7 +127,7 @@ class StepComparison:
                 self.b = KeptSteps(b, resumed_at)
             elif resumed_at := self._place_in(self.b, self.a):
                 self.a = KeptSteps(a, resumed_at)
-        self.by_rank = len(a.ranks) == len(b.ranks)
+        self.by_rank = _division(a) == _division(b)
         self.steps = sorted(filter(self._is_comparable, self.a.records.keys() & self.b.records))
         self.norms_comparable = _norm_shards(a) == _norm_shards(b)
         self.compared: set[str] = set()
@@ -194,26 +196,19 @@ class StepComparison:
 
     def _judge(self, measure: str, step: int, a: Any, b: Any) -> bool | None:
         if measure == DATA:
-            return self._same_data(step, a, b)
+            return same_data(a, b, padded_alike=self.by_rank)
         agree = self._agree(measure, a, b)
         if agree and measure == LOSS and a != b and not math.isnan(a):
             self.first_inexact = self.first_inexact or step
         return agree
 
-    def _same_data(self, step: int, a: Batch, b: Batch) -> bool | None:
-        """Padding depends on how the samples are divided, so only then may the inputs differ."""
-        micro_batches = [next(iter(r.records[step].values())).backwards for r in (self.a, self.b)]
-        if self.by_rank and len(set(micro_batches)) == 1 and None not in (a.inputs, b.inputs):
-            return (a.inputs, a.elements) == (b.inputs, b.elements)
-        return same_data(a, b)
-
     def _not_finite(self, measure: str, step: int) -> list[int]:
-        """The only ranks that can be named when the runs have different numbers of them."""
+        """The only ranks that can be named when means are compared."""
         if measure == DATA:
             return []
-        larger = max(self.a, self.b, key=lambda run: run.world_size)
         read = MEASURES[measure].read
-        return [r for r, own in larger.records[step].items() if not math.isfinite(read(own) or 0)]
+        both = [*self.a.records[step].items(), *self.b.records[step].items()]
+        return sorted({rank for rank, record in both if not math.isfinite(read(record) or 0)})
 
     def far_apart(self) -> Iterator[tuple[int, float, float]]:
         """The steps whose mean losses differ by more than other data would explain."""
@@ -238,6 +233,12 @@ def _has_low_precision(state: RunState) -> bool:
     if state.device == "cuda":
         switches.append(torch.get("allow_tf32"))
     return "True" in switches or "16" in torch.get("autocast", "") + model.get("dtype", "")
+
+
+def _division(state: RunState) -> tuple[int, int]:
+    """Among how many ranks and micro-batches."""
+    first = (record for own in state.steps.ranks.values() for record in own.records[:1])
+    return len(state.ranks), max((record.backwards for record in first), default=0)
 
 
 def _norm_shards(state: RunState) -> int:

@@ -49,7 +49,7 @@ def _headline(diff: Diff) -> str:
     if diff.partings:
         return f"≠ {parting_sentence(diff)}."
     return (
-        f"≠ The runs have {counted(len(diff.differences), 'difference')}, and no step parts them."
+        f"≠ The runs have {counted(len(diff.differences), 'difference')}, and part at no step."
     )
 
 

@@ -72,6 +72,7 @@ def test_one_rank_gets_other_data_at_one_step(diff_with):
         ("loss", 4, [1]),
         ("gradient norm", 4, [0, 1]),
     ]
+    assert found.ranks == [1]
     assert [(d.what, d.b) for d in found.causes] == [("code: train.py", edit.rstrip())]
 
 

@@ -17,6 +17,7 @@ def record(step, rank, ranks, **changes):
     """The ranks' fingerprints add up to the same, however many they are."""
     samples = range(step * BATCH + rank, (step + 1) * BATCH, ranks)
     fields = {
+        "backwards": 1,
         "loss": 1 + 1 / step,
         "grad_norm": 0.5,
         "lr": 0.1,
@@ -24,7 +25,7 @@ def record(step, rank, ranks, **changes):
         "input_size": 16 * len(samples),
         "input_fingerprint": sum(samples),
     }
-    return StepRecord(step, 1, **fields | changes)
+    return StepRecord(step, **fields | changes)
 
 
 def run(steps=10, ranks=2, *, change=None, after=0, told=True, end="finished", **setup):

@@ -9,7 +9,7 @@ from nbdist.diagnose.diff import diff_runs
 from nbdist.protocol.events import StageEnded
 from nbdist.views.diff.content import diff_html, diff_text
 from nbdist.views.diff.curves import diff_plots
-from tests.unit.diagnose.diff.runs import run, since, table
+from tests.unit.diagnose.diff.runs import record, run, since, table
 
 
 def partings(a, b):
@@ -21,7 +21,7 @@ def test_equal_runs_say_what_was_compared():
     same = {"schema": 1, "same": True, "first_step": None, "ranks": [], "differences": []}
     assert found.to_dict() == same
     assert "steps 1 to 10" in found.notes[0]
-    assert "loss within 0.01%" in found.notes[0]
+    assert "loss within 0.001%" in found.notes[0]
 
 
 @pytest.mark.parametrize(
@@ -38,7 +38,7 @@ def test_equal_runs_say_what_was_compared():
 def test_the_first_step_and_its_ranks(measure, fields):
     found = diff_runs(run(ranks=4), run(ranks=4, change=since(6, [1, 3], **fields)))
     assert (found.same, found.first_step, found.ranks) == (False, 6, [1, 3])
-    assert [difference.what for difference in found.differences] == [f"{measure}: step 6"]
+    assert [difference.what for difference in found.differences] == [f"{measure}: step 6, rank 1"]
     json.dumps([found.to_dict(), [p.lines[1].y for p in diff_plots(found)]], allow_nan=False)
 
 
@@ -61,7 +61,7 @@ def test_the_tolerance_goes_by_the_precision():
 def test_a_crash_is_compared_as_far_as_it_got():
     assert table(diff_runs(run(), run(4, end="failed")).differences) == [
         ("run: last step", "10", "4"),
-        ("run: outcome", "ok", "failed: It raised."),
+        ("run: outcome", "ok", "failed: user-error"),
     ]
     early = diff_runs(run(optimizer={"lr": "1"}), run(0, end="failed"))
     assert (early.same, early.first_step, early.causes) == (False, None, [])
@@ -88,6 +88,13 @@ def test_other_numbers_of_ranks_are_compared_by_their_means():
     assert table(diff_runs(run(ranks=1), several).differences) == [("run: ranks", "1", "2")]
     assert partings(run(ranks=1), run(change=since(3, [1], loss=9.0))) == [("loss", 3, [])]
     assert partings(run(ranks=1), run(change=since(3, [1], loss=math.nan))) == [("loss", 3, [1])]
+
+
+def test_so_are_other_numbers_of_micro_batches():
+    def dealt_otherwise(step, rank):
+        return {"backwards": 2, "input_fingerprint": record(step, 1 - rank, 2).input_fingerprint}
+
+    assert partings(run(), run(change=dealt_otherwise)) == []
 
 
 def test_a_larger_global_batch_is_named():
