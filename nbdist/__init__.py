@@ -11,6 +11,7 @@ from nbdist.protocol.version import __version__
 
 if TYPE_CHECKING:
     from nbdist.api.cluster import Cluster
+    from nbdist.api.diffs import diff
     from nbdist.api.runs import current, doctor, launch, open_run, report, watch
     from nbdist.api.searches import bisect
     from nbdist.diagnose.logs import explain
@@ -26,6 +27,7 @@ _HOMES = {
     "attach": "nbdist.rank.attach",
     "bisect": "nbdist.api.searches",
     "current": "nbdist.api.runs",
+    "diff": "nbdist.api.diffs",
     "estimate": "nbdist.estimation.estimates",
     "explain": "nbdist.diagnose.logs",
     "doctor": "nbdist.api.runs",
@@ -45,6 +47,7 @@ __all__ = [
     "attach",
     "bisect",
     "current",
+    "diff",
     "doctor",
     "estimate",
     "explain",

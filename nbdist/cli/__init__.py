@@ -12,6 +12,7 @@ COMMANDS = {
     "run": "run a script on its ranks, and say why it failed if it does",
     "explain": "say why a run failed, from its log",
     "open": "show a recorded run and its verdict",
+    "diff": "show what differs between two recorded runs, and where they part",
     "stop": "end a detached or held run",
     "doctor": "check the machine and a launch before it runs",
     "bisect": "find the largest batch size, or other value, that fits in memory",

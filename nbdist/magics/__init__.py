@@ -8,6 +8,7 @@ from nbdist.magics.breaks import BreakMagics
 from nbdist.magics.cells import CellMagics
 from nbdist.magics.compare import CompareMagics
 from nbdist.magics.completion import register_completion
+from nbdist.magics.diff import DiffMagics
 from nbdist.magics.doctor import DoctorMagics
 from nbdist.magics.estimate import EstimateMagics
 from nbdist.magics.explain import ExplainMagics
@@ -30,6 +31,7 @@ MAGICS = (
     ExplainMagics,
     ReportMagics,
     RecordingMagics,
+    DiffMagics,
     MemoryMagics,
     TimelineMagics,
     BisectMagics,

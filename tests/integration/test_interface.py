@@ -11,6 +11,7 @@ from nbdist.api.bisection import Bisection
 from nbdist.api.state import Rank, Stage, State
 from nbdist.api.timeline import Timeline
 from nbdist.bisection.trial import Trial
+from nbdist.diagnose import diff
 from nbdist.estimation.workload import Estimate
 from nbdist.operations.compare import Comparison, Difference, EqualRanks
 from nbdist.operations.memory import MemoryReport
@@ -26,6 +27,8 @@ RECORDS = {
     "Comparison": Comparison,
     "A group of equal ranks": EqualRanks,
     "A difference": Difference,
+    "Diff": diff.Diff,
+    "A difference between runs": diff.Difference,
     "Timeline": Timeline,
     "Memory report": MemoryReport,
     "A rank's memory": RankReport,

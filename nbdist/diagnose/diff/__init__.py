@@ -14,8 +14,6 @@ __all__ = ["Diff", "Difference", "Parting", "diff_runs"]
 
 LARGEST_CHOSEN_SEED = 2**32  # torch's own, for a script that sets none, has 64 bits
 
-_ENDED = ("finished", "failed", "hung")
-
 
 def diff_runs(a: RunState, b: RunState) -> Diff:
     steps = StepComparison(a, b)
@@ -62,13 +60,19 @@ def _endings(a: RunState, b: RunState, steps: StepComparison) -> Iterator[Differ
         yield Difference(
             "run", "first step", *(f"{r.resumed_at + 1:,}" for r in (steps.a, steps.b))
         )
-    a_ended, b_ended = a.status in _ENDED, b.status in _ENDED
+    a_ended, b_ended = _has_ended(a), _has_ended(b)
     if not ((a_ended and (b_ended or theirs > ours)) or (b_ended and ours > theirs)):
         return
     if ours != theirs:
         yield Difference("run", "last step", f"{ours:,}", f"{theirs:,}")
     if _outcome(a) != _outcome(b):
         yield Difference("run", "outcome", _outcome(a), _outcome(b))
+
+
+def _has_ended(state: RunState) -> bool:
+    """A recording that is cut off counts as stopped, with a verdict that says so."""
+    stopped_badly = state.stopped and _outcome(state) != "ok"
+    return stopped_badly or state.status in ("finished", "failed", "hung")
 
 
 def _outcome(state: RunState) -> str:

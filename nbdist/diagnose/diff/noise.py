@@ -11,17 +11,19 @@ _NOISY_NAME = re.compile(
           | (?:local|node|machine|process)_(?:rank|index) | rdzv_\w+ | main_process_ip
           | (?:out|output|save|log|logs|logging|tmp|temp|cache|run|work|runtime)_?(?:dir|folder)
           | (?:out|output|save|log)_(?:path|file) | exp(?:eriment)?_name
-          | timestamp | (?:start|end)_time | created_at | date ) $
+          | timestamp | (?:start|end)_time | created_at ) $
       | ^(?: out | output | standalone )$""",
     re.VERBOSE,
 )
 _NOISY_VARIABLE = re.compile(
-    r"""(?: NBDIST | SLURMD? | SRUN | SBATCH | PBS | LSB | LSF | OMPI | PMIX? | TORCHELASTIC | GROUP
-          | ROLE | CROSS | SSH | XDG | DBUS | TMUX | TERM | VSCODE | JPY | JUPYTER | JUPYTERHUB
-          | KUBERNETES | COLAB | PYTEST | SYSTEMD | GPG | LS | CONDA | BASH | RAY ) (?:_.*)?
-      | (?:LOCAL_)?(?:WORLD_SIZE|SIZE|RANK) | NCCL_HOSTID | _.* | (?:OLD)?PWD | SHLVL | SHELL | PS\d
-      | TMP | TEMP | DISPLAY | COLUMNS | LINES | COLORTERM | STY | WINDOW | MAIL | ENVIRONMENT
-      | .*_(?:ID|UUID|SOCK|SOCKET|FD|TTY) | .*_PORT_.* | .*_SERVICE_HOST""",
+    r"""(?: NBDIST | SLURMD? | SRUN | SBATCH | PBS | LSB | LSF | OMPI | PMIX? | TORCHELASTIC | RAY
+          | SSH | XDG | DBUS | TMUX | TERM | VSCODE | JPY | JUPYTER[A-Z]* | IPYTHON[A-Z]* | PYDEVD
+          | KUBERNETES | COLAB | PYTEST | SYSTEMD | GPG | CONDA | BASH ) (?:_.*)?
+      | (?:(?:LOCAL|GROUP|ROLE|CROSS)_)? (?:WORLD_SIZE|RANK) | (?:LOCAL|CROSS)_SIZE | ROLE_NAME
+      | NCCL_HOSTID | _.* | (?:OLD)?PWD | SHLVL | SHELL | PS\d | TMP | TEMP | DISPLAY | COLUMNS
+      | LINES | COLORTERM | LS_COLORS | STY | WINDOW | MAIL | ENVIRONMENT | MPLBACKEND
+      | (?!.*(?:MODEL|DATASET|REPO|TOKEN|GPU|DEVICE)).*_ID
+      | .*_(?:UUID|SOCK|SOCKET|FD|TTY|SERVICE_HOST) | .*_PORT_.*""",
     re.VERBOSE,
 )
 _RANDOM_PART = re.compile(

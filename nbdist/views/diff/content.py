@@ -48,9 +48,10 @@ def _headline(diff: Diff) -> str:
         return "✓ The runs do not differ."
     if diff.partings:
         return f"≠ {parting_sentence(diff)}."
-    return (
-        f"≠ The runs have {counted(len(diff.differences), 'difference')}, and part at no step."
-    )
+    found = f"≠ The runs have {counted(len(diff.differences), 'difference')}"
+    if any(ours.keys() & theirs.keys() for ours, theirs in diff.curves.values()):
+        return f"{found}, but agree in every step that both have made."
+    return f"{found}."
 
 
 def _runs(diff: Diff) -> list[str]:

@@ -1,9 +1,16 @@
 """Pairs of real runs, each with one change."""
 
-import pytest
+import json
 
+import pytest
+from IPython.core.interactiveshell import InteractiveShell
+
+import nbdist
+from nbdist.api.cluster import handle_for
+from nbdist.cli import main
 from nbdist.diagnose.diff import diff_runs
-from tests.support import CHOOSE_DEVICE, rerun, shared_clusters, write_script
+from nbdist.magics import register
+from tests.support import CHOOSE_DEVICE, relaunch, rerun, shared_clusters, write_script
 
 SCRIPT = f"""\
 import argparse, json, os
@@ -88,7 +95,39 @@ def test_a_rate_in_a_config(diff_with):
 
 @pytest.mark.exhaustive
 def test_one_rank_with_the_same_global_batch_trains_alike(diff_with):
-    found = diff_with(nproc=1)
+    found = diff_with(nproc=1, env={"OMP_NUM_THREADS": "1"})  # as for two, so it starts warm
     assert (found.differences[0].what, found.first_step) == ("run: ranks", None)
     assert not [note for note in found.notes if note.startswith("Not compared")]
     assert "data: global batch" not in [difference.what for difference in found.differences]
+
+
+@pytest.mark.exhaustive
+def test_recordings_in_each_front_end(first, device, diff_with, tmp_path, capsys, monkeypatch):
+    cluster, _ = first(device)
+    a, b = str(tmp_path / "a.nbdist"), str(tmp_path / "b.nbdist")
+    diff_with()
+    handle_for(cluster).save(a)
+    assert nbdist.diff(a, handle_for(cluster)).same
+    diff_with(SCRIPT.replace(FORWARD, f"    assert step < 5\n    y = y + (step == 3)\n{FORWARD}"))
+    handle_for(cluster).save(b)
+
+    assert main(["diff", a, b, "--json", "--report", str(tmp_path / "diff.html")]) == 0
+    printed = json.loads(capsys.readouterr().out)
+    differences = printed.pop("differences")
+    assert printed == {"schema": 1, "same": False, "first_step": 3, "ranks": [0, 1]}
+    assert differences[-2] == {"what": "run: last step", "a": "6", "b": "4"}
+    assert "Loss by step" in (tmp_path / "diff.html").read_text()
+
+    monkeypatch.setattr("nbdist.api.runs._current", cluster)
+    shell = InteractiveShell()
+    register(shell)
+    shell.run_line_magic("dist_diff", a)
+    assert "+    assert step < 5" in capsys.readouterr().out
+
+    cut = tmp_path / "cut.nbdist"
+    cut.write_bytes((tmp_path / "a.nbdist").read_bytes()[:-1])
+    assert nbdist.diff(a, cut).differences[-1].b == "suspect: insufficient-evidence"
+    assert main(["diff", a, str(tmp_path / "train.py")]) == 2
+    relaunch(cluster, tmp_path / "train.py")
+    with pytest.raises(nbdist.NbdistError, match="Run B has not begun"):
+        nbdist.diff(a)

@@ -64,6 +64,12 @@ def test_a_launchers_ports_and_a_jobs_ids_are_left_out():
     assert causes(a, job("4712", "torchrun --master-port 1 --rdzv_id=7 --nproc-per-node=2")) == []
 
 
+@pytest.mark.parametrize("name", ["MODEL_ID", "GROUP_SIZE", "LORA_RANK", "CUDA_VISIBLE_DEVICES"])
+def test_variables_that_only_look_like_noise(name):
+    a, b = run(environment={name: "1"}), run(environment={name: "2"})
+    assert causes(a, b) == [(f"environment: {name}", "1", "2")]
+
+
 def test_configs_are_compared_by_key_or_else_by_line():
     a = {"/a/one.yaml": "optim: {lr: 1}\ntoken: ***\nrun_name: a", "/a/x.toml": "n = 1\n"}
     b = {"/b/two.yaml": "token: ***\noptim:\n  lr: 2\nrun_name: b", "/b/x.toml": "n = 2\n"}
