@@ -14,8 +14,9 @@ if TYPE_CHECKING:
     from nbdist.api.diffs import diff
     from nbdist.api.runs import current, doctor, launch, open_run, report, watch
     from nbdist.api.searches import bisect
-    from nbdist.diagnose.logs import explain
     from nbdist.estimation.estimates import estimate
+    from nbdist.inspection.files import explain
+    from nbdist.inspection.watching import inspect_job
     from nbdist.protocol.verdict import Verdict
     from nbdist.rank.attach import attach
     from nbdist.rank.stage import stage
@@ -29,7 +30,8 @@ _HOMES = {
     "current": "nbdist.api.runs",
     "diff": "nbdist.api.diffs",
     "estimate": "nbdist.estimation.estimates",
-    "explain": "nbdist.diagnose.logs",
+    "explain": "nbdist.inspection.files",
+    "inspect_job": "nbdist.inspection.watching",
     "doctor": "nbdist.api.runs",
     "launch": "nbdist.api.runs",
     "open_run": "nbdist.api.runs",
@@ -51,6 +53,7 @@ __all__ = [
     "doctor",
     "estimate",
     "explain",
+    "inspect_job",
     "launch",
     "open_run",
     "report",

@@ -10,7 +10,8 @@ from nbdist.protocol.version import __version__
 
 COMMANDS = {
     "run": "run a script on its ranks, and say why it failed if it does",
-    "explain": "say why a run failed, from its log",
+    "explain": "say why a run failed, from its log or its flight-recorder dumps",
+    "inspect": "say why a job that is already running hangs, from outside",
     "open": "show a recorded run and its verdict",
     "diff": "show what differs between two recorded runs, and where they part",
     "stop": "end a detached or held run",

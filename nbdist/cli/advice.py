@@ -25,7 +25,7 @@ _IN_A_TERMINAL = (
     (r"run `%dist_restart`", "run it again"),
     (r"`%dist_bisect (\S+=[^`]+)`", r"`nbdist bisect \1 COMMAND`"),
     (r"`%dist_launch\b(?!` (?:keeps|plots))", "`nbdist run"),
-    (r"`%dist_(bisect|doctor|estimate|explain)\b", r"`nbdist \1"),
+    (r"`%dist_(bisect|doctor|estimate|explain|inspect)\b", r"`nbdist \1"),
 )
 _MAGIC = re.compile(r"`%%?dist")
 _BETWEEN_CLAUSES = re.compile(r"((?<=\.) (?=[A-Z`])|; |, and (?=`))")

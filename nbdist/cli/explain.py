@@ -6,8 +6,8 @@ from typing import IO
 from nbdist.cli.advice import for_terminal
 from nbdist.cli.options import Parser, parse
 from nbdist.cli.output import add_output_options, print_verdict
-from nbdist.diagnose.logs import explain
 from nbdist.errors import NbdistError
+from nbdist.inspection.files import explain
 
 
 def main(words: list[str]) -> int:
@@ -18,7 +18,11 @@ def main(words: list[str]) -> int:
         epilog="example: nbdist explain node0.log node1.log.gz",
     )
     parser.add_argument(
-        "files", nargs="*", metavar="FILE", help="a log, or one per rank or node; - reads the input"
+        "files",
+        nargs="*",
+        metavar="FILE",
+        help="a log, or one per rank or node; flight-recorder dumps, or their folder; - reads "
+        "the input",
     )
     add_output_options(parser)
     options, rest = parse(parser, words)

@@ -102,6 +102,19 @@ def attach_options(namespace: argparse.Namespace) -> LaunchOptions:
     )
 
 
+def add_inspect_options(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "pid",
+        nargs="?",
+        type=int,
+        metavar="PID",
+        help="the job's launcher or any of its ranks (default: your only job on this machine)",
+    )
+    parser.add_argument(
+        "--seconds", type=int, default=3, metavar="N", help="watch for this long (default: 3)"
+    )
+
+
 def add_doctor_options(parser: argparse.ArgumentParser) -> None:
     add_launch_options(parser)
     parser.add_argument(

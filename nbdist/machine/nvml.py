@@ -67,10 +67,10 @@ class GpuReader:
         uuid = known.uuid or ask(lambda handle: text(pynvml.nvmlDeviceGetUUID(handle)), "uuid")
         name = known.name or ask(lambda handle: text(pynvml.nvmlDeviceGetName(handle)), "name")
         total, used, free = ask(_memory, "total", "used", "free") or (None, None, None)
-        utilisation = ask(_utilisation, "utilisation")
+        utilisation, of_memory = ask(_utilisation, "utilisation") or (None, None)
         processes = ask(_processes, "processes")
         readings = (total, used, free, utilisation, processes)
-        return Gpu(index, uuid, name, *readings, unavailable, ask(_throttled) or ())
+        return Gpu(index, uuid, name, *readings, unavailable, ask(_throttled) or (), of_memory)
 
 
 def _failure(error: pynvml.NVMLError) -> str:
@@ -93,8 +93,9 @@ def _memory(handle: Any) -> tuple[int, int, int]:
     return memory.total, memory.used, memory.free
 
 
-def _utilisation(handle: Any) -> int:
-    return int(pynvml.nvmlDeviceGetUtilizationRates(handle).gpu)
+def _utilisation(handle: Any) -> tuple[int, int]:
+    rates = pynvml.nvmlDeviceGetUtilizationRates(handle)
+    return rates.gpu, rates.memory
 
 
 def _throttled(handle: Any) -> tuple[str, ...]:

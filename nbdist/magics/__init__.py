@@ -12,6 +12,7 @@ from nbdist.magics.diff import DiffMagics
 from nbdist.magics.doctor import DoctorMagics
 from nbdist.magics.estimate import EstimateMagics
 from nbdist.magics.explain import ExplainMagics
+from nbdist.magics.inspect import InspectMagics
 from nbdist.magics.memory import MemoryMagics
 from nbdist.magics.recordings import RecordingMagics
 from nbdist.magics.report import ReportMagics
@@ -29,6 +30,7 @@ MAGICS = (
     WhyMagics,
     CompareMagics,
     ExplainMagics,
+    InspectMagics,
     ReportMagics,
     RecordingMagics,
     DiffMagics,

@@ -11,7 +11,8 @@ from nbdist.views.notebook import show_verdict
 EXPLAIN = magic_parser(
     "%dist_explain [--json] [--report FILE] FILE...",
     "Find the first real failure in a run's log, and say what to change. Name one file, or one "
-    "per rank or node. As %%dist_explain, the cell is the log.",
+    "per rank or node, or flight-recorder dumps or their folder. As %%dist_explain, the cell is "
+    "the log.",
     "%dist_explain slurm-4242.out",
 )
 EXPLAIN.add_argument("files", nargs="*", metavar="FILE")
@@ -24,7 +25,7 @@ class ExplainMagics(DistMagics):
     @line_cell_magic
     @documented_by(EXPLAIN)
     def dist_explain(self, line: str, cell: str | None = None) -> None:
-        from nbdist.diagnose.logs import explain  # slow to import
+        from nbdist.inspection.files import explain  # slow to import
 
         options = self.parse(EXPLAIN, line)
         if not options.files and cell is None:

@@ -60,7 +60,7 @@ class Collective(Record, frozen=True, array_like=True, gc=False):
     """One call that a rank issued to a group. Ranks in it are global ranks."""
 
     group: str
-    seq: int  # counts from 1 in its group; for send and recv, between the two ranks
+    seq: int  # counts from 1 in its group, or between the two ranks of a message; 0 is unknown
     op: str
     shapes: tuple[tuple[int, ...], ...] = ()
     dtype: str = ""
@@ -123,3 +123,4 @@ class Gpu(Record, frozen=True):
     processes: tuple[GpuProcess, ...] | None = None
     unavailable: dict[str, str] = {}
     throttled: tuple[str, ...] = ()  # why its clock is lowered, as far as the driver says
+    memory_utilisation: int | None = None  # a GPU that only waits for its peers has none

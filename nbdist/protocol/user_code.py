@@ -10,7 +10,9 @@ from nbdist.protocol.records import Frame
 
 _OURS = os.path.dirname(os.path.dirname(__file__)) + os.sep  # noqa: PTH120
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
-_INSTALLED = re.compile(r"/(site|dist)-packages/|/torchinductor_|/transformers_modules/")
+_INSTALLED = re.compile(
+    r"/(site|dist)-packages/|/lib/python3\.\d+t?/|/torchinductor_|/transformers_modules/"
+)
 _scripts: set[str] = set()
 
 

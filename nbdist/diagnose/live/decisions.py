@@ -69,6 +69,8 @@ class _Side:
         self._history = [(pair[side], pair[1 - side]) for pair in fork.history]
         self._before = self._history[-1][0] if self._history else None
         self._route, self._last_route = route_of(state, call), route_of(state, self._before)
+        if not call.seq:  # it was read from a stack, so its loops are taken to have run before
+            self._last_route = self._route
         self._others_draws = (self._other or state.ranks[fork.ranks[1 - side]]).drawn
         self._guards = [entry for entry in guards_on(state, call) if not self._is_shared(*entry)]
         self._left = [(d, g) for d, g in self._guards if g.kind == "loop" and self._was_in(d, g)]

@@ -51,7 +51,7 @@ def describe_call(state: RunState, call: Collective) -> str:
             peer = f"rank {call.peer}"
         direction = "to" if call.op == "send" else "from"
         text = f"{call.op} {direction} {peer}"
-    elif call.op in MEETINGS:
+    elif call.op in MEETINGS or not call.seq:
         text = call.op
     else:
         text = f"{call.op} #{call.seq}"

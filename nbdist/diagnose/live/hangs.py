@@ -20,6 +20,12 @@ from nbdist.protocol.records import MEETINGS
 from nbdist.protocol.verdict import Outcome, Verdict
 from nbdist.state import RankState, RunState, Wait
 
+ORDER_MESSAGES = (
+    "Order the calls so that each send meets its recv: let even ranks send first and odd ranks "
+    "receive first, or use `batch_isend_irecv`."
+)
+NEW_GROUP_EVERYWHERE = "Call `new_group` on every rank, members or not, in the same order."
+
 
 def describe_wait(state: RunState, wait: Wait) -> str:
     call = describe_call(state, wait.call)
@@ -121,10 +127,7 @@ def _cycle_verdict(state: RunState, waits: list[Wait]) -> Verdict:
         skip = skipped_call(state, cycle)
     if messages:  # they are branched on the rank by right, so no side is the odd one
         culprits = everyone
-        fixes = [
-            "Order the calls so that each send meets its recv: let even ranks send first and odd "
-            "ranks receive first, or use `batch_isend_irecv`."
-        ]
+        fixes = [ORDER_MESSAGES]
     elif skip:
         culprits, call = skip
         summary = f"{name_ranks(culprits)} skipped {describe_call(state, call)}, so {summary}"
@@ -136,7 +139,7 @@ def _cycle_verdict(state: RunState, waits: list[Wait]) -> Verdict:
         culprits = odd_ones(state, [(wait.ranks, wait.call) for wait in cycle])
         fixes = sequence_fixes(*(wait.call for wait in cycle))
     if any(wait.call.op in MEETINGS for wait in cycle):
-        fixes = ["Call `new_group` on every rank, members or not, in the same order."]
+        fixes = [NEW_GROUP_EVERYWHERE]
     first = next(wait.call for wait in cycle if culprits[0] in wait.ranks)
     verdict = finding(
         state,

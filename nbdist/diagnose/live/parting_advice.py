@@ -99,7 +99,7 @@ def _with_decision(
         earlier.append(verdict.summary.removesuffix("."))
     return replace(
         verdict,
-        ranks=_culprits(state, parting, decision),
+        ranks=parting_culprits(state, parting, decision),
         summary=f"{said}.",
         evidence=[*_whereabouts(state, parting), *doubts, *earlier, *verdict.evidence],
         location=_location(decision.guard.where),
@@ -122,7 +122,7 @@ def _is_plain(state: RunState, parting: Parting, decision: Decision) -> bool:
     return decision.guard.kind in ("loop", "exit")
 
 
-def _culprits(state: RunState, parting: Parting, decision: Decision) -> list[int]:
+def parting_culprits(state: RunState, parting: Parting, decision: Decision) -> list[int]:
     """The minority; on a tie, the ranks that did not do the usual thing."""
     inside, outside = parting.inside, parting.outside
     if len(inside) != len(outside):
@@ -147,7 +147,7 @@ def _quoted(where: Frame) -> str:
 
 def _summary(state: RunState, parting: Parting, decision: Decision) -> str:
     guard, call = decision.guard, decision.call
-    going_on = f"{ranks_that(parting.inside, 'goes', 'go')} on to {_activity(state, call)}"
+    going_on = f"{ranks_that(parting.inside, 'goes', 'go')} on to {activity(state, call)}"
     if guard.kind in _JUMPS:
         what = f"{ranks_that(parting.outside, *_JUMPS[guard.kind])}, while {going_on}"
     else:
@@ -164,7 +164,7 @@ def _whereabouts(state: RunState, parting: Parting) -> list[str]:
     if call is None:
         return []
     alike = [rank for rank in parting.outside if (parting.calls[rank] or call).route == call.route]
-    return [sentence(f"{ranks_that(alike, 'goes', 'go')} on to {_activity(state, call)} instead")]
+    return [sentence(f"{ranks_that(alike, 'goes', 'go')} on to {activity(state, call)} instead")]
 
 
 def _callee(state: RunState, call: Collective) -> str:
@@ -185,7 +185,7 @@ def _module(call: Collective) -> str:
     return f"`{call.subject}`"
 
 
-def _activity(state: RunState, call: Collective) -> str:
+def activity(state: RunState, call: Collective) -> str:
     callee = _callee(state, call)
     if not call.origin or not callee:
         return f"the {call.op}{at(call.where)}"
@@ -221,7 +221,7 @@ def _fixes(state: RunState, decision: Decision) -> list[str]:
         ]
     share = f"before {guard.where}, all_reduce the value that it tests, or broadcast the decision"
     if guard.kind in ("if", "else", "return"):
-        fix = f"Have all ranks or none go on to {_activity(state, call)}: {share}."
+        fix = f"Have all ranks or none go on to {activity(state, call)}: {share}."
         if call.origin in SHARDING:
             return [f"{_needs_every_rank(state, call)}. {fix}"]
         return [fix]
@@ -262,7 +262,7 @@ def _all_ranks_fix(state: RunState, decision: Decision) -> str:
             f"Call `model.module` under `torch.no_grad()`, or {move}."
         )
     if call.origin not in SHARDING:
-        return f"{sentence(move)}: every member of the group must reach {_activity(state, call)}."
+        return f"{sentence(move)}: every member of the group must reach {activity(state, call)}."
     return (
         f"{_needs_every_rank(state, call)}: {move}, and test the rank only around what prints or "
         "writes, such as torch.save."

@@ -28,6 +28,8 @@ def find_parting(state: RunState, blocked: Calls) -> Parting | None:
     made = [call for call in blocked.values() if call is not None]
     if not all(call.position and _is_collective(call) for call in made):
         return None
+    if len({bool(call.route) for call in made}) > 1 and not any(call.guarded for call in made):
+        return None  # every statement would seem to lead to the call whose route is known
     usual = _usual_rank(blocked)
     others = {purpose(call): rank for rank, call in blocked.items()}
     forks = [

@@ -77,6 +77,11 @@ def left_unmatched(state: RunState) -> list[Wait]:
     return [Wait(tuple(e[0] for e in entries), *entries[0][1:]) for entries in together.values()]
 
 
+def missing_from(state: RunState, rank: int, call: Collective) -> tuple[int, ...]:
+    """The ranks that have not made the call that pairs with this one."""
+    return _Progress(state).missing(rank, call)
+
+
 Unmet = tuple[Collective, tuple[int, ...]]  # a call, and the ranks that have not joined it
 
 

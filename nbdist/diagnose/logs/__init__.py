@@ -25,7 +25,7 @@ from nbdist.diagnose.logs.text.runs import split_runs
 from nbdist.errors import NbdistError
 from nbdist.protocol.verdict import Verdict
 
-__all__ = ["explain"]
+__all__ = ["Source", "explain"]
 
 Source = str | os.PathLike[str] | IO[bytes]
 

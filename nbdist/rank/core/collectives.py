@@ -13,16 +13,17 @@ from typing import Any
 from nbdist.protocol.crash_files import CollectiveLog
 from nbdist.protocol.events import Unwinding
 from nbdist.protocol.records import MEETINGS, QUEUE_DEPTH, Collective, Drawn, Frame, Group
-from nbdist.protocol.user_code import frame_at, is_plumbing, is_users
+from nbdist.protocol.user_code import frame_at
 from nbdist.protocol.zero import ZERO
 from nbdist.rank.core.context import Context
 from nbdist.rank.core.hooks import Hooks
-from nbdist.rank.core.route_book import Path, RouteBook, path_to
+from nbdist.rank.core.route_book import RouteBook
 from nbdist.rank.core.stages import Stages
 from nbdist.rank.core.zero_calls import ZeroCalls
 from nbdist.rank.introspect import fsdp
 from nbdist.rank.introspect.frames import describe_error, main_frame
 from nbdist.rank.introspect.handlers import caught_timeout
+from nbdist.rank.introspect.routes import ORIGINS, Path, library_of, path_to
 from nbdist.rank.introspect.signatures import Signature
 from nbdist.rank.introspect.syntax import depends_on_rank
 from nbdist.rank.introspect.tracing import is_tracing
@@ -34,24 +35,7 @@ SHORT_TIMEOUT = 600.0
 
 _REPORTED = "_nbdist_reported"
 
-_ORIGINS = {
-    "/torch/autograd/": "backward",
-    "/torch/nn/parallel/": "DDP",
-    "/torch/distributed/utils.py": "DDP",
-    "/torch/distributed/algorithms/join.py": "join()",
-    "/torch/distributed/fsdp/": "FSDP",
-    "/torch/nn/modules/_functions.py": "SyncBatchNorm",
-}
-_IN_A_STEP = {*_ORIGINS.values(), ZERO}  # no script goes on after a timeout in one of these
-_TRANSPARENT = (
-    "/distributed_c10d.py",
-    "/c10d_logger.py",
-    "/torch/_ops.py",
-    "/_contextlib.py",
-    "/typing_extensions.py",
-    "/warnings.py",
-    "/_py_warnings.py",
-)
+_IN_A_STEP = {*ORIGINS.values(), ZERO}  # no script goes on after a timeout in one of these
 
 
 class Collectives(Hooks):
@@ -166,7 +150,7 @@ def _origin(caller: FrameType | None) -> tuple[str, FrameType | None]:
     """The library that issued a collective, and the torch.distributed function it called."""
     entry = None
     while caller is not None:
-        origin = _library_of(caller.f_code.co_filename)
+        origin = library_of(caller.f_code.co_filename)
         if origin is not None:
             name = entry.f_code.co_name if entry else ""
             return origin or (name if "object" in name else ""), entry
@@ -174,17 +158,6 @@ def _origin(caller: FrameType | None) -> tuple[str, FrameType | None]:
             entry = caller
         caller = caller.f_back
     return "", entry
-
-
-@functools.cache
-def _library_of(file: str) -> str | None:
-    """None for the files that every call passes through, and "" for the user's own."""
-    if is_plumbing(file) or file.endswith(_TRANSPARENT):
-        return None
-    if is_users(file):
-        return ""
-    known = next((name for part, name in _ORIGINS.items() if part in file), None)
-    return known or file.rpartition("-packages/")[2].partition("/")[0]
 
 
 def _called_asynchronously(entry: FrameType | None) -> bool:
