@@ -106,7 +106,10 @@ def _only(jobs: list[Job], none_found: str) -> Job:
     for job in jobs:
         first = job.ranks[min(job.ranks)]
         secrets = Secrets(secrets_in_launch(environment(first)))
-        command = clip(secrets.mask(command_of(first.pid) or ""), 100)
+        command = command_of(first.pid) or ""
+        if "multiprocessing.spawn" in command and (parent := _parent(first)):
+            command = command_of(parent.pid) or command
+        command = clip(secrets.mask(command), 100)
         lines.append(f"  {first.pid:>7}  {name_ranks(job.ranks)}: {command}")
     raise NbdistError("\n".join([f"There are {len(jobs)} jobs; give the pid of one:", *lines]))
 
