@@ -21,7 +21,17 @@ _QUESTIONS = ("stacks", "breakdown")
 class NoControls:
     """For a run that can only be looked at."""
 
-    problem = ""  # why the last action failed
+    _problem = (0, "")  # with the pause that it is about
+
+    @property
+    def problem(self) -> str:
+        """Why the last action failed, until the ranks are moved."""
+        pause, text = self._problem
+        return text if pause == self.moment()[0] else ""
+
+    @problem.setter
+    def problem(self, text: str) -> None:
+        self._problem = self.moment()[0], text
 
     def view(self) -> dict[str, Any]:
         return {"enabled": [], "hint": "", "pause": 0}

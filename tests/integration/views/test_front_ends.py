@@ -67,6 +67,8 @@ def test_the_buttons_move_the_ranks_and_drop_stale_clicks(script, monkeypatch):
         monkeypatch.setitem(sys.modules, "nbdist.views.stacks", None)
         buttons.press("stacks")
         assert buttons.problem.startswith("Stacks failed: ModuleNotFoundError")
+        cluster.step()
+        assert buttons.problem == ""
 
         buttons.press("continue")
         assert cluster.wait_for(lambda state: "forever" in state.ranks[0].output.lines(), 120)

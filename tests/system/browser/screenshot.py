@@ -23,8 +23,9 @@ def main(folder, home):
         page = browser.new_page(viewport={"width": 1240, "height": 1500}, device_scale_factor=1.5)
         lab = Lab(page, folder, *server)
         lab.create("picture.ipynb", f"%load_ext nbdist\n{LAUNCH}\n%dist_continue")
+        page.evaluate("window.jupyterapp.shell.collapseLeft()")
         lab.run(LAUNCH)
-        lab.dashboard.get_by_text("have waited").wait_for()
+        lab.dashboard.get_by_text("Ranks 0-1, 3").first.wait_for()
         lab.dashboard.locator(".annotation", has_text="forward").wait_for()
         lab.dashboard.locator(".verdict", has_text="device-oom").wait_for()
         page.wait_for_timeout(2000)  # for the plot's last sample
