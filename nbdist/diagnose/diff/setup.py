@@ -29,6 +29,8 @@ _ASSIGNMENT = re.compile(r"([-+~]{0,2}[A-Za-z_][\w./@-]*)=(.*)", re.DOTALL)
 _STAGE_FACTS = {
     ("distribute", "wrapper"): "model",
     ("first_forward", "inputs"): "data",
+}
+_UNSHARDED_FACTS = {  # FSDP1 would count only a rank's own
     ("first_backward", "with a gradient"): "model",
     ("optimizer_step", "parameters"): "optimizer",
 }
@@ -157,9 +159,12 @@ def _observed(state: RunState, blamed: int) -> Iterator[tuple[str, str, str]]:
     rank = state.ranks[blamed if blamed < len(state.ranks) else 0]
     if "first_forward" in rank.completed:
         yield "model", "wrapper", "none"
+    facts = _STAGE_FACTS
+    if not any(stage.wrapper == "fsdp" for stage in rank.stages):
+        facts = facts | _UNSHARDED_FACTS
     for stage in rank.stages:
         for name, value in stage.comparable.items():
-            if section := _STAGE_FACTS.get((stage.stage, name)):
+            if section := facts.get((stage.stage, name)):
                 yield section, name, str(value)
     steps = state.steps.ranks.get(0)
     if steps and steps.learning:

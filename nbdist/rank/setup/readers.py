@@ -57,7 +57,8 @@ def model_settings(model: Any) -> Values:
     while (inner := _wrapped_by(model)) is not None:
         model = inner
     facts, parameters = model_facts(model), list(model.parameters())
-    values: Values = {name: facts[name] for name in ("model", "dtype")}
+    # fully_shard gives a module a class of its own.
+    values: Values = {"model": type(model).__name__.removeprefix("FSDP"), "dtype": facts["dtype"]}
     if not any(hasattr(p, "_fsdp_flattened") or hasattr(p, "_is_flat_param") for p in parameters):
         values["parameters"] = facts["parameters"]  # FSDP1 shows only this rank's
         values["trainable"] = f"{size_of(p for p in parameters if p.requires_grad):,}"

@@ -73,7 +73,7 @@ def _rows(diff: Diff) -> list[list[str]]:
 
 def _values(a: str | None, b: str | None) -> list[str]:
     """Long values are shown from a little before where they differ."""
-    texts = ["(not set)" if value is None else " ".join(value.split()) for value in (a, b)]
+    texts = ["(not set)" if v is None else " ".join(v.split()) or "(empty)" for v in (a, b)]
     start = shared_start(*texts) - WIDEST_VALUE // 3
     if start > 0 and max(map(len, texts)) > WIDEST_VALUE:
         texts = [f"…{text[start:]}" for text in texts]
