@@ -73,6 +73,8 @@ class RemoteNode(Node):
             several = survey.machines > 1
             if several:
                 address = source_towards(self._notebook.resolved())
+                if is_loopback(address) and survey.outward:
+                    address = survey.outward
             else:
                 address = LOOPBACK
             self._choose_interface(address, survey)

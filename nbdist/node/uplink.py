@@ -41,7 +41,7 @@ class Uplink:
         self.when_gone: int = signal.SIGTERM  # for the main thread
         self.index: int | None = None  # known once the notebook has welcomed the node
         self._address, self._key_file = address, keys.file
-        self._hello, self._patience = hello, patience
+        self._hello, self._patience = msgspec.structs.replace(hello, dialled=number.host), patience
         self._line = wire.Wire()
         self._owes_hello = False
         self._failed_handshakes = 0

@@ -17,6 +17,7 @@ class Hello(Record, frozen=True):
     index: int | None = None  # the node rank that it asks for; None takes the first free one
     attaching: bool = False  # it serves processes that attach, and starts none
     returning: bool = False  # a notebook has welcomed it before
+    dialled: str = ""  # the numeric address at which it has reached the notebook
 
 
 class NodeExiting(Event, frozen=True):
@@ -43,6 +44,7 @@ class Survey(NodeCommand, frozen=True):
     serves_store: bool
     scratch: str | None  # a folder of the kernel's that the launch refers to
     files: dict[str, bytes | None]  # its content by relative path; None is a folder
+    outward: str | None = None  # for the node beside the run, where the others reach its machine
 
 
 class Surveyed(Note, frozen=True):

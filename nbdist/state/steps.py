@@ -3,9 +3,10 @@
 import heapq
 import math
 from collections import deque
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from itertools import groupby
+from typing import Any
 
 from msgspec.structs import replace
 
@@ -15,6 +16,7 @@ from nbdist.state.replicas import ReplicaMatcher
 
 KEPT_BY_ALL_RANKS = 100_000  # records, of about 500 bytes each
 FEWEST_KEPT = 96
+EXTREMES = 4  # that are kept of a stretch of older steps
 KEPT_SPIKES = 200  # the highest
 KEPT_MARKS = 200
 KEPT_LINES = 256
@@ -63,16 +65,30 @@ class RankSteps:
 
 
 def _extremes(records: list[StepRecord], width: int) -> list[StepRecord]:
-    if width <= len(_MEASURES):
+    """Of each `width` steps: the highest and lowest loss, the highest norm and the longest."""
+    if width <= EXTREMES:
         return records
     kept = []
     for _, grouped in groupby(records, lambda record: record.step // width):
         bunch = list(grouped)
-        if len(bunch) > len(_MEASURES):
-            steps = {max(bunch, key=measure).step for measure in _MEASURES}
-            bunch = [record for record in bunch if record.step in steps]
+        if len(bunch) > EXTREMES:
+            losses = [record.loss for record in bunch]
+            measures = (
+                losses,
+                [loss and -loss for loss in losses],
+                [record.grad_norm for record in bunch],
+                [record.times.total if record.times else None for record in bunch],
+            )
+            bunch = [bunch[index] for index in sorted(set(map(_highest, measures)))]
         kept += bunch
     return kept
+
+
+def _highest(values: list[Any]) -> int:
+    """Its index. A long recording opens twice as fast for not asking each value's `height`."""
+    if None in values or math.isnan(sum(values)):
+        values = list(map(height, values))
+    return values.index(max(values))
 
 
 def height(value: float | None) -> float:
@@ -82,14 +98,6 @@ def height(value: float | None) -> float:
     if math.isnan(value):
         return math.inf
     return value
-
-
-_MEASURES: tuple[Callable[[StepRecord], float], ...] = (
-    lambda record: height(record.loss),
-    lambda record: height(record.loss and -record.loss),
-    lambda record: height(record.grad_norm),
-    lambda record: height(record.seconds),
-)
 
 
 @dataclass

@@ -19,7 +19,7 @@ from nbdist.launching.engines.torchrun import TorchrunEngine
 from nbdist.launching.environment import default_variables, own_variables
 from nbdist.launching.multinode import settled
 from nbdist.launching.sharing import sharing_notices
-from nbdist.machine.addresses import Endpoint
+from nbdist.machine.addresses import Endpoint, is_loopback
 from nbdist.protocol import commands as cmd
 from nbdist.protocol import events as ev
 from nbdist.protocol import run_events as run
@@ -128,7 +128,15 @@ class RemoteSession(NetworkedSession):
             serves_store=False,
             scratch=str(scratch) if scratch else None,
             files=scratch_files,
+            outward=self._outward_address(),
         )
+
+    def _outward_address(self) -> str | None:
+        """This machine's own name may lead to loopback here, as on Debian."""
+        if self._remote.own_node is None:
+            return None
+        dialled = (hello.dialled for hello in self._hellos.values())
+        return next((address for address in dialled if not is_loopback(address)), None)
 
     def _interpreter(self, env: dict[str, str]) -> cmd.Interpreter:
         spec = self.spec

@@ -1,6 +1,7 @@
 """Two machines under a real Slurm."""
 
 import re
+import sys
 
 import pytest
 
@@ -9,9 +10,16 @@ from nbdist.api.cluster import core_of
 from nbdist.launching.engines.slurm import explain_ending
 from nbdist.views.text import status_text
 from tests.standins.nvml import FakeGpu
+from tests.support import BIN, marked_line
 from tests.system.multinode import drills
 from tests.system.multinode.drills import eventually, until
 from tests.system.multinode.slurm import Slurm
+
+ASK_AND_STOP = """
+import sys, nbdist
+with nbdist.open_run(sys.argv[1]) as held:
+    print(sorted(held.eval("__import__('socket').gethostname()")))
+"""
 
 
 @pytest.fixture(scope="module")
@@ -63,6 +71,40 @@ def test_a_step_of_the_notebooks_allocation_is_debugged(slurm, launch, script, m
         drills.loses_a_node(cluster)
     eventually(lambda: not slurm.strays() and not slurm.ask("squeue", "-h", "--steps"))
     assert slurm.ask("squeue", "-h", "-o", "%i %T") == f"{job} RUNNING"
+
+
+def submit(slurm, folder, line):
+    """Returns the job's number, and a function that reads its log."""
+    log, batch = folder / "job.log", folder / "job.sbatch"
+    batch.write_text(f"#!/bin/bash\n#SBATCH --nodes 2\nsrun {BIN}/nbdist run {line}\n")
+    job = slurm.ask("sbatch", "--parsable", f"--chdir={folder}", f"--output={log}", batch)
+    eventually(log.exists)
+    return job, log.read_text
+
+
+def test_a_batch_job_that_hangs_is_held_and_then_diagnosed_from_its_recording(
+    network, slurm, script, tmp_path
+):
+    launcher = f"{BIN}/torchrun --nnodes 2 --rdzv-backend c10d --rdzv-endpoint beta {script}"
+    _, log = submit(slurm, tmp_path, f"--record a --hold 10 --env FAULT=hang {launcher}")
+    eventually(lambda: "`nbdist stop " in log() or not slurm.ask("squeue", "-h"))
+    asked = network.notebook.run(sys.executable, "-c", ASK_AND_STOP, tmp_path / "a", check=False)
+    assert asked.stdout == "['alpha', 'beta']\n", asked.stderr + log()
+    eventually(lambda: not slurm.ask("squeue", "-h") and not slurm.strays())
+    verdict = nbdist.open_run(tmp_path / "a").why()
+    assert (verdict.outcome, verdict.cause) == ("hung", "collective-mismatch")
+    assert verdict.location.line == marked_line(script, "# <- hangs")
+    assert verdict.summary in log()
+
+
+def test_a_batch_job_that_slurm_ends_leaves_a_whole_recording(slurm, script, tmp_path):
+    job, log = submit(slurm, tmp_path, f"--record a -n 1 --env FAULT=endless {script}")
+    eventually(lambda: "first_backward" in log() or not slurm.ask("squeue", "-h"))
+    slurm.ask("scancel", job)
+    eventually(lambda: not slurm.ask("squeue", "-h") and not slurm.strays())
+    recorded = nbdist.open_run(tmp_path / "a")
+    assert (recorded.why().cause, core_of(recorded).is_whole) == ("external-signal", True), log()
+    assert len(core_of(recorded).state.nodes) == 2
 
 
 def test_a_queued_job_says_so_and_is_withdrawn_on_stop(slurm, launch):
