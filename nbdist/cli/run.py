@@ -12,9 +12,10 @@ from nbdist.cli.output import add_output_options, print_verdict, without_output_
 from nbdist.cluster import LiveCore
 from nbdist.cluster.signals import Signalled, ignore_signals, raise_on_signals
 from nbdist.common.log import log_bug
-from nbdist.diagnose.live import interrupted
+from nbdist.diagnose.live import describe_waits, interrupted
 from nbdist.errors import NbdistError
 from nbdist.launching import LaunchRefused, resolve
+from nbdist.protocol.run_events import Entry, Judged
 from nbdist.protocol.verdict import Verdict
 from nbdist.state import RunState
 from nbdist.views.report import check_report_path, write_cluster_report, write_report
@@ -95,6 +96,13 @@ class _Driver:
     def __init__(self, cluster: LiveCore, progress: Progress, options: argparse.Namespace) -> None:
         self._cluster, self._progress, self._options = cluster, progress, options
         self._held: tuple[RunState, Verdict] | None = None
+        self._waits: list[str] = []  # the latest, while all ranks lived
+        cluster.listen(self._hear)
+
+    def _hear(self, entry: Entry) -> None:
+        state = self._cluster.state
+        if isinstance(entry.event, Judged) and not (state.failed_ranks or state.lost_nodes):
+            self._waits = describe_waits(state)
 
     def until_signalled(self) -> int | None:
         """Returns the signal, if there was one."""
@@ -113,7 +121,7 @@ class _Driver:
             problem = f"nbdist failed with {error!r}"
             self._cluster.give_up(f"{problem}. {log_bug(problem, error)}")
             return None
-        verdict = interrupted(self._cluster.why(), received)
+        verdict = interrupted(self._cluster.why(), received, self._waits)
         if self._held is not None and self._held[0] is self._cluster.state:
             verdict = self._held[1]
         self._cluster.conclude(verdict)

@@ -17,6 +17,7 @@ Answer = TypeVar("Answer")
 
 MOST_RANKS = 64  # whose variables are read
 MOST_FRAMES = 6  # of each
+LONG_WAIT = 30.0  # seconds
 DEADLINE = 10.0  # for all variables together
 
 
@@ -25,31 +26,43 @@ class FrameReader:
         self._cluster, self._keep = cluster, keep
         self._reading = threading.Lock()
         self._read_at: object = None
-        self._broken = False
+        self._trouble: Callable[[], None] | None = None
 
     def hear(self, entry: Entry) -> None:
-        """Reads as soon as a run breaks, since nobody may be there before it is killed."""
+        """Reads at once, since a scheduler kills the ranks with no warning."""
         if not isinstance(entry.event, Judged):
             return
-        broken = self._cluster.state.status in ("failed", "hung")
-        if broken and not self._broken:
-            threading.Thread(target=self._read_soon, name="nbdist-frames", daemon=True).start()
-        self._broken = broken
+        trouble = None
+        if self._cluster.state.status in ("failed", "hung"):
+            trouble = self._read_broken
+        elif any(wait.seconds > LONG_WAIT for wait in entry.event.waits):
+            trouble = self._read_stacks
+        if trouble not in (None, self._trouble):
+            threading.Thread(target=trouble, name="nbdist-frames", daemon=True).start()
+        self._trouble = trouble
 
-    def _read_soon(self) -> None:
+    def _read_broken(self) -> None:
         self._cluster.wait(DEADLINE)
         self.read()
 
-    def read(self) -> None:
+    def _read_stacks(self) -> None:
+        """The run may be healthy, so its tensors are left alone."""
+        self.read(variables_of=0)
+
+    def read(self, variables_of: int = MOST_RANKS) -> None:
         cluster = self._cluster
         with self._reading:
             with cluster.lock:
                 state = cluster.state
-                moment = id(state), [(rank.phase_since, rank.step) for rank in state.ranks]
+                moment = (
+                    id(state),
+                    variables_of,
+                    [(rank.phase_since, rank.step) for rank in state.ranks],
+                )
                 begun = any(rank.phase not in ("absent", "starting") for rank in state.ranks)
                 if state.stopped or not begun or moment == self._read_at:
                     return
-                self._read_at, standing = moment, standing_ranks(state)[:MOST_RANKS]
+                self._read_at, standing = moment, standing_ranks(state)[:variables_of]
             stacks, variables = cluster.stacks(), self._variables(standing)
             with cluster.lock:
                 if cluster.state is state:

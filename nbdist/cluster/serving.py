@@ -48,7 +48,7 @@ class RunServer(SocketThread[bytes]):
         self._driver: bytes | None = None
         self._announced: object = None
         self._ticked = 0.0
-        self._ended = False
+        self._ended_by: bytes | None = None
         self._socket.sndhwm, self._socket.router_mandatory = 0, True
         expect_heartbeats(self._socket)
         try:
@@ -70,7 +70,9 @@ class RunServer(SocketThread[bytes]):
         def over() -> bool:
             unwanted = self._cluster.state.stopped and not self._visitors
             overdue = self._driver is None and time.monotonic() > deadline
-            return self._ended or unwanted or overdue
+            # A message that is sent just before the socket closes may be lost.
+            ended = self._ended_by is not None and self._ended_by not in self._visitors
+            return ended or unwanted or overdue
 
         with self._cluster.lock:
             self._cluster.lock.wait_for(over)
@@ -174,7 +176,8 @@ class RunServer(SocketThread[bytes]):
                 value = value.sent()
             self._update([])
             self.send(peer, messages.Returned(call.id, value, problem))
-            self._ended |= call.name in _ENDING and problem is None
+            if call.name in _ENDING and problem is None:
+                self._ended_by = peer
             self._cluster.lock.notify_all()
 
     def _call(self, peer: bytes, call: Call) -> Any:

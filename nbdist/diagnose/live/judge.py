@@ -1,7 +1,7 @@
 """Brings the live rules together into one verdict."""
 
 import signal
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 import msgspec
@@ -210,25 +210,27 @@ def verdict_so_far(state: RunState) -> Verdict:
     )
 
 
-def interrupted(so_far: Verdict, signal_number: int) -> Verdict:
-    """The verdict on a run that nbdist was told to end, as by a scheduler at its time limit."""
-    also = []
-    evidence = [f"nbdist got {signal.Signals(signal_number).name}"]
-    if so_far.cause == "external-signal":  # the ranks were signalled too
-        also = so_far.also
-    elif so_far.cause:
+def interrupted(so_far: Verdict, signal_number: int, waits: Sequence[str] = ()) -> Verdict:
+    """The verdict on a run that nbdist was told to end, as by a scheduler at its time limit.
+
+    That may have ended the ranks first, so `waits` says how they stood before.
+    """
+    also = so_far.also
+    if so_far.cause not in (None, "external-signal"):
         also = [so_far]
-    else:
-        also, evidence = so_far.also, [*evidence, *so_far.evidence]
     return Verdict(
         outcome="failed",
         cause="external-signal",
         summary="The run was interrupted before it ended.",
-        evidence=evidence,
+        evidence=[f"nbdist got {signal.Signals(signal_number).name}", *waits],
         stages=so_far.stages,
         also=also,
         checked=so_far.checked,
     )
+
+
+def describe_waits(state: RunState) -> list[str]:
+    return [f"{describe_wait(state, w)}, for {duration(w.seconds)} now" for w in state.waits]
 
 
 def _nothing_wrong(state: RunState) -> Verdict:
@@ -236,5 +238,5 @@ def _nothing_wrong(state: RunState) -> Verdict:
         summary = "Every rank finished, and nothing looked wrong."
     else:
         summary = f"Nothing has gone wrong so far; the run is {state.status}."
-    evidence = [f"{describe_wait(state, w)}, for {duration(w.seconds)} now" for w in state.waits]
+    evidence = describe_waits(state)
     return Verdict(outcome="ok", summary=summary, evidence=evidence, stages=state.common_stages)

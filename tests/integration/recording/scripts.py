@@ -63,6 +63,8 @@ UNTIL_TOLD = f"""
         time.sleep(0.02)
     if os.environ.get("FAULT") == "hang" and rank == 1:
         dist.barrier()
+    if os.environ.get("FAULT") == "slow" and rank == 1:
+        time.sleep(600)
     if os.environ.get("FAULT") == "crash" and rank == 1:
         raise ValueError("a bad batch")
     dist.all_reduce(flag)

@@ -26,6 +26,7 @@ def nothing_is_left(tmp_path, key):
         run_command("stop", tmp_path / "run.nbdist")
 
 
+@pytest.mark.exhaustive
 def test_it_is_taken_up_with_everything_working(tmp_path, device, monkeypatch):
     script = write_script(tmp_path, TRAIN)
     with Kernel(cwd=tmp_path) as first:

@@ -1,6 +1,7 @@
 """`nbdist run --record` in a batch job, when things go wrong around the training."""
 
 import os
+import re
 import signal
 import subprocess
 
@@ -79,15 +80,21 @@ def have_ended(processes):
     return eventually(lambda: not any(map(lives, processes)))
 
 
-def test_a_time_limit_leaves_a_whole_recording_with_the_stacks(job):
-    run = job.start(*RECORDED, "--device", "cpu", "train.py")
-    ranks, _ = job.training()
-    run.terminate()
+def test_a_time_limit_leaves_a_whole_recording_with_who_waited_where(job):
+    soon = "from nbdist.cluster import frames; frames.LONG_WAIT = 0.5" + WITH_A_BUG
+    words = ("--device", "cpu", "--env", "FAULT=slow", "train.py")
+    run = job.start(*RECORDED, *words, before=[BIN / "python", "-c", soon])
+    ranks, node = job.training()
+    job.touch("go")
+    eventually(lambda: all(nbdist.open_run("run.nbdist").stacks().values()))
+    for process in (*ranks, node, run):  # as Slurm does
+        process.terminate()
     assert run.wait(PATIENCE) == 1
     have_ended(ranks)
     recorded = nbdist.open_run("run.nbdist")
     assert (recorded.why().cause, core_of(recorded).is_whole) == ("external-signal", True)
     assert all(any(frame.user for frame in own[0].frames) for own in recorded.stacks().values())
+    assert re.search("rank 0 waits in all_reduce .* for rank 1", recorded.why().evidence[-1])
     assert "noise" in job.log
     assert run_command("stop", "run.nbdist").stdout == "train.py has ended already.\n"
 
@@ -150,6 +157,7 @@ def test_a_full_disk_ends_only_the_recording(job):
     assert "ends early" in nbdist.open_run("a").why().summary
 
 
+@pytest.mark.exhaustive
 def test_hung_ranks_are_held_for_a_notebook(job, device, monkeypatch):
     job.touch("go")
     words = ("--hold", "10", "--device", device, "-n", "2", "--env", "FAULT=hang", "train.py")
