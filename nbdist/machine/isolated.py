@@ -45,7 +45,7 @@ def ask_fresh_process(
         _abandon(process)
     try:
         return msgspec.json.decode(output.strip().rpartition(b"\n")[2], type=answer)
-    except msgspec.DecodeError:
+    except (msgspec.DecodeError, UnicodeError):
         if process.returncode < 0:
             raise NoAnswer(f"crashes ({signal.strsignal(-process.returncode)})") from None
         last_line = errors.decode(errors="replace").strip().rpartition("\n")[2]

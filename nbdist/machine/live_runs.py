@@ -49,7 +49,7 @@ def find(run_id: str) -> LiveRun | None:
         return None
     try:
         run = msgspec.json.decode(_note(run_id).read_bytes(), type=LiveRun)
-    except (OSError, msgspec.DecodeError):
+    except (OSError, msgspec.DecodeError, UnicodeError):
         return None
     if run.host == socket.gethostname() and not psutil.pid_exists(run.pid):
         return None

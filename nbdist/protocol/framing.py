@@ -43,7 +43,10 @@ def _escaped(value: Any) -> Any:
 
 def decode(data: bytes | msgspec.Raw, family: type) -> Any:
     """Decode any member of a tagged family, such as `Event`. Raises `msgspec.DecodeError`."""
-    return _decoder(family).decode(data)
+    try:
+        return _decoder(family).decode(data)
+    except UnicodeDecodeError as error:  # older versions of msgspec let it through
+        raise msgspec.DecodeError(str(error)) from None
 
 
 @functools.cache

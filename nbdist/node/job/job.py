@@ -8,6 +8,7 @@ from collections import defaultdict, deque
 from collections.abc import Callable
 from pathlib import Path
 
+import msgspec
 import psutil
 
 from nbdist.node.job import processes
@@ -91,7 +92,7 @@ class Job:
         try:
             _, (stdout, stderr), _, _ = socket.recv_fds(connection, 1, 2)
             event = framing.decode(framing.receive(connection), ev.Event)
-        except (OSError, EOFError, ValueError):  # it was killed as it called
+        except (OSError, EOFError, ValueError, msgspec.DecodeError):  # it was killed as it called
             connection.close()
             return
         caller = Caller(connection, stdout, stderr)

@@ -1,7 +1,7 @@
 import contextlib
 
 import msgspec
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from nbdist.protocol import events, framing, values
@@ -35,6 +35,7 @@ def test_messages_survive_being_cut_anywhere(texts, size):
 
 @quick
 @given(st.integers(0, 60), st.binary(min_size=1, max_size=6))
+@example(8, b"\x80")  # not UTF-8
 def test_a_damaged_message_is_an_event_or_a_decode_error(position, noise):
     data = framing.frame(events.StageEnded("model_load", 1.5, 7, {"dtype": "float32"}))
     damaged = data[:position] + noise + data[position + len(noise) :]
