@@ -15,6 +15,12 @@ every_notebook = pytest.mark.parametrize("name", sorted(p.name for p in FOLDER.g
 
 # What a tutorial must show, beyond running.
 LESSONS = {
+    "07_record_diff_inspect.ipynb": [
+        "The runs part at step 5",
+        "settings.json decay_every  40",
+        "recorded in yesterday.nbdist",
+        "collective-mismatch · rank 0 · logs_on_one_rank.py",
+    ],
     "06_spike_and_straggler.ipynb": [
         "the update has not been applied",
         "9999.0",
