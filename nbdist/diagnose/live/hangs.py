@@ -110,7 +110,7 @@ def absence_verdict(state: RunState, wait: Wait, absent: list[int], outcome: Out
         culprits,
         summary,
         evidence=evidence,
-        fixes=sequence_fixes(call),
+        fixes=sequence_fixes(state, call),
         where=where,
     )
     return in_users_terms(state, verdict, dict.fromkeys(absent) | dict.fromkeys(waiting, call))
@@ -137,7 +137,7 @@ def _cycle_verdict(state: RunState, waits: list[Wait]) -> Verdict:
         ]
     else:
         culprits = odd_ones(state, [(wait.ranks, wait.call) for wait in cycle])
-        fixes = sequence_fixes(*(wait.call for wait in cycle))
+        fixes = sequence_fixes(state, *(wait.call for wait in cycle))
     if any(wait.call.op in MEETINGS for wait in cycle):
         fixes = [NEW_GROUP_EVERYWHERE]
     first = next(wait.call for wait in cycle if culprits[0] in wait.ranks)

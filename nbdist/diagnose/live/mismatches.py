@@ -6,7 +6,7 @@ from math import prod
 
 from nbdist.common.grouping import group_by_value
 from nbdist.common.wording import ranks_that
-from nbdist.diagnose.live.decisions import TRAINING
+from nbdist.diagnose.live.decisions import TRAINING, guards_on, route_of
 from nbdist.diagnose.live.findings import describe_call, finding
 from nbdist.diagnose.live.parting_advice import JOIN, NOT_SEEN, SHARDING, in_users_terms
 from nbdist.diagnose.live.pipelines import resized_message_verdict
@@ -116,7 +116,7 @@ def _differing_calls(state: RunState, pairing: Pairing, outcome: Outcome) -> Ver
             f"{ranks_that(own, 'calls', 'call')} {describe_call(state, call)} while "
             f"{ranks_that(peers, 'calls', 'call')} {describe_call(state, pairing[other])}."
         )
-        fixes = sequence_fixes(call, pairing[other])
+        fixes = sequence_fixes(state, call, pairing[other])
     else:
         words, fix = _WORDS[aspect]
         if wrappers:  # the tensor is not the user's to pad or cast
@@ -146,7 +146,7 @@ def _kind(call: Collective) -> Hashable:
     return call.op, call.origin, call.subject
 
 
-def sequence_fixes(*calls: Collective) -> list[str]:
+def sequence_fixes(state: RunState, *calls: Collective) -> list[str]:
     """Advice for ranks that did not all make these calls, for a reason that is not known."""
     origins = {call.origin for call in calls}
     if not origins.isdisjoint(SHARDING):
@@ -154,11 +154,18 @@ def sequence_fixes(*calls: Collective) -> list[str]:
     if not origins.isdisjoint(TRAINING):
         return [_SAME_TRAINING, JOIN]
     if guarded := next((call for call in calls if call.guarded and call.where), None):
-        return [
-            f"Move the call at {guarded.where} out of its `if` on the rank: every member of the "
-            f"group must reach this {guarded.op}."
-        ]
+        needed = f"every member of the group must reach this {guarded.op}"
+        return [f"{_out_of_its_if(state, guarded)}: {needed}."]
     return [_SAME_CALLS]
+
+
+def _out_of_its_if(state: RunState, call: Collective) -> str:
+    """The `if` may be around the call of a helper, and not around the collective's own line."""
+    for depth, guard in guards_on(state, call):
+        if guard.kind in ("if", "else") and guard.basis == "rank":
+            line = route_of(state, call)[depth].where
+            return f"Move the call at {line} out of its `if` on the rank at {guard.where}"
+    return f"Move the call at {call.where}, or its caller, out of its `if` on the rank"
 
 
 def _in_full(state: RunState, call: Collective) -> str:

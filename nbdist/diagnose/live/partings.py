@@ -74,6 +74,8 @@ def _fork(state: RunState, one: int, other: int, blocked: Calls) -> Fork | None:
         fork = Fork((one, other), history[place], history[:place])
         if place >= unbroken or _is_astray(state, fork):
             return fork
+    if last == (None, None):  # both have left
+        return None
     if last[0] and last[1] and _agree(state, last[0], last[1]):
         return None
     return Fork((one, other), last, history)

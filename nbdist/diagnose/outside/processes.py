@@ -149,7 +149,11 @@ class _Judge:
             return self._finding("rendezvous-failed", gone, summary, fixes)
         culprits = list(calls) if len(calls) < len(gone) else gone
         verdict = self._finding(
-            "collective-mismatch", culprits, summary, sequence_fixes(call), where=call.where
+            "collective-mismatch",
+            culprits,
+            summary,
+            sequence_fixes(self._state, call),
+            where=call.where,
         )
         return self._with_parting(verdict, dict.fromkeys(gone) | calls)
 
@@ -158,7 +162,7 @@ class _Judge:
         ops = {call.op for call in calls.values()}
         purposes = {rank: purpose(call) for rank, call in calls.items()}
         culprits = minority(purposes, lambda rank: _normality(calls[rank])) or self._further_on()
-        fixes = sequence_fixes(*calls.values())
+        fixes = sequence_fixes(self._state, *calls.values())
         if ops <= {*MESSAGES}:  # they are branched on the rank by right
             culprits, fixes = list(calls), [ORDER_MESSAGES]
         elif "new_group" in ops:
@@ -190,7 +194,7 @@ class _Judge:
         lines = {rank.where for rank in self._job.ranks}
         if odd := (ahead(self._job.ranks) if len(lines) == 1 else []) or named:
             summary = f"{waiting}, but {ranks_that(odd, 'is', 'are')} out of step."
-            fixes = sequence_fixes(call)
+            fixes = sequence_fixes(self._state, call)
             return self._finding("collective-mismatch", odd, summary, fixes, where=call.where)
         if self._job.remote:
             return self._unknown(f"{waiting}, perhaps for a rank on another machine", call.where)
@@ -205,7 +209,7 @@ class _Judge:
         if call.op in MESSAGES:
             fixes = [ORDER_MESSAGES]
         else:
-            fixes = [*sequence_fixes(call), _SAME_SIZES, _RUN_WATCHED]
+            fixes = [*sequence_fixes(self._state, call), _SAME_SIZES, _RUN_WATCHED]
         verdict = self._finding("collective-mismatch", [], summary, fixes, where=call.where)
         return self._with_one_sided(verdict)
 
