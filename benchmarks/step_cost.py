@@ -83,13 +83,13 @@ def train(count: int, width: int, batch: int) -> tuple[list[float], list[dict[st
 
 def judge_seconds(state) -> tuple[float, float]:
     """With nothing new, and with the rules run afresh, for a copy of rank 0 on every rank."""
-    from nbdist.diagnose.live.silent import SilentFaults, silent_verdicts
+    from nbdist.diagnose.live.silent import SilentFaults
 
     steps = replace(state.steps, ranks=dict.fromkeys(range(RANKS), state.steps.ranks[0]))
     ranks = [replace(state.ranks[0], rank=rank) for rank in range(RANKS)]
     state, judge = replace(state, ranks=ranks, steps=steps), SilentFaults()
     quiet = min(timeit.repeat(lambda: judge.review(state), number=1, repeat=5))
-    return quiet, min(timeit.repeat(lambda: silent_verdicts(state), number=1, repeat=5))
+    return quiet, min(timeit.repeat(lambda: SilentFaults().review(state), number=1, repeat=5))
 
 
 def long_run_bytes() -> int:

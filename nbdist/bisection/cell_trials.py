@@ -19,10 +19,11 @@ from nbdist.diagnose.causes import CAUSES, recognise
 from nbdist.diagnose.live.failures.case import Case
 from nbdist.diagnose.live.failures.oom import facts_on
 from nbdist.diagnose.live.failures.oom.advice import advise
+from nbdist.diagnose.live.findings import location_of
 from nbdist.errors import NbdistError, RankError
 from nbdist.protocol.records import innermost_user_frame
 from nbdist.protocol.trials import CellTrial
-from nbdist.protocol.verdict import Location, Verdict
+from nbdist.protocol.verdict import Verdict
 
 
 class Reruns:
@@ -170,7 +171,7 @@ def _verdict(result: CellTrial, ranks: list[int]) -> Verdict:
         cause=cause,
         ranks=ranks,
         stage=result.stage,
-        location=Location(where.file, where.line) if where else None,
+        location=location_of(where),
         summary=sentence(f"{name_ranks(ranks)} raised {text.splitlines()[0]}"),
         evidence=[f"{where}: {where.code}"] if where else [],
         fixes=list(CAUSES[cause].fixes),

@@ -17,7 +17,7 @@ def group_by_value(values: Mapping[int, Value]) -> dict[Value, list[int]]:
 
 
 def group_by_message(messages: Mapping[int, str]) -> dict[str, list[int]]:
-    """As `fold`, but messages that differ only in their rank's GPU are one, about `GPU N`."""
+    """Messages that differ only in their rank's GPU are one, about `GPU N`."""
     groups = group_by_value(
         {rank: re.sub(r"\bGPU \d+ has", "GPU N has", m) for rank, m in messages.items()}
     )

@@ -5,17 +5,22 @@ import re
 from collections import defaultdict
 from collections.abc import Iterable
 
-# What DDP, torch.compile, FSDP, activation checkpointing and peft add.
-WRAPPER_PARTS = frozenset(
-    {"module", "_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module", "_forward_module"}
-    | {"base_layer", "default"}
-)
+# A model's own code may call a part `module` too, but gives none these names.
+RESERVED_PARTS = frozenset({"_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module"})
+_WRAPPER_PARTS = RESERVED_PARTS | {"module"}
+_CHECKPOINT_PARTS = _WRAPPER_PARTS | {"_forward_module", "base_layer", "default"}
 MOST_CANDIDATES = 256  # for one name
+
+
+def plain_name(name: str) -> str:
+    """To be shown: without what DDP, torch.compile, FSDP and activation checkpointing add."""
+    return ".".join(part for part in name.split(".") if part not in _WRAPPER_PARTS)
 
 
 @functools.lru_cache(maxsize=4096)
 def unwrapped(name: str) -> str:
-    return ".".join(part for part in name.split(".") if part not in WRAPPER_PARTS)
+    """To be matched with a checkpoint's: also without what Lightning and peft add."""
+    return ".".join(part for part in name.split(".") if part not in _CHECKPOINT_PARTS)
 
 
 def same_but_for_nesting(names: Iterable[str], others: Iterable[str]) -> dict[str, str]:

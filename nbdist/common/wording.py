@@ -1,7 +1,7 @@
 """How ranks, places and counts are written, everywhere."""
 
 import signal
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from itertools import groupby
 
 
@@ -49,6 +49,24 @@ def clip(text: str, width: int) -> str:
 def counted(count: int, noun: str) -> str:
     """Write `1 rank` or `1,024 ranks`."""
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def listed(names: Sequence[str], count: int | None = None, *, most: int = 3) -> str:
+    """Write `a, b, c and 4 more`. `count` is for `names` that are only the first of so many."""
+    shown = ", ".join(names[:most])
+    if more := (count or len(names)) - len(names[:most]):
+        return f"{shown} and {more:,} more"
+    return shown
+
+
+def some_names(names: Sequence[str], count: int | None = None, *, most: int = 4) -> str:
+    """As `listed`, with each name in backquotes."""
+    return listed([f"`{name}`" for name in names], count, most=most)
+
+
+def joined(words: Sequence[str]) -> str:
+    """Write `a, b and c`."""
+    return " and ".join(filter(None, [", ".join(words[:-1]), words[-1]]))
 
 
 def signal_name(number: int) -> str:

@@ -11,7 +11,7 @@ import msgspec
 from nbdist.cluster.core import ClusterCore
 from nbdist.cluster.requests import Request
 from nbdist.common.grouping import group_by_value
-from nbdist.common.wording import name_ranks, ranks_that, sentence
+from nbdist.common.wording import listed, name_ranks, ranks_that, sentence
 from nbdist.diagnose.live.aborts import abort_warnings
 from nbdist.errors import NbdistError, RankError
 from nbdist.protocol.compare import Leaf, Piece, ValueDigest
@@ -80,9 +80,7 @@ def compare_ranks(cluster: ClusterCore, expression: str) -> Comparison:
 
 
 def _not_compared(paths: list[str]) -> str:
-    named = ", ".join(paths[:MAX_UNREAD])
-    if len(paths) > MAX_UNREAD:
-        named += f" and {len(paths) - MAX_UNREAD:,} more"
+    named = listed(paths, most=MAX_UNREAD)
     return (
         f"The contents of {named} could not be read. For a sharded weight, compare the parameter "
         "or its module; for an object, its attributes, as in vars(x)."

@@ -6,6 +6,7 @@ import msgspec
 
 QUEUE_DEPTH = 1100  # a launch blocks behind about 1,024 kernels, so Python gets no further ahead
 
+MESSAGES = ("send", "recv")
 # Calls that make a group. They are recorded as collectives, since they too wait for peers.
 MEETINGS = ("init_process_group", "new_group", "split_group")
 
@@ -82,6 +83,11 @@ class Collective(Record, frozen=True, array_like=True, gc=False):
     def arguments(self) -> tuple[object, ...]:
         """What two calls share if they ask for the same thing."""
         return self.op, self.shapes, self.dtype, self.reduce, self.peer
+
+    @property
+    def is_message(self) -> bool:
+        """Whether it is between two ranks, and not for the whole group."""
+        return self.op in MESSAGES
 
     @property
     def reduces(self) -> bool:

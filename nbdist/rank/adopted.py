@@ -20,8 +20,9 @@ from nbdist.protocol.events import Failed
 from nbdist.protocol.jobs import HOOK_VARIABLE, SOCKET_FILE, RankAppeared
 from nbdist.protocol.records import Error
 from nbdist.rank.attached.endings import Endings
-from nbdist.rank.attached.groups import arguments_of, place_asked_for
+from nbdist.rank.attached.groups import place_asked_for
 from nbdist.rank.core.link import Link
+from nbdist.rank.core.patching import arguments_of
 from nbdist.rank.core.runtime import Runtime
 from nbdist.rank.introspect.backends import C10D
 from nbdist.rank.introspect.frames import user_frame

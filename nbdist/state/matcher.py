@@ -17,7 +17,7 @@ class CollectiveMatcher:
         self.disagreements: list[Pairing] = []  # the first of each kind, oldest first
 
     def enter(self, rank: int, call: Collective, group: Group | None) -> None:
-        if call.op in ("send", "recv"):
+        if call.is_message:
             route: tuple[int | None, int | None]
             if call.op == "send":
                 route = (rank, call.peer)
@@ -46,6 +46,6 @@ class CollectiveMatcher:
 
 
 def _arguments(call: Collective) -> tuple[object, ...]:
-    if call.op in ("send", "recv"):
+    if call.is_message:
         return call.shapes, call.dtype
     return call.arguments

@@ -30,7 +30,7 @@ KEPT_RESTS = 64
 
 def lane(call: Collective) -> Lane:
     """What `call.seq` counts: a group's collectives, or the messages to or from one peer."""
-    if call.op in ("send", "recv"):
+    if call.is_message:
         return (call.group, call.op, call.peer, call.tag)
     return (call.group, "", None, 0)
 

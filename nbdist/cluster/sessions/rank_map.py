@@ -23,6 +23,6 @@ class GroupRankMap:
         if call.peer is None:
             return call
         rank = self._members.get(call.group, {}).get(call.peer, -1 - call.peer)
-        if call.op not in ("send", "recv"):  # members must agree on it, whenever they report
+        if not call.is_message:  # members must agree on it, whenever they report
             rank = self._roots.setdefault((call.group, call.peer), rank)
         return replace(call, peer=rank)

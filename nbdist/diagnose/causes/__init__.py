@@ -23,7 +23,7 @@ from nbdist.diagnose.causes.victim_errors import ECHOES, NOT_ECHOES
 from nbdist.errors import NbdistError
 from nbdist.protocol.verdict import Confidence
 
-__all__ = ["CAUSES", "Cause", "Recognition", "is_echo", "recognise", "silent_causes"]
+__all__ = ["CAUSES", "Cause", "Recognition", "is_victim_error", "recognise", "silent_causes"]
 
 CAUSES: dict[str, Cause] = {
     cause.id: cause

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from nbdist.common.wording import name_ranks
+from nbdist.common.wording import joined, name_ranks
 from nbdist.diagnose.diff.result import Diff, Parting
 from nbdist.diagnose.diff.steps import DATA, LOSS, MEASURES, NORM, StepComparison
 from nbdist.state import RunState
@@ -18,8 +18,7 @@ _PARTS = {
 def parting_sentence(diff: Diff) -> str:
     """For runs that part."""
     place = diff.first_step, diff.ranks
-    *others, last = (p.measure for p in diff.partings if (p.step, p.ranks) == place)
-    measures = " and ".join(filter(None, [", ".join(others), last]))
+    measures = joined([p.measure for p in diff.partings if (p.step, p.ranks) == place])
     ranks = f" on {name_ranks(diff.ranks)}" if diff.ranks else ""
     return f"The runs part at step {diff.first_step:,}{ranks}, in their {measures}"
 

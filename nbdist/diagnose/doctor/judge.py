@@ -72,9 +72,8 @@ def _what_was_seen(readings: Readings) -> Iterator[str]:
         else:
             yield "No NVIDIA GPU"
     yield from (occupancy.describe_gpu(gpu, readings) for gpu in inventory.gpus)
-    yield (
-        software.describe_versions(readings.packages) or f"torch {readings.hardware.torch.version}"
-    )
+    versions = software.describe_versions(readings.packages)
+    yield versions or f"torch {readings.hardware.torch.version}"
     yield from software.describe_imports(readings)
     if names := {use.name for use in readings.source.uses}:
         yield f"Every torch name that the script uses exists ({len(names)} checked)"

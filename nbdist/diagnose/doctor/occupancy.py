@@ -6,7 +6,7 @@ from nbdist.common.units import size
 from nbdist.common.wording import counted, sentence
 from nbdist.diagnose.doctor.driver import gpus_in_use
 from nbdist.diagnose.doctor.readings import Readings
-from nbdist.diagnose.shared.memory import name_holders, use_gpus, ways_to_free
+from nbdist.diagnose.shared.memory import describe_holder, name_holders, use_gpus, ways_to_free
 from nbdist.protocol.devices import NEW_PROCESS_BYTES
 from nbdist.protocol.records import Gpu, GpuProcess
 from nbdist.protocol.verdict import Verdict
@@ -68,14 +68,8 @@ def describe_gpu(gpu: Gpu, readings: Readings) -> str:
 
 
 def _describe_process(process: GpuProcess, readings: Readings) -> str:
-    who = process.command
-    if process.pid in readings.own.pids:
-        who = "a rank of ours"
-    if process.used is None:
-        amount = "an unknown amount"
-    else:
-        amount = size(process.used)
-    return f"pid {process.pid} ({who or 'not visible from here'}) holds {amount}"
+    ours = process.pid in readings.own.pids
+    return describe_holder(process, "a rank of ours" if ours else process.command)
 
 
 def _ways_out(taken: list[Gpu], readings: Readings) -> list[str]:

@@ -1,6 +1,5 @@
 """Verdicts that only attached processes need: nbdist sees neither all of them, nor how they end."""
 
-import math
 import re
 
 from msgspec.structs import replace
@@ -9,9 +8,10 @@ from nbdist.common.grouping import group_by_value
 from nbdist.common.units import duration
 from nbdist.common.wording import at, name_ranks, rank_list, ranks_that, sentence
 from nbdist.diagnose.causes import is_victim_error
-from nbdist.diagnose.live.findings import describe_call, finding
+from nbdist.diagnose.live.findings import describe_call, finding, first_notes
 from nbdist.diagnose.live.hangs import describe_wait, whereabouts
 from nbdist.diagnose.live.nodes import only_victim_errors
+from nbdist.diagnose.live.standstills import time_limit
 from nbdist.diagnose.live.waits import left_unmatched
 from nbdist.diagnose.live.watchdog import aborted_while_waiting
 from nbdist.protocol.nodes import Caller, ExitedUnobserved
@@ -37,12 +37,8 @@ def with_callers(state: RunState, verdict: Verdict) -> Verdict:
     """Add from which threads, and on which GPUs, the ranks call their collectives."""
     callers = {rank.rank: notes for rank in state.ranks if (notes := rank.noted(Caller))}
     threads = {rank: note for rank, notes in callers.items() for note in notes if note.thread}
-    evidence = [
-        sentence(f"{ranks_that(ranks, 'calls', 'call')} {text}")
-        for text, ranks in group_by_value(
-            {rank: _off_main(note) for rank, note in threads.items()}
-        ).items()
-    ]
+    calls = group_by_value({rank: _off_main(note) for rank, note in threads.items()})
+    evidence = [sentence(f"{ranks_that(r, 'calls', 'call')} {text}") for text, r in calls.items()]
     if state.device == "cuda":
         devices = group_by_value({rank: _device(notes[-1]) for rank, notes in callers.items()})
         evidence += [sentence(f"{name_ranks(ranks)}: {text}") for text, ranks in devices.items()]
@@ -65,18 +61,13 @@ def _off_main(caller: Caller) -> str:
 
 
 def _device(caller: Caller) -> str:
-    if caller.visible is None:
-        visible = "unset"
-    else:
-        visible = repr(caller.visible)
+    visible = "unset" if caller.visible is None else repr(caller.visible)
     return f"{caller.gpu or 'no GPU'} is current, and CUDA_VISIBLE_DEVICES is {visible}"
 
 
 def _vanished(state: RunState) -> Verdict | None:
     """Ray also ends healthy workers with no report, so it counts only if others are affected."""
-    gone = {
-        r.rank: notes[0] for r in state.ranks if r.exit and (notes := r.noted(ExitedUnobserved))
-    }
+    gone = {r: n for r, n in first_notes(state, ExitedUnobserved).items() if state.ranks[r].exit}
     if aborted := aborted_while_waiting(state):  # the job's launcher then ends the other ranks
         first_abort = min(state.ranks[rank].phase_since for rank in aborted)
         gone = {r: note for r, note in gone.items() if state.ranks[r].phase_since < first_abort}
@@ -141,7 +132,7 @@ def _unseen(state: RunState, join_status: JoinStatus, hang_timeout: float | None
         call = rank.collectives[-1] if rank.collectives else None
         if call is None or rank.blocked_since is None or call.group not in join_status.unseen:
             continue
-        limit = min(state.groups[call.group].timeout, hang_timeout or math.inf)
+        limit = time_limit(state, call.group, hang_timeout)
         if state.now - rank.blocked_since < limit or (call.enqueued and not hang_timeout):
             continue
         members, joining = join_status.unseen[call.group], call.op == "init_process_group"

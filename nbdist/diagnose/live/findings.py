@@ -2,11 +2,12 @@
 
 from collections.abc import Sequence
 
-from nbdist.common.wording import at, sentence
+from nbdist.common.wording import at, clip, sentence
 from nbdist.diagnose.causes import CAUSES
 from nbdist.protocol.records import MEETINGS, Collective, Frame, Group
 from nbdist.protocol.verdict import Confidence, Location, Outcome, Verdict
 from nbdist.state import RunState
+from nbdist.state.rank import SomeNote
 
 
 def finding(
@@ -33,7 +34,7 @@ def finding(
         confidence=confidence,
         ranks=list(ranks),
         stage=stage or None,
-        location=Location(where.file, where.line) if where else None,
+        location=location_of(where),
         summary=sentence(summary),
         evidence=[sentence(line) if line.startswith("rank") else line for line in evidence],
         fixes=list(fixes or CAUSES[cause].fixes),
@@ -41,10 +42,24 @@ def finding(
     )
 
 
+def location_of(where: Frame | None) -> Location | None:
+    return Location(where.file, where.line) if where else None
+
+
+def quoted(where: Frame) -> str:
+    """Write ``train.py:31 (`if rank == 0:`)``."""
+    return f"{where} (`{clip(where.code.partition('  #')[0], 70)}`)"
+
+
+def first_notes(state: RunState, kind: type[SomeNote]) -> dict[int, SomeNote]:
+    """By rank, of those that have one."""
+    return {rank.rank: note for rank in state.ranks for note in rank.noted(kind)[:1]}
+
+
 def describe_call(state: RunState, call: Collective) -> str:
     """Write `all_reduce #7 (from DDP) in group 1 at train.py:31`."""
     group = state.groups.get(call.group)
-    if call.op in ("send", "recv"):
+    if call.is_message:
         if call.peer is None:
             peer = "any rank"
         else:

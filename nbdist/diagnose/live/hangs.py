@@ -118,7 +118,7 @@ def absence_verdict(state: RunState, wait: Wait, absent: list[int], outcome: Out
 
 def _cycle_verdict(state: RunState, waits: list[Wait]) -> Verdict:
     cycle = _without_bystanders(waits)
-    messages = all(wait.call.op in ("send", "recv") for wait in cycle)
+    messages = all(wait.call.is_message for wait in cycle)
     everyone = sorted(rank for wait in cycle for rank in wait.ranks)
     summary = f"{name_ranks(everyone)} wait for each other, and none of them can go on."
     blocked = {rank: wait.call for wait in cycle for rank in wait.ranks}

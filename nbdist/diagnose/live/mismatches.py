@@ -1,6 +1,6 @@
 """Collectives that pair up although their arguments differ."""
 
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from itertools import pairwise, takewhile
 from math import prod
 
@@ -40,8 +40,8 @@ def _layout(call: Collective) -> Hashable:
 
 # In order of gravity. None means that a call does not say.
 _ASPECTS: dict[str, Callable[[Collective], Hashable]] = {
-    "op": lambda call: None if call.op in ("send", "recv") else call.op,
-    "root": lambda call: None if call.op in ("send", "recv") else call.peer,
+    "op": lambda call: None if call.is_message else call.op,
+    "root": lambda call: None if call.is_message else call.peer,
     "size": lambda call: sum(map(prod, call.shapes)) if call.shapes else None,
     "dtype": lambda call: call.dtype or None,
     "reduce": lambda call: call.reduce or None,
@@ -91,20 +91,12 @@ def _differing_calls(state: RunState, pairing: Pairing, outcome: Outcome) -> Ver
     # A user's all_reduce against DDP's own differs in size, but is really another collective.
     strayed = aspect == "op" or len({(c.origin, c.subject) for c in pairing.values()}) > 1
     wrappers = {call.origin for call in pairing.values()} <= {*TRAINING}
-    if strayed:
-        sides: Mapping[Hashable, list[int]] = group_by_value(
-            {r: _kind(c) for r, c in pairing.items()}
-        )
-    else:
-        sides = group_by_value({r: _ASPECTS[aspect](c) for r, c in pairing.items()})
+    side_of = _kind if strayed else _ASPECTS[aspect]
+    sides = group_by_value({r: side_of(c) for r, c in pairing.items()})
     culprits = odd_ones(state, [(ranks, pairing[ranks[0]]) for ranks in sides.values()])
     call = pairing[culprits[0]]
-    evidence = [
-        f"{ranks_that(ranks, 'calls', 'call')} {text}"
-        for text, ranks in group_by_value(
-            {r: _in_full(state, c) for r, c in pairing.items()}
-        ).items()
-    ]
+    calls = group_by_value({r: _in_full(state, c) for r, c in pairing.items()})
+    evidence = [f"{ranks_that(ranks, 'calls', 'call')} {text}" for text, ranks in calls.items()]
     if outcome == "suspect":
         evidence.append("The call returned without an error, so its result is wrong.")
     confidence: Confidence = "proven"
@@ -124,10 +116,8 @@ def _differing_calls(state: RunState, pairing: Pairing, outcome: Outcome) -> Ver
             if len({c.route for c in pairing.values()}) == 1:
                 confidence = "likely"
                 evidence.append(NOT_SEEN)
-        summary, fixes = (
-            f"The ranks call {describe_call(state, call)} with different {words}.",
-            [fix],
-        )
+        summary = f"The ranks call {describe_call(state, call)} with different {words}."
+        fixes = [fix]
     return finding(
         state,
         outcome,
@@ -170,7 +160,7 @@ def _out_of_its_if(state: RunState, call: Collective) -> str:
 
 def _in_full(state: RunState, call: Collective) -> str:
     details = [", ".join(str(list(shape)) for shape in call.shapes), call.dtype, call.reduce]
-    if call.peer is not None and call.op not in ("send", "recv"):
+    if call.peer is not None and not call.is_message:
         details.append(f"root {call.peer}")
     described = " ".join(filter(None, details))
     if not described:

@@ -4,13 +4,14 @@ from collections.abc import Sequence
 
 from msgspec.structs import replace
 
-from nbdist.common.wording import at, clip, name_ranks, ranks_that, sentence
+from nbdist.common.wording import at, name_ranks, ranks_that, sentence
 from nbdist.diagnose.live.decisions import POSSIBLE, TRAINING, Decision, route_of
+from nbdist.diagnose.live.findings import location_of, quoted
 from nbdist.diagnose.live.partings import Calls, Parting, find_parting
 from nbdist.diagnose.live.zero import Branch, different_modules, same_modules_fix
-from nbdist.protocol.records import Collective, Frame
+from nbdist.protocol.records import Collective
 from nbdist.protocol.routes import ROOT
-from nbdist.protocol.verdict import Location, Verdict
+from nbdist.protocol.verdict import Verdict
 from nbdist.protocol.zero import ALL_RANK_CALLS, GATHER, ZERO
 from nbdist.state import RunState
 
@@ -74,7 +75,7 @@ def _with_branch(verdict: Verdict, branch: Branch, parting: Parting) -> Verdict:
         ranks=branch.ranks,
         summary=sentence(branch.summary),
         fixes=branch.fixes,
-        location=_location(where) or verdict.location,
+        location=location_of(where) or verdict.location,
     )
 
 
@@ -82,7 +83,7 @@ def _with_decision(
     state: RunState, verdict: Verdict, parting: Parting, decision: Decision, blocked: Calls
 ) -> Verdict:
     rivals = [d for d in parting.decisions[1:] if _is_rival(d, decision)]
-    doubts = [f"They may instead have parted at {_quoted(d.guard.where)}" for d in rivals[:2]]
+    doubts = [f"They may instead have parted at {quoted(d.guard.where)}" for d in rivals[:2]]
     said = _summary(state, parting, decision)
     verdict = replace(
         verdict,
@@ -102,7 +103,7 @@ def _with_decision(
         ranks=parting_culprits(state, parting, decision),
         summary=f"{said}.",
         evidence=[*_whereabouts(state, parting), *doubts, *earlier, *verdict.evidence],
-        location=_location(decision.guard.where),
+        location=location_of(decision.guard.where),
         stage=decision.call.position,
     )
 
@@ -137,14 +138,6 @@ def parting_culprits(state: RunState, parting: Parting, decision: Decision) -> l
     return inside
 
 
-def _location(where: Frame | None) -> Location | None:
-    return Location(where.file, where.line) if where else None
-
-
-def _quoted(where: Frame) -> str:
-    return f"{where} (`{clip(where.code.partition('  #')[0], 70)}`)"
-
-
 def _summary(state: RunState, parting: Parting, decision: Decision) -> str:
     guard, call = decision.guard, decision.call
     going_on = f"{ranks_that(parting.inside, 'goes', 'go')} on to {activity(state, call)}"
@@ -156,7 +149,7 @@ def _summary(state: RunState, parting: Parting, decision: Decision) -> str:
         what = f"the DataLoader of {name_ranks(parting.outside)} has run out, while {going_on}"
     if call.origin in ("FSDP", ZERO):
         what += f", in which {call.origin}'s {call.op} needs every rank"
-    return f"The ranks' paths part at {_quoted(guard.where)}: {what}"
+    return f"The ranks' paths part at {quoted(guard.where)}: {what}"
 
 
 def _whereabouts(state: RunState, parting: Parting) -> list[str]:

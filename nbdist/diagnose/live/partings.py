@@ -55,7 +55,7 @@ def purpose(call: Collective | None) -> tuple[object, ...]:
 
 
 def _is_collective(call: Collective) -> bool:
-    return call.op not in ("send", "recv", *MEETINGS)
+    return not call.is_message and call.op not in MEETINGS
 
 
 def _usual_rank(blocked: Calls) -> int:

@@ -53,7 +53,7 @@ def _left_usual_order(state: RunState, wait: Wait, waits_in: dict[int, Collectiv
 def _left_subgroup_waiting(state: RunState, wait: Wait, waits_in: dict[int, Collective]) -> bool:
     """Only the members count: the other ranks are in the larger group's call by right."""
     call = wait.call
-    if call.op in ("send", "recv", *MEETINGS) or _sibling_calls(state, wait, waits_in):
+    if call.is_message or call.op in MEETINGS or _sibling_calls(state, wait, waits_in):
         return False
     members = _members(state, call)
     if not all(r in waits_in and members < _members(state, waits_in[r]) for r in wait.missing):

@@ -22,7 +22,7 @@ def _stood(state: RunState, rank: RankState) -> float:
     return state.now - rank.blocked_since
 
 
-def _limit(state: RunState, group: str, hang_timeout: float | None) -> float:
+def time_limit(state: RunState, group: str, hang_timeout: float | None) -> float:
     timeout = state.groups[group].timeout
     return min(timeout, hang_timeout or timeout)
 
@@ -71,7 +71,7 @@ def _stuck_on_gpus(state: RunState, hang_timeout: float | None) -> Verdict | Non
         call = rank.unfinished
         if call is None or call.group not in state.groups:
             continue
-        limit = _limit(state, call.group, hang_timeout)
+        limit = time_limit(state, call.group, hang_timeout)
         if _stood(state, rank) < limit or _some_rank_is_past(state, call):
             continue
         summary = (
@@ -84,7 +84,7 @@ def _stuck_on_gpus(state: RunState, hang_timeout: float | None) -> Verdict | Non
 
 def _some_rank_is_past(state: RunState, call: Collective) -> bool:
     """Then the call did complete, and a rank that seems to be in it is busy with later work."""
-    if call.op in ("send", "recv"):
+    if call.is_message:
         return False
     reached = (rank.unfinished for rank in state.ranks if rank.unfinished and not rank.silent)
     return any(lane(other) == lane(call) and other.seq > call.seq for other in reached)
@@ -96,7 +96,7 @@ def _stuck(state: RunState, hang_timeout: float | None) -> Verdict | None:
         return None
     call = state.ranks[0].collectives[-1]
     shortest = min(_stood(state, rank) for rank in state.ranks)
-    if call.enqueued or shortest < _limit(state, call.group, hang_timeout):
+    if call.enqueued or shortest < time_limit(state, call.group, hang_timeout):
         return None
     joining = call.op == "init_process_group"
     return finding(

@@ -37,9 +37,8 @@ def find_waits(state: RunState) -> list[Wait]:
     stuck = _stuck(state, options)
     together: dict[tuple[object, ...], list[int]] = defaultdict(list)
     for rank, ((call, missing), *_) in options.items():
-        together[
-            lane(call), call.seq, purpose(call), call.where, id(missing), rank in stuck
-        ].append(rank)
+        key = (lane(call), call.seq, purpose(call), call.where, id(missing), rank in stuck)
+        together[key].append(rank)
     waits = [
         Wait(tuple(ranks), *options[ranks[0]][0], deadlocked=ranks[0] in stuck)
         for ranks in together.values()
@@ -92,7 +91,7 @@ class _Progress:
         self._missing: dict[tuple[str, int], tuple[int, ...]] = {}
 
     def missing(self, rank: int, call: Collective) -> tuple[int, ...]:
-        if call.op in ("send", "recv"):
+        if call.is_message:
             return self._missing_peer(rank, call)
         key = (call.group, call.seq)
         if key not in self._missing:
@@ -225,7 +224,7 @@ def _held_up_by_suspended(state: RunState, blocked: list[RankState]) -> Iterator
     members = {key: tuple(sorted(suspended & {*g.ranks})) for key, g in state.groups.items()}
     for rank in (rank for rank in blocked if rank.collectives):
         call = rank.collectives[-1]
-        if call.op not in ("send", "recv"):
+        if not call.is_message:
             if members.get(call.group):
                 yield rank.rank, (call, members[call.group])
         elif call.peer in suspended:

@@ -8,7 +8,7 @@ from itertools import pairwise
 from typing import NamedTuple
 
 from nbdist.common.grouping import group_by_value
-from nbdist.common.wording import at, name_ranks
+from nbdist.common.wording import at, name_ranks, some_names
 from nbdist.diagnose.live.decisions import route_of
 from nbdist.protocol.records import Collective, Frame
 from nbdist.protocol.routes import ConditionalModules
@@ -129,9 +129,7 @@ def _branch_before(state: RunState, call: Collective) -> Frame | None:
 
 
 def _before(rank: RankState, call: Collective) -> dict[int, Collective]:
-    in_group = (
-        c for c in rank.collectives if c.group == call.group and c.op not in ("send", "recv")
-    )
+    in_group = (c for c in rank.collectives if c.group == call.group and not c.is_message)
     return {c.seq: c for c in in_group if c.seq < call.seq}
 
 
@@ -146,7 +144,5 @@ def _modules(rank: RankState, call: Collective) -> set[str]:
 
 
 def _listed(modules: set[str]) -> str:
-    text = ", ".join(f"`{name}`" for name in sorted(modules)[:NAMED])
-    if len(modules) > NAMED:
-        return f"{text} and {len(modules) - NAMED} more modules"
-    return text
+    text = some_names(sorted(modules), most=NAMED)
+    return f"{text} modules" if len(modules) > NAMED else text

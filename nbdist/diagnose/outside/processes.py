@@ -6,9 +6,9 @@ from collections.abc import Iterable, Sequence
 from msgspec.structs import replace
 
 from nbdist.common.grouping import group_by_value
-from nbdist.common.wording import at, clip, name_ranks, ranks_that, sentence
+from nbdist.common.wording import at, name_ranks, ranks_that, sentence
 from nbdist.diagnose.live.decisions import TRAINING, route_of
-from nbdist.diagnose.live.findings import finding
+from nbdist.diagnose.live.findings import finding, location_of, quoted
 from nbdist.diagnose.live.hangs import NEW_GROUP_EVERYWHERE, ORDER_MESSAGES
 from nbdist.diagnose.live.mismatches import sequence_fixes
 from nbdist.diagnose.live.parting_advice import activity, in_users_terms, parting_culprits
@@ -18,13 +18,15 @@ from nbdist.diagnose.outside.readings import JobReading, RankReading
 from nbdist.diagnose.outside.variables import ahead, differences
 from nbdist.diagnose.shared.minority import minority
 from nbdist.protocol.records import MEETINGS, Collective, Frame
-from nbdist.protocol.verdict import Confidence, Location, Outcome, Verdict
+from nbdist.protocol.verdict import Confidence, Outcome, Verdict
 from nbdist.state import RankState, RunState
 
 DESTROY = "destroy_process_group"
 MESSAGES = ("send", "recv", "isend", "irecv", "batch_isend_irecv")
 
-_ONE_RANK = re.compile(r"(?:rank|RANK|process_index)\W* [=!]= \W?(\d+)|is_\w*(?:main|master|zero)")
+_ONE_RANK = re.compile(
+    r"""(?:rank|RANK|process_index)\W* [=!]= ["']?(\d+)|is_\w*(?:main|master|zero)"""
+)
 _SAME_SIZES = "Check that the ranks pass the same group, and tensors of the same size."
 _WATCH_LONGER = "If it may only be slow, watch it for longer, with `--seconds 60`."
 _RUN_WATCHED = (
@@ -283,7 +285,7 @@ class _Judge:
         return replace(
             verdict,
             ranks=self._singled_out(branch) or verdict.ranks,
-            location=Location(branch.file, branch.line),
+            location=location_of(branch),
             evidence=[*verdict.evidence, seen],
             fixes=[fix, _RUN_WATCHED],
         )
@@ -350,4 +352,4 @@ def _normality(call: Collective) -> tuple[bool, bool]:
 def _quoted(where: Frame | None) -> str:
     if where is None or not where.code:
         return at(where)
-    return f" at {where} (`{clip(where.code.partition('  #')[0], 70)}`)"
+    return at(quoted(where))

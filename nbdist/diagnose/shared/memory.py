@@ -102,6 +102,11 @@ def name_holders(holders: Sequence[GpuProcess]) -> str:
     return "another process holds"
 
 
+def describe_holder(process: GpuProcess, who: str | None) -> str:
+    amount = "an unknown amount" if process.used is None else size(process.used)
+    return f"pid {process.pid} ({who or 'not visible from here'}) holds {amount}"
+
+
 def _find(gpus: Sequence[Gpu], uuid: str | None) -> Gpu | None:
     return next((gpu for gpu in gpus if uuid and gpu.uuid == uuid), None)
 

@@ -1,7 +1,6 @@
 """The groups of an attached process. They keep their timeouts, and may be of its own making."""
 
 import contextlib
-import inspect
 import json
 import os
 import sys
@@ -15,7 +14,8 @@ from msgspec.structs import replace
 
 from nbdist.protocol.nodes import GroupPosition
 from nbdist.protocol.records import Group
-from nbdist.rank.core.groups import Groups, Membership, _default_timeout
+from nbdist.rank.core.groups import Groups, Membership, default_timeout
+from nbdist.rank.core.patching import arguments_of
 from nbdist.rank.introspect.backends import C10D
 
 _TOKEN = "nbdist/group"
@@ -64,10 +64,9 @@ class AttachedGroups(Groups):
         return call(*args, **kwargs)
 
     def _create(self, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        if self._context.connected:
-            given = arguments_of(call, args, kwargs)
-        else:
-            given = {}
+        if not self._context.connected:
+            return call(*args, **kwargs)
+        given = arguments_of(call, args, kwargs)
         position, backend = given.get("group_rank"), str(given.get("backend"))
         if position is not None and backend != "fake":
             name, timeout = given["group_name"], _seconds(given.get("timeout"), backend)
@@ -114,14 +113,6 @@ class AttachedGroups(Groups):
         return group
 
 
-def arguments_of(call: Callable[..., Any], args: Any, kwargs: Any) -> dict[str, Any]:
-    """Empty for a wrong call, which is torch's to refuse."""
-    try:
-        return dict(inspect.signature(call).bind(*args, **kwargs).arguments)
-    except TypeError:
-        return {}
-
-
 def place_asked_for(given: dict[str, Any]) -> tuple[int | None, int | None]:
     """The rank and the world's size, from the arguments of init_process_group or the variables."""
 
@@ -145,9 +136,9 @@ def _token(store: Any, name: str) -> str:
 
 
 def _seconds(timeout: object, backend: str) -> float:
-    return (
-        timeout if isinstance(timeout, timedelta) else _default_timeout(backend)
-    ).total_seconds()
+    if isinstance(timeout, timedelta):
+        return timeout.total_seconds()
+    return default_timeout(backend).total_seconds()
 
 
 def _timeout_of(group: Any) -> object:

@@ -6,8 +6,8 @@ from typing import Any
 
 from nbdist.protocol.nodes import Caller
 from nbdist.protocol.records import Collective
-from nbdist.rank.core.groups import C10D
 from nbdist.rank.core.observer import Observer
+from nbdist.rank.introspect.backends import C10D
 from nbdist.rank.introspect.cuda import current_gpu, uuid_of
 from nbdist.rank.probes.failure import FailureProbe
 from nbdist.rank.probes.settings import SettingsProbe

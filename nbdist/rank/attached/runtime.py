@@ -20,18 +20,20 @@ from nbdist.protocol.nodes import AttachRequested
 from nbdist.protocol.silent import FirstSteps
 from nbdist.rank.attached.connect import ask_to_attach
 from nbdist.rank.attached.endings import Endings
-from nbdist.rank.attached.groups import AttachedGroups, arguments_of, place_asked_for
+from nbdist.rank.attached.groups import AttachedGroups, place_asked_for
 from nbdist.rank.attached.probes import AttachedFailureProbe, Callers, GroupSettings
 from nbdist.rank.attached.rejoining import new_notebooks
 from nbdist.rank.breaks.breakpoints import Breakpoints
 from nbdist.rank.breaks.source import SourceQuestions
 from nbdist.rank.core.dispatch import CollectiveInterceptor
 from nbdist.rank.core.nccl import NcclWaits
+from nbdist.rank.core.patching import arguments_of
 from nbdist.rank.core.runtime import Runtime
 from nbdist.rank.core.status import StatusReporter
 from nbdist.rank.files import FileWatch, LoadWatch, SaveWatch
 from nbdist.rank.introspect.backends import C10D
 from nbdist.rank.introspect.cuda import cuda_is_started
+from nbdist.rank.introspect.modules import names_in
 from nbdist.rank.loaders import LoaderWatch, SplitLayerWatch
 from nbdist.rank.memory import MemoryWatch
 from nbdist.rank.probes.cuda import CudaProbe
@@ -40,6 +42,7 @@ from nbdist.rank.setup import SettingsReporter, SourceReporter
 from nbdist.rank.silent import FirstStepsWatch, NonFiniteWatch
 from nbdist.rank.silent.uninitialised import UninitialisedWatch
 from nbdist.rank.stepping.compare import Comparing
+from nbdist.rank.stepping.save_hooks import SaveHooks
 from nbdist.rank.stepping.setup_hooks import SetupHooks
 from nbdist.rank.stepping.training_hooks import TrainingHooks
 from nbdist.rank.steps import StepRecorder
@@ -65,6 +68,7 @@ FEATURES = (
     SplitLayerWatch,
     FirstStepsWatch,
     NonFiniteWatch,
+    SaveHooks,
     StepRecorder,
     UninitialisedWatch,
     FileWatch,
@@ -103,11 +107,11 @@ class AttachedRuntime(Runtime):
         compiled_too: bool = True,
     ) -> None:
         """Others may have imported the function by name already."""
-        original = _names_in(sys.modules.get(module)).get(path)
+        original = names_in(sys.modules.get(module)).get(path)
         super().patch(module, path, around, feature, compiled_too=compiled_too)
         if original is not None:
             wrapper = getattr(sys.modules[module], path)
-            for names in map(_names_in, list(sys.modules.values())):
+            for names in map(names_in, list(sys.modules.values())):
                 if names.get(path) is original:
                     names[path] = wrapper
 
@@ -210,12 +214,3 @@ def _introduce(rank: int | None, world_size: int | None) -> AttachRequested:
     else:
         title = title or "python"
     return AttachRequested(os.getpid(), title, own, world_size or size, cuda_is_started())
-
-
-def _names_in(module: object) -> dict[str, Any]:
-    """Without waking a lazy module."""
-    with contextlib.suppress(AttributeError):
-        names = object.__getattribute__(module, "__dict__")
-        if isinstance(names, dict):
-            return names
-    return {}

@@ -22,7 +22,6 @@ from nbdist.rank.breaks.conditions import Conditions
 from nbdist.rank.breaks.evaluations import EvaluationWatch
 from nbdist.rank.breaks.lines import LineWatch
 from nbdist.rank.breaks.peers import Peers
-from nbdist.rank.breaks.saves import watch_saves
 from nbdist.rank.breaks.spikes import SpikeWatch
 from nbdist.rank.core.dynamo import uncompiled
 from nbdist.rank.core.hooks import order
@@ -48,13 +47,13 @@ class Breakpoints(Observer):
         self._spike: Hit | None = None
         self._left: tuple[FrameType | None, Frame | None] = (None, None)  # the latest pause
         self._reviewed = 0  # how many of our events the kernel is known to have judged
+        self._saved_at: int | None = None  # the step
         self._patched = self._setting_mode = False
         self._conditions, self._peers = Conditions(runtime), Peers(runtime)
         self._compiled = CompiledLines(runtime)
         self._lines = LineWatch(self._reached_line, self._stepped, self._tell)
         self._spikes = SpikeWatch(runtime)
         self._evaluations = EvaluationWatch(runtime, lambda: self._reached("eval"))
-        watch_saves(runtime, lambda: "save" in self._of_kind, lambda: self._reached("save"))
         runtime.prepare_code = self._lines.prepare
 
     # The kernel's orders
@@ -174,6 +173,13 @@ class Breakpoints(Observer):
     @uncompiled
     def _reached(self, kind: Kind) -> None:
         self._pass(self._of_kind.get(kind, []), user_frame(sys._getframe()))
+
+    def before_save(self, whole: bool) -> None:
+        """Of a checkpoint's parts, only the first after each step counts."""
+        if "save" in self._of_kind:
+            earlier, self._saved_at = self._saved_at, self.runtime.stages.step
+            if whole or earlier != self._saved_at:
+                self._reached("save")
 
     def _set_mode(self, call: Callable[..., Any], /, module: Any, mode: bool = True) -> Any:
         if self._setting_mode or "eval" not in self._of_kind or not self.runtime.observing:

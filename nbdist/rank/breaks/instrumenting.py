@@ -130,11 +130,10 @@ def _with_calls(code: CodeType) -> CodeType | None:
     # A notebook compiles a cell piece by piece, into other instructions. Nobody edits that source.
     if plain is None or (_essence(plain) != _essence(code) and not file.startswith("<")):
         return None
+    key = _key(code)
     scope: Any = tree
     for node in ast.walk(tree):
-        if isinstance(node, Function | ast.ClassDef) and (node.name, first_line(node)) == _key(
-            code
-        ):
+        if isinstance(node, Function | ast.ClassDef) and (node.name, first_line(node)) == key:
             scope = node
     scope.body = _add_calls(scope.body, None)
     return _counterpart(code, tree)

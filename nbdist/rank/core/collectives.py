@@ -12,7 +12,7 @@ from typing import Any
 
 from nbdist.protocol.crash_files import CollectiveLog
 from nbdist.protocol.events import Unwinding
-from nbdist.protocol.records import MEETINGS, QUEUE_DEPTH, Collective, Drawn, Frame, Group
+from nbdist.protocol.records import MEETINGS, MESSAGES, QUEUE_DEPTH, Collective, Drawn, Frame, Group
 from nbdist.protocol.user_code import frame_at
 from nbdist.protocol.zero import ZERO
 from nbdist.rank.core.context import Context
@@ -88,7 +88,7 @@ class Collectives(Hooks):
             peer = group.ranks[peer]
         on_nccl = signature.gpu is not None and group.backend != "gloo"
         tag = 0 if on_nccl else signature.tag  # NCCL pairs messages by their order alone
-        lane = (group.key, op, peer, tag) if op in ("send", "recv") else (group.key,)
+        lane = (group.key, op, peer, tag) if op in MESSAGES else (group.key,)
         self._counts[lane] += 1
         here = sys._getframe(1)  # our own frame would be a cycle that keeps the callers' tensors
         origin, entry = _origin(here)

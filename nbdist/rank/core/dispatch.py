@@ -12,6 +12,7 @@ from datetime import timedelta
 from types import ModuleType
 from typing import Any
 
+from nbdist.protocol.records import MESSAGES
 from nbdist.rank.core.observer import Observer
 from nbdist.rank.core.patching import wrap
 from nbdist.rank.introspect.signatures import OPERATORS, Signature, signature_of
@@ -70,7 +71,7 @@ class CollectiveInterceptor(Observer):
                     result = operator.redispatch(keys & self._below, *given.values())
                 self.runtime.notify("collective_enqueued")
                 return result
-            if limited and signature.op in ("send", "recv"):
+            if limited and signature.op in MESSAGES:
                 work = operator.redispatch(keys & self._below, *given.values())
                 self._limit_wait(work, member.group.timeout)
                 return work

@@ -143,10 +143,9 @@ class Groups(Hooks):
 
     def _store_host(self, host: str, port: int) -> str:
         """torchrun's store answers to every name of its machine, and ours only on loopback."""
-        if self._context.connected:
-            env = self._context.plan.env
-        else:
-            env = {}
+        if not self._context.connected:
+            return host
+        env = self._context.plan.env
         ours = env.get("MASTER_ADDR") == "127.0.0.1" and env.get("MASTER_PORT") == str(port)
         if ours and is_this_machine(host):
             return "127.0.0.1"
@@ -160,7 +159,7 @@ class Groups(Hooks):
         if not isinstance(given.get("timeout"), timedelta | None):
             return call(*args, **kwargs)  # for torch to refuse
         backend = str(given.get("backend") or "")
-        self._own_timeout = given.get("timeout") or _default_timeout(backend)
+        self._own_timeout = given.get("timeout") or default_timeout(backend)
         given["timeout"] = LONG_TIMEOUT
         if given.get("world_size", -1) in (-1, plan.world_size):
             everyone = tuple(range(plan.world_size))
@@ -228,7 +227,7 @@ class Groups(Hooks):
     def _adopt(self, group: Any, timeout: timedelta | None) -> None:
         c10d, name = sys.modules[C10D], group.group_name
         ranks, backend = tuple(c10d.get_process_group_ranks(group)), str(c10d.get_backend(group))
-        announced = self._announce(name, ranks, backend, timeout or _default_timeout(backend))
+        announced = self._announce(name, ranks, backend, timeout or default_timeout(backend))
         self.by_name[name] = Membership(announced)
 
     def _announce(self, name: str, ranks: tuple[int, ...], kind: str, timeout: timedelta) -> Group:
@@ -252,10 +251,9 @@ class Groups(Hooks):
     def live(self) -> list[tuple[Membership, Any]]:
         """With each ProcessGroup, in the order of creation, which is the same on every member."""
         c10d = sys.modules.get(C10D)
-        if c10d:
-            names = dict(c10d._world.pg_names)
-        else:
-            names = {}
+        if c10d is None:
+            return []
+        names = dict(c10d._world.pg_names)
         return [(self.by_name[name], own) for own, name in names.items() if name in self.by_name]
 
     def any_has_failed(self) -> bool:
@@ -279,7 +277,7 @@ def is_this_machine(host: str) -> bool:
     return look_up(host).here
 
 
-def _default_timeout(backend: str) -> timedelta:
+def default_timeout(backend: str) -> timedelta:
     return timedelta(minutes=10 if backend == "nccl" else 30)
 
 

@@ -70,13 +70,13 @@ class Hooks:
     """
 
     def install(self) -> None:
-        """Hook libraries through `rank.patch` and `rank.imports`.
+        """Hook libraries through `runtime.patch` and `runtime.imports`.
 
-        This may run in the template of warm ranks, where `rank.plan` is not yet known.
+        This may run in the template of warm ranks, where `runtime.plan` is not yet known.
         """
 
     def start(self) -> None:
-        """`rank.plan` is known, and the script is about to run. torch may not be imported yet."""
+        """The plan is known, and the script is about to run. torch may not be imported yet."""
 
     def code_loaded(self) -> None:
         """A notebook's function has been unpickled, and is about to be called."""
@@ -104,7 +104,10 @@ class Hooks:
     def before_step(self, optimizer: Any) -> None: ...
 
     def after_step(self, optimizer: Any) -> None:
-        """`rank.stages.step` already counts this step."""
+        """`runtime.stages.step` already counts this step."""
+
+    def before_save(self, whole: bool) -> None:
+        """Without `whole`, the call may be only one of several that make a checkpoint."""
 
     def loader_ran_out(self) -> None: ...
 
@@ -141,5 +144,5 @@ class Hooks:
     def finished(self) -> None: ...
 
     def amend_memory(self, memory: RankMemory) -> RankMemory:
-        """Add to what each report reports. Called on any thread, during cells too."""
+        """Add to the memory in each status. Called on any thread, during cells too."""
         return memory

@@ -12,7 +12,7 @@ from nbdist.rank.core.observer import Observer
 from nbdist.rank.core.patching import wrap
 from nbdist.rank.introspect.backends import C10D, nccl_backends
 from nbdist.rank.introspect.cuda import cuda_is_started, current_stream
-from nbdist.rank.introspect.frames import describe, failure_in_hand, user_frame
+from nbdist.rank.introspect.frames import failure_in_hand, users_line
 from nbdist.rank.introspect.gpu_queue import POLL
 
 PEERS_DESTROY_WITHIN = 2.0  # seconds; after that, the rest of a shutdown runs beside the script
@@ -47,7 +47,7 @@ class NcclWaits(Observer):
             everything = group is None or group is c10d.GroupMember.WORLD
             live = runtime.groups.live()
             keys = tuple(member.group.key for member, own in live if everything or own is group)
-            runtime.emit(GroupsDestroyed(keys, describe(user_frame(sys._getframe()))))
+            runtime.emit(GroupsDestroyed(keys, users_line()))
         return call(group)
 
     def _wait(self, done: Callable[[], bool]) -> None:
@@ -69,12 +69,10 @@ class NcclEnding(Observer):
         self.runtime.imports.when_imported(C10D, self._hook, "Ending a process group on NCCL")
 
     def _hook(self, c10d: ModuleType) -> None:
-        in_torch_2_6 = hasattr(c10d, "_shutdown_backend")
-        if in_torch_2_6:
-            shutdown_name = "_shutdown_backend"
+        if hasattr(c10d, "_shutdown_backend"):  # torch 2.6
+            wrap(c10d, "_shutdown_backend", self._shut_down)
         else:
-            shutdown_name = "ProcessGroup.shutdown"
-        wrap(c10d, shutdown_name, self._shut_down)
+            wrap(c10d, "ProcessGroup.shutdown", self._shut_down)
 
     def _shut_down(self, call: Callable[..., Any], /, group: Any) -> None:
         if not (self.runtime.connected and self.runtime.device.queue.gpus and nccl_backends(group)):

@@ -95,11 +95,18 @@ def wrap(
     return functools.partial(put, declared)
 
 
+def arguments_of(call: Callable[..., Any], args: Any, kwargs: Any) -> dict[str, Any]:
+    """By name. Empty for a wrong call, which is the library's to refuse."""
+    try:
+        return dict(inspect.signature(call).bind(*args, **kwargs).arguments)
+    except TypeError:
+        return {}
+
+
 def _packages_above(owner: object) -> list[ModuleType]:
     """They may have re-exported the function already, if the import came before our hooks."""
-    if isinstance(owner, ModuleType):
-        parts = owner.__name__.split(".")
-    else:
-        parts = []
+    if not isinstance(owner, ModuleType):
+        return []
+    parts = owner.__name__.split(".")
     names = (".".join(parts[:length]) for length in range(1, len(parts)))
     return [sys.modules[name] for name in names if name in sys.modules]

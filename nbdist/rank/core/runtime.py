@@ -105,10 +105,7 @@ class Runtime(Context):
     def _thread_failed(self, usual_hook: Callable[[Any], object], failure: Any) -> None:
         error = failure.exc_value
         if isinstance(error, Exception):
-            if failure.thread:
-                name = failure.thread.name
-            else:
-                name = "a thread"
+            name = getattr(failure.thread, "name", "a thread")
             self.emit(ev.ThreadFailed(name, describe_error(error), self.stages.position(error)))
         usual_hook(failure)
 

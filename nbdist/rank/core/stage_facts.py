@@ -34,11 +34,10 @@ _WRAPPERS: dict[str, Wrapper] = {
 
 def facts_of(objects: StageObjects, *, read_tensors: bool) -> dict[str, Fact]:
     read = READERS.get(objects.name or "")
+    if read is None:
+        return {}
     try:
-        if read:
-            facts = read(objects, read_tensors)
-        else:
-            facts = {}
+        facts = read(objects, read_tensors)
     except Exception as error:  # models are the user's own, and may be anything
         facts = {"facts": Fact(f"unavailable: {type(error).__name__}: {error}"[:200], None)}
     return {name: Fact(f, f) if isinstance(f, str) else f for name, f in facts.items()}

@@ -19,7 +19,12 @@ from nbdist.rank.core.pausing import PauseController
 from nbdist.rank.core.stage_facts import facts_of, wrapper_of
 from nbdist.rank.introspect.cuda import cuda_is_started
 from nbdist.rank.introspect.device import resident_bytes
-from nbdist.rank.introspect.frames import cause_of, describe, outwards, user_frame, user_frames
+from nbdist.rank.introspect.frames import (
+    cause_of,
+    outwards,
+    user_frames,
+    users_line,
+)
 from nbdist.rank.introspect.paused_frame import forget_snapshots
 from nbdist.rank.introspect.syntax import statement_lines
 
@@ -100,13 +105,9 @@ class Stages:
         pausing = self.pauses.reason(stage.name)
         with self.guard():
             context.device.note()
-            if pausing:
-                settle_seconds = SETTLE_WHEN_PAUSING
-            else:
-                settle_seconds = SETTLE_WHEN_PASSING
-            settled = context.device.settle(settle_seconds)
+            settled = context.device.settle(SETTLE_WHEN_PAUSING if pausing else SETTLE_WHEN_PASSING)
         self.objects.name = stage.name
-        ended = self._measure(stage, describe(user_frame(sys._getframe())), settled=settled)
+        ended = self._measure(stage, users_line(), settled=settled)
         context.notify("stage_ended", stage.name, self.objects)
         self._open.pop()
         self.completed.append(stage.name)
@@ -136,7 +137,7 @@ class Stages:
 
     def model_converted(self) -> None:
         """`from_pretrained(...).to(device)` is one stage, also in a run that does not pause."""
-        here = describe(user_frame(sys._getframe()))
+        here = users_line()
         if here is not None and any(
             file == here.file and here.line in statement_lines(file, line)
             for file, line in self._callers
@@ -184,6 +185,10 @@ class Stages:
         else:
             self._statement_goes_on = True
             self.pauses.pause_after_statement(caller)
+
+    def pauses_after_step(self) -> bool:
+        """For `after_step`, in which the first step's stage has not ended yet."""
+        return bool(self.pauses.reason("optimizer_step" if self.step == 1 else None))
 
     def count_step(self) -> None:
         now = time.monotonic()

@@ -1,6 +1,5 @@
 """Notes a load that raised nothing, and left the model much as it was."""
 
-import inspect
 import sys
 import weakref
 from collections.abc import Callable, Iterable, Mapping
@@ -12,9 +11,10 @@ from nbdist.common.weight_names import same_but_for_nesting, unwrapped
 from nbdist.protocol.files import LoadedAlone, LoadMissed
 from nbdist.protocol.records import Collective, Frame
 from nbdist.rank.core.observer import Observer
+from nbdist.rank.core.patching import arguments_of
 from nbdist.rank.core.tensor_files import READERS
 from nbdist.rank.files.callers import caller_of, is_guarded
-from nbdist.rank.introspect.frames import describe, outwards, user_frame
+from nbdist.rank.introspect.frames import outwards, user_frame, users_line
 from nbdist.rank.introspect.shards import sharded_parameters
 from nbdist.rank.introspect.tensors import plain, unobserved
 
@@ -93,7 +93,7 @@ class LoadWatch(Observer):
         missing, unexpected = list(result.missing_keys), list(result.unexpected_keys)
         if not (missing or unexpected or file or self._pending):
             return
-        arguments = inspect.signature(call).bind(*args, **kwargs).arguments
+        arguments = arguments_of(call, args, kwargs)
         model, given, *_ = arguments.values()
         if "prompt_embeddings" in given or (not given and _is_librarys_own_load(sys._getframe(1))):
             return  # peft loads a prompt by hand afterwards
@@ -128,7 +128,7 @@ class LoadWatch(Observer):
 
     def _note_if_alone(self, model: Any) -> None:
         if not self.runtime.stages.step and is_guarded(sys._getframe()):
-            self._alone = (weakref.ref(model), describe(user_frame(sys._getframe())))
+            self._alone = (weakref.ref(model), users_line())
 
     def before_collective(self, call: Collective, tensors: list[Any]) -> None:
         if self._alone is not None and "float" in call.dtype:  # it may carry the weights
@@ -143,7 +143,7 @@ class LoadWatch(Observer):
             self.runtime.emit(LoadedAlone(where, weight.scheme))
 
     def _judge(self, model: Any, load: _Load, tensors: dict[str, Any], entry: str | None) -> None:
-        where = describe(user_frame(sys._getframe()))
+        where = users_line()
         if not load.missed:
             loaded = set(map(id, tensors.values())) - _ids(tensors, load.missing)
             self._pending = [

@@ -1,7 +1,6 @@
 """Notes a save that holds only this rank's part of some tensors, or none of their data."""
 
 import functools
-import inspect
 import os
 import re
 import sys
@@ -13,6 +12,7 @@ from typing import Any, NamedTuple
 from nbdist.common.weight_names import series_of, unwrapped
 from nbdist.protocol.files import ShardsSaved
 from nbdist.rank.core.observer import Observer
+from nbdist.rank.core.patching import arguments_of
 from nbdist.rank.core.tensor_files import WRITERS
 from nbdist.rank.files.callers import Caller, caller_of, is_guarded
 from nbdist.rank.introspect import zero
@@ -59,11 +59,8 @@ class SaveWatch(Observer):
                 self._check_safely(argument, call, args, kwargs)
 
     def _check_safely(self, argument: str, call: Any, args: Any, kwargs: Any) -> None:
-        try:
-            given = inspect.signature(call).bind(*args, **kwargs).arguments
-        except TypeError:
-            return
-        file = given[argument]
+        given = arguments_of(call, args, kwargs)
+        file = given.get(argument)
         if not isinstance(file, str | os.PathLike):
             file = getattr(file, "name", None)
         caller = caller_of(sys._getframe())

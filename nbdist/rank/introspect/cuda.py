@@ -30,6 +30,15 @@ def current_gpu() -> int | None:
     return None
 
 
+def gpus_in_use() -> list[int]:
+    """The GPUs on which this process has memory, and so a context. The fullest comes first."""
+    cuda = started_cuda()
+    if cuda is None:
+        return []
+    reserved = {index: cuda.memory_reserved(index) for index in range(cuda.device_count())}
+    return sorted(filter(reserved.get, reserved), key=lambda index: -reserved[index])
+
+
 def uuid_of(gpu: int) -> str:
     """As NVML writes it. This opens no context."""
     return f"GPU-{sys.modules['torch.cuda'].get_device_properties(gpu).uuid}"

@@ -10,7 +10,7 @@ from pathlib import Path
 from types import ModuleType
 
 from nbdist.protocol.records import RankMemory
-from nbdist.rank.introspect.cuda import started_cuda, uuid_of
+from nbdist.rank.introspect.cuda import gpus_in_use, started_cuda, uuid_of
 from nbdist.rank.introspect.gpu_queue import GpuQueue
 
 REFRESH_INTERVAL = 0.2
@@ -99,11 +99,7 @@ class Device:
         """The GPU with the rank's memory, which need not be its current device."""
         if self.index is not None and cuda.memory_reserved(self.index):
             return self.index
-        reserved = {index: cuda.memory_reserved(index) for index in range(cuda.device_count())}
-        busiest = max(reserved, key=reserved.__getitem__, default=None)
-        if busiest is not None and reserved[busiest]:
-            return busiest
-        return self.index
+        return next(iter(gpus_in_use()), self.index)
 
     def _cuda_memory(self, cuda: ModuleType, index: int | None) -> RankMemory:
         if index is None:

@@ -57,6 +57,11 @@ def describe(frame: FrameType | None, line: int | None = None) -> Frame | None:
     return frame_at(frame.f_code.co_filename, line or frame.f_lineno, frame.f_code.co_name)
 
 
+def users_line() -> Frame | None:
+    """The line of the user's own code that has led to this call."""
+    return describe(user_frame(sys._getframe(1)))
+
+
 def describe_stack(thread: str, frame: FrameType | None) -> Stack:
     frames = [described for live in outwards(frame) if (described := describe(live))]
     return Stack(thread, _shortened(frames[::-1]))
@@ -123,12 +128,8 @@ def describe_error(error: BaseException, depth: int = 0) -> Error:
         quoted = _QUOTED_FRAME.findall(message)
         frames += [frame_at(f, int(line), name) for f, line, name in quoted if not is_plumbing(f)]
         message = _without_quoted_frames(message)
-    cause = None
-    if depth < MAX_CAUSES:
-        cause = cause_of(error)
-    if cause is None:
-        chained = None
-    else:
+    chained = None
+    if depth < MAX_CAUSES and (cause := cause_of(error)) is not None:
         chained = describe_error(cause, depth + 1)
     return Error(type(error).__name__, message[:MAX_MESSAGE], _shortened(frames), chained)
 

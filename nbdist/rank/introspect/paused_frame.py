@@ -59,12 +59,9 @@ class PausedFrame:
             module = vars(sys.modules["__main__"])
         else:
             module = frame.f_globals
-        if frame is None or frame.f_locals is module:
-            local = {}
-        else:
-            local = frame.f_locals
+        local = module if frame is None else frame.f_locals
         lent = {k: value for k, value in extras.items() if k not in module and k not in local}
-        if frame is None or frame.f_locals is module:
+        if frame is None or local is module:
             module.update(lent)
             try:
                 yield module

@@ -53,10 +53,7 @@ class Signature:
 
 def signature_of(operator: str, given: dict[str, Any]) -> Signature:
     op, argument = OPERATORS[operator]
-    if isinstance(given[argument], list):
-        tensors = given[argument]
-    else:
-        tensors = [given[argument]]
+    tensors = _listed(given[argument])
     signature = Signature(op, asynchronous=given.get("async_op"), tag=given.get("tag", 0))
     if tensors and tensors[0].is_cuda:
         signature.gpu = tensors[0].device.index
@@ -65,10 +62,7 @@ def signature_of(operator: str, given: dict[str, Any]) -> Signature:
         signature.timeout = milliseconds / 1000
     if op.endswith("barrier") or not tensors:
         return signature
-    if op == "reduce_scatter":
-        signature.tensors = _inputs(given)
-    else:
-        signature.tensors = tensors
+    signature.tensors = _inputs(given) if op == "reduce_scatter" else tensors
     signature.dtype = short_dtype(tensors[0])
     if _sizes_must_match(operator, given):
         signature.shapes = tuple(tuple(tensor.shape) for tensor in tensors[:_MAX_SHAPES])
@@ -77,12 +71,14 @@ def signature_of(operator: str, given: dict[str, Any]) -> Signature:
     return signature
 
 
+def _listed(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else [value]
+
+
 def _inputs(given: dict[str, Any]) -> list[Any]:
     """What a reduce_scatter is given. Its output holds nothing yet."""
     inputs = next(value for name, value in given.items() if name.startswith("input"))
-    if not isinstance(inputs, list):
-        inputs = [inputs]
-    return [tensor for part in inputs for tensor in (part if isinstance(part, list) else [part])]
+    return [tensor for part in _listed(inputs) for tensor in _listed(part)]
 
 
 def _sizes_must_match(operator: str, given: dict[str, Any]) -> bool:

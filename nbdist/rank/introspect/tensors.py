@@ -70,11 +70,9 @@ def tensors_in(value: Any, depth: int = 0) -> Iterator[Any]:
         if hasattr(value, "__dataclass_fields__") and not isinstance(value, Mapping):
             value = getattr(value, "__dict__", ())
         if isinstance(value, Mapping):
-            items = value.values()
-        else:
-            items = value
-        if isinstance(value, Mapping | list | tuple):
-            for item in items:
+            value = list(value.values())
+        if isinstance(value, list | tuple):
+            for item in value:
                 yield from tensors_in(item, depth + 1)
 
 

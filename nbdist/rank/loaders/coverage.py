@@ -13,7 +13,7 @@ from nbdist.protocol.loaders import ACCELERATE, EPOCHS_PER_LOADER, Loader, Sampl
 from nbdist.protocol.records import Frame
 from nbdist.protocol.user_code import is_users
 from nbdist.rank.core.runtime import Runtime
-from nbdist.rank.introspect.frames import describe, user_frame, user_frames
+from nbdist.rank.introspect.frames import describe, user_frames, users_line
 from nbdist.rank.introspect.tensors import unobserved
 from nbdist.rank.loaders.contents import describe_dataset
 from nbdist.rank.loaders.draws import Rows
@@ -76,7 +76,7 @@ class Coverage:
             self._passes[loader] = self._passes.get(loader, 0) + 1
             if self._passes[loader] > MOST_PASSES:
                 return None
-        loop = describe(user_frame(sys._getframe(1)))
+        loop = users_line()
         tally = EpochTally(loader, self._describe(loader), loop)
         if self._callers_of(loader):
             tally.length = self._lengths.get(loader)

@@ -14,7 +14,7 @@ from nbdist.protocol.events import Notice
 from nbdist.protocol.memory import Allocator
 from nbdist.protocol.trials import LEFT_TO_OTHERS
 from nbdist.rank.core.runtime import Runtime
-from nbdist.rank.introspect.cuda import started_cuda, uuid_of
+from nbdist.rank.introspect.cuda import gpus_in_use, started_cuda, uuid_of
 from nbdist.rank.introspect.frames import raised_in
 
 FEATURE = "Limiting and tracking GPU memory"
@@ -22,16 +22,6 @@ HISTORY = 100_000  # allocations that a snapshot remembers
 
 _KEEP_WORKSPACES = "TORCH_CUBLAS_WORKSPACE_CACHE"
 _SETTINGS = ("PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF")
-
-
-def gpus_in_use() -> list[int]:
-    """The GPUs on which this process has memory, and so a context. The fullest comes first."""
-    cuda = started_cuda()
-    if cuda:
-        reserved = {i: cuda.memory_reserved(i) for i in range(cuda.device_count())}
-    else:
-        reserved = {}
-    return sorted(filter(reserved.get, reserved), key=lambda index: -reserved[index])
 
 
 def statistics(index: int, key: str) -> dict[str, int]:

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from nbdist.common.weight_names import RESERVED_PARTS
 from nbdist.protocol.memory import Part
 from nbdist.rank.introspect import zero
 from nbdist.rank.memory.live_storages import Block, LiveStorages
@@ -13,8 +14,6 @@ from nbdist.rank.memory.tensors import plain_tensors, storage_of
 from nbdist.rank.memory.training_state import Training
 
 Paths = dict[int | None, tuple[str, ...]]  # by the module's id
-
-_WRAPPERS = ("_fsdp_wrapped_module", "_checkpoint_wrapped_module", "_orig_mod")
 
 
 def visible_tensors(device: str, buckets: Set[tuple[int, int]]) -> LiveStorages:
@@ -99,11 +98,10 @@ class Labeller:
     def _blocks(self, value: Any) -> Iterator[Block]:
         for tensor in plain_tensors(value):
             storage = storage_of(tensor, self._device)
+            if storage is None:
+                continue
             with self._ledger.lock:
-                if storage is None:
-                    block = None
-                else:
-                    block = self._ledger.find(storage)
+                block = self._ledger.find(storage)
             if block is not None:
                 yield block
 
@@ -119,13 +117,11 @@ def module_paths(training: Training) -> Paths:
     children = {id(child) for module in modules for child in module._modules.values()}
     paths: Paths = {}
     for root in (module for module in modules if id(module) not in children):
-        wrapper = isinstance(root, torch.nn.parallel.DistributedDataParallel)
-        if wrapper:
+        model = root
+        if isinstance(root, torch.nn.parallel.DistributedDataParallel):
             model = root._modules.get("module", root)
-        else:
-            model = root
         paths[id(root)] = title = (type(model).__name__,)
         for name, module in model.named_modules():
-            steps = (step for step in name.split(".") if step and step not in _WRAPPERS)
+            steps = (step for step in name.split(".") if step and step not in RESERVED_PARTS)
             paths.setdefault(id(module), (*title, *steps))
     return paths

@@ -12,7 +12,8 @@ from typing import Any, NamedTuple
 
 from nbdist.protocol.records import Frame
 from nbdist.protocol.user_code import frame_at, is_users
-from nbdist.rank.introspect.frames import outwards
+from nbdist.rank.introspect.frames import user_frames
+from nbdist.rank.introspect.modules import loaded_files
 from nbdist.rank.introspect.paused_frame import forget_later
 
 MAX_FILES = 40
@@ -31,7 +32,7 @@ class LeakFinder(NamedTuple):
 
 
 def measure_piles(frame: FrameType | None) -> LeakFinder:
-    frames = [live for live in outwards(frame) if is_users(live.f_code.co_filename)]
+    frames = list(user_frames(frame))
     lines = {name: line for file in _files(frames)[::-1] for name, line in _additions(file).items()}
     piles, seen = LeakFinder(Counter(), Counter()), set[tuple[Frame, Any]]()
     for line, tensor in _tensors(frames, lines) if lines else ():
@@ -51,8 +52,7 @@ def _torch() -> Any:
 
 def _files(frames: list[FrameType]) -> list[str]:
     """The running ones first."""
-    modules = [module for module in list(sys.modules.values()) if type(module) is ModuleType]
-    imported = [file for module in modules if (file := vars(module).get("__file__"))]
+    imported = loaded_files(list(sys.modules))
     files = [*(frame.f_code.co_filename for frame in frames), *filter(is_users, imported)]
     return list(dict.fromkeys(files))[:MAX_FILES]
 
@@ -103,7 +103,8 @@ def _tensors(frames: list[FrameType], lines: dict[str, Frame]) -> Iterator[tuple
             continue
         seen.add((line, id(value)))
         if issubclass(kind, _torch().Tensor):
-            yield from [(line, value)] if line else []
+            if line:
+                yield line, value
         elif issubclass(kind, type):
             pending += [(lines[name], item) for name, item in vars(value).items() if name in lines]
         elif (items := _items(value)) is not None:

@@ -14,13 +14,13 @@ from nbdist.protocol.memory import Breakdown, OutOfMemory, RankReport
 from nbdist.protocol.records import Collective, RankMemory
 from nbdist.rank.core.hooks import StageObjects, question
 from nbdist.rank.core.observer import Observer
+from nbdist.rank.introspect.cuda import gpus_in_use
 from nbdist.rank.introspect.frames import describe_error
 from nbdist.rank.introspect.zero import is_deepspeed_optimizer
 from nbdist.rank.memory.cuda import (
     DeviceSetup,
     cublas_workspace,
     dump_snapshot,
-    gpus_in_use,
     read_allocator,
     refusing_gpus,
     reset_peaks,

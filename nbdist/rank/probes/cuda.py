@@ -10,8 +10,8 @@ from typing import Any
 
 from nbdist.protocol.evidence import CudaFacts, ThreadDevice
 from nbdist.protocol.records import Collective, Frame, innermost_user_frame
-from nbdist.rank.introspect.cuda import started_cuda
-from nbdist.rank.introspect.frames import describe, user_frame
+from nbdist.rank.introspect.cuda import gpus_in_use, started_cuda
+from nbdist.rank.introspect.frames import users_line
 from nbdist.rank.probes.error_context import ErrorContext, Probe
 
 MAX_THREADS = 32
@@ -29,7 +29,7 @@ class CudaProbe(Probe):
 
     def _forking(self) -> None:
         if self._forked_at is None and started_cuda():
-            self._forked_at = describe(user_frame(sys._getframe()))
+            self._forked_at = users_line()
 
     def _local(self, name: str, default: int) -> int:
         return int(self.runtime.plan.env.get(name, default))
@@ -77,9 +77,8 @@ class CudaProbe(Probe):
 def _is_ruined(cuda: ModuleType) -> bool:
     """An error is sticky if the very next call meets it again."""
     try:
-        for index in range(cuda.device_count()):
-            if cuda.memory_reserved(index):  # elsewhere, asking would open a context
-                cuda.current_stream(index).query()
+        for index in gpus_in_use():  # elsewhere, asking would open a context
+            cuda.current_stream(index).query()
     except RuntimeError:
         return True
     return False

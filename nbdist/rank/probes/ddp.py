@@ -1,7 +1,6 @@
 """Notes what DDP's own errors leave out: the names of parameters, and how the models differ."""
 
 import contextlib
-import inspect
 import re
 import sys
 import weakref
@@ -11,6 +10,7 @@ from collections.abc import Callable, Iterator
 from types import ModuleType
 from typing import Any, NamedTuple
 
+from nbdist.common.weight_names import plain_name
 from nbdist.protocol.evidence import (
     ErrorNote,
     Framework,
@@ -21,15 +21,15 @@ from nbdist.protocol.evidence import (
 from nbdist.protocol.files import BufferOverwritten
 from nbdist.protocol.records import Collective, Frame
 from nbdist.rank.core.hooks import StageObjects
+from nbdist.rank.core.patching import arguments_of
 from nbdist.rank.introspect.backends import C10D
-from nbdist.rank.introspect.frames import describe, outwards, user_frame
+from nbdist.rank.introspect.frames import describe, outwards, user_frame, users_line
 from nbdist.rank.introspect.syntax import depends_on_rank
 from nbdist.rank.introspect.tensors import unobserved
 from nbdist.rank.probes.error_context import (
     ErrorContext,
     Probe,
     framework_of,
-    plain_name,
     tensor_facts,
 )
 
@@ -40,6 +40,7 @@ _WRAPPERS = {
 _UNREDUCED = re.compile(r"which did not receive grad for rank \d+: (.*)")
 _TWICE = re.compile(r"Parameter at index (\d+)")
 _MODIFIED = re.compile(r"inplace operation: \[\S+ \[([\d, ]*)\]\] is at version (\d+)")
+_NONE_MISSING = GradientsMissing(())
 
 Parts = list[tuple[str, Any]]  # parameters and buffers, with their names
 
@@ -52,7 +53,7 @@ class Replica(NamedTuple):
 class DdpProbe(Probe):
     def install(self) -> None:
         self._replicas: weakref.WeakKeyDictionary[Any, Replica] = weakref.WeakKeyDictionary()
-        self._missing = self._noted = GradientsMissing(())
+        self._missing = self._noted = _NONE_MISSING
         self._branch: Frame | None = None
         self._wrapping = False
         self._broadcasts: Counter[object] = Counter()  # by DDP, in its forwards
@@ -84,7 +85,7 @@ class DdpProbe(Probe):
             if not self.runtime.observing or self._wrapping:
                 return call(*args, **kwargs)
             with contextlib.suppress(Exception):  # the constructor will say what is wrong
-                self._note_model(wrapper, inspect.signature(call).bind(*args, **kwargs).arguments)
+                self._note_model(wrapper, arguments_of(call, args, kwargs))
             self._wrapping = True
             try:
                 call(*args, **kwargs)
@@ -126,18 +127,22 @@ class DdpProbe(Probe):
             for name, part in parts
         )
         layout = [(t.name, t.shape, t.dtype, t.requires_grad) for t in tensors]
-        digest, where = zlib.crc32(repr(layout).encode()), describe(user_frame(sys._getframe()))
+        digest, where = zlib.crc32(repr(layout).encode()), users_line()
         self.runtime.emit(WrappedModel(wrapper, members, digest, tensors, where, self._branch))
 
     def after_backward(self) -> None:
         """Asking the reducer reads no tensor. It is not safe from inside one of its collectives."""
-        self._missing = GradientsMissing(())
-        for ddp, replica in list(self._replicas.items()):
-            if names := _unreduced(ddp, replica):
-                trainable = {name for name, p in ddp.module.named_parameters() if p.requires_grad}
-                where, step = describe(user_frame(sys._getframe())), self.runtime.stages.step + 1
-                frozen = trainable.isdisjoint(names)
-                self._missing = GradientsMissing(names, frozen, step, where, replica.framework)
+        self._missing = _NONE_MISSING
+        for reference in self._replicas.keyrefs():
+            if error := _unfinished(ddp := reference()):
+                self._note_unreduced(ddp, self._replicas[ddp], error)
+
+    def _note_unreduced(self, ddp: Any, replica: Replica, error: str) -> None:
+        if names := _unreduced(error, replica):
+            trainable = {name for name, p in ddp.module.named_parameters() if p.requires_grad}
+            where, step = users_line(), self.runtime.stages.step + 1
+            frozen = trainable.isdisjoint(names)
+            self._missing = GradientsMissing(names, frozen, step, where, replica.framework)
 
     def _report(self) -> None:
         """Not straight after the backward: a second one may be about to bring the rest."""
@@ -223,10 +228,7 @@ def _unfinished(ddp: Any) -> str:
     return ""
 
 
-def _unreduced(ddp: Any, replica: Replica) -> tuple[str, ...]:
-    lists = _UNREDUCED.findall(_unfinished(ddp))  # by name too under TORCH_DISTRIBUTED_DEBUG
-    if lists:
-        indices = [int(word) for word in lists[-1].split() if word.isdigit()]
-    else:
-        indices = []
+def _unreduced(error: str, replica: Replica) -> tuple[str, ...]:
+    lists = _UNREDUCED.findall(error)  # by name too under TORCH_DISTRIBUTED_DEBUG
+    indices = [int(word) for last in lists[-1:] for word in last.split() if word.isdigit()]
     return tuple(replica.names[index] for index in indices if index < len(replica.names))

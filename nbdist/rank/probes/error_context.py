@@ -1,11 +1,11 @@
 """An exception's frames, and the modules and tensors in them."""
 
-import re
 from collections.abc import Iterable, Iterator
 from functools import cached_property
 from types import FrameType
 from typing import Any
 
+from nbdist.common.weight_names import plain_name
 from nbdist.protocol.evidence import ErrorNote, Framework, TensorFacts
 from nbdist.protocol.user_code import is_users
 from nbdist.rank.core.observer import Observer
@@ -14,8 +14,6 @@ from nbdist.rank.introspect.frames import describe_error, raised_in
 from nbdist.rank.introspect.tensors import is_tensor, local, short_dtype
 from nbdist.rank.probes.device_asserts import DeviceAsserts
 from nbdist.rank.probes.source import is_module, named_on_line, variables
-
-_WRAPPING = re.compile(r"^module\.|(_fsdp_wrapped_module|_checkpoint_wrapped_module|_orig_mod)\.")
 
 
 class Probe(Observer):
@@ -86,7 +84,7 @@ class ErrorContext:
     def title_of(self, module: Any) -> str:
         """Write `layers.0.fc (Linear)`."""
         name, kind = self.name_of(module), type(module).__name__
-        if name not in ("", "module"):
+        if name:
             return f"`{name}` ({kind})"
         return kind
 
@@ -115,11 +113,6 @@ def tensor_facts(name: str, tensor: Any, *, parameter: bool, **more: Any) -> Ten
     shape, device = tuple(map(int, tensor.shape)), str(tensor.device)
     dtype, trains = short_dtype(tensor), tensor.requires_grad
     return TensorFacts(name, shape, dtype, device, parameter, trains, **more)
-
-
-def plain_name(name: str) -> str:
-    """A name as it was before the model was wrapped."""
-    return _WRAPPING.sub("", name)
 
 
 def framework_of(frames: Iterable[FrameType]) -> Framework:

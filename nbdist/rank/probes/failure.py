@@ -35,6 +35,7 @@ from nbdist.rank.introspect.frames import (
     outwards,
     raised_in,
     user_frame,
+    users_line,
 )
 from nbdist.rank.probes import caught_errors, graph, host, model, names, sharding
 from nbdist.rank.probes.error_context import ErrorContext, Probe
@@ -162,7 +163,7 @@ class FailureProbe(Observer):
     def _leave(self, how: Any) -> None:
         error = failure_in_hand()
         self._examine(error)
-        where, position = describe(user_frame(sys._getframe())), self.runtime.stages.position(error)
+        where, position = users_line(), self.runtime.stages.position(error)
         self.runtime.emit(
             AboutToExit(how, where, position, None if error is None else describe_error(error))
         )

@@ -81,12 +81,9 @@ def _cut(file: str, node: ast.stmt) -> GraphCut | None:
 
 
 def _reads_the_graph(frame: FrameType, node: ast.stmt) -> bool:
-    return any(
-        any(p.requires_grad for p in value.parameters())
-        if is_module(value)
-        else is_tensor(value) and value.requires_grad
-        for value in named_in(frame, node).values()
-    )
+    values = list(named_in(frame, node).values())
+    values += [weight for module in filter(is_module, values) for weight in module.parameters()]
+    return any(tensor.requires_grad for tensor in filter(is_tensor, values))
 
 
 def _called(values: list[Any]) -> list[CodeType]:

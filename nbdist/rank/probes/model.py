@@ -8,10 +8,11 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
+from nbdist.common.weight_names import plain_name
 from nbdist.protocol.evidence import BadIndex, LoraTargets, ModelFacts, Operands, TensorFacts
 from nbdist.rank.introspect.syntax import around
 from nbdist.rank.introspect.tensors import is_tensor
-from nbdist.rank.probes.error_context import ErrorContext, plain_name, tensor_facts
+from nbdist.rank.probes.error_context import ErrorContext, tensor_facts
 from nbdist.rank.probes.source import is_module, named_in, variables
 
 MAX_OPERANDS = 12

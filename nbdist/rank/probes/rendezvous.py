@@ -12,7 +12,7 @@ from nbdist.protocol.evidence import AddressSource, RendezvousArgs
 from nbdist.rank.core.groups import is_this_machine
 from nbdist.rank.core.observer import Observer
 from nbdist.rank.introspect.backends import C10D
-from nbdist.rank.introspect.frames import describe, user_frame
+from nbdist.rank.introspect.frames import users_line
 
 
 class RendezvousProbe(Observer):
@@ -30,15 +30,8 @@ class RendezvousProbe(Observer):
 
     def _meeting(self, given: dict[str, Any]) -> RendezvousArgs:
         url = urlparse(given.get("init_method") or "env://")
-        query, where = dict(parse_qsl(url.query)), describe(user_frame(sys._getframe()))
-        rank, size = (
-            int(
-                given[name]
-                if given.get(name, -1) != -1
-                else query.get(name) or os.environ[name.upper()]
-            )
-            for name in ("rank", "world_size")
-        )
+        query, where = dict(parse_qsl(url.query)), users_line()
+        rank, size = _number("rank", given, query), _number("world_size", given, query)
         if given.get("store") is not None or url.scheme not in ("env", "tcp"):
             return RendezvousArgs(rank, size, "a store of the script's own", where=where)
         if url.scheme == "env":
@@ -57,6 +50,13 @@ class RendezvousProbe(Observer):
         return RendezvousArgs(
             rank, size, source, host, port, ours, client_only, local, listener, where
         )
+
+
+def _number(name: str, given: dict[str, Any], query: dict[str, str]) -> int:
+    """From the argument, the URL or the variable, as torch takes it."""
+    if given.get(name, -1) != -1:
+        return int(given[name])
+    return int(query.get(name) or os.environ[name.upper()])
 
 
 def listener_on(port: int) -> str | None:

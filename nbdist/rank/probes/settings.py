@@ -8,7 +8,7 @@ from nbdist.common.masking import mask_environment
 from nbdist.protocol.evidence import RankSettings
 from nbdist.protocol.records import Collective
 from nbdist.rank.core.observer import Observer
-from nbdist.rank.introspect.frames import describe, user_frame
+from nbdist.rank.introspect.frames import users_line
 from nbdist.rank.probes.software import library_versions
 
 _PREFIXES = ("NCCL_", "TORCH_NCCL_", "TORCH_DISTRIBUTED_", "GLOO_", "UCX_", "FI_", "RCCL_")
@@ -43,6 +43,6 @@ class SettingsProbe(Observer):
         values = mask_environment(dict(sorted(chosen.items())))
         values |= {f"{name} version": number for name, number in library_versions().items()}
         if values != self._noted:
-            where = describe(user_frame(sys._getframe()))
+            where = users_line()
             self.runtime.emit(RankSettings(values, self._noted is None, where))
             self._noted = values

@@ -5,12 +5,13 @@ import re
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+from nbdist.common.weight_names import plain_name
 from nbdist.protocol.evidence import ShardedWeight
 from nbdist.rank.introspect.shards import flat_parameter_of
+from nbdist.rank.introspect.syntax import around
 from nbdist.rank.introspect.tensors import is_tensor, local
-from nbdist.rank.probes.error_context import ErrorContext, plain_name
+from nbdist.rank.probes.error_context import ErrorContext
 from nbdist.rank.probes.source import (
-    around,
     enclosing_contexts,
     header,
     is_module,

@@ -3,6 +3,7 @@
 import sys
 from typing import Any
 
+from nbdist.common.weight_names import plain_name
 from nbdist.rank.core.stage_facts import model_facts, size_of
 from nbdist.rank.introspect.modules import module_text
 from nbdist.rank.introspect.tensors import is_sharded, plain
@@ -73,10 +74,7 @@ def model_settings(model: Any) -> Values:
 
 def _wrapped_by(model: Any) -> Any:
     children = vars(model)["_modules"]
-    return next(
-        (children[n] for n in ("module", "_fsdp_wrapped_module", "_orig_mod") if n in children),
-        None,
-    )
+    return next((child for name, child in children.items() if not plain_name(name)), None)
 
 
 def _config(config: Any) -> Values:

@@ -11,7 +11,7 @@ from nbdist.protocol.silent import BatchFingerprint
 from nbdist.rank.core.dynamo import uncompiled
 from nbdist.rank.core.runtime import Runtime
 from nbdist.rank.introspect.cuda import capturing
-from nbdist.rank.introspect.frames import describe, user_frame, user_frames
+from nbdist.rank.introspect.frames import describe, user_frames, users_line
 from nbdist.rank.introspect.tensors import tensors_in, unobserved
 from nbdist.rank.introspect.tracing import is_fake
 from nbdist.rank.silent.async_reader import AsyncReader
@@ -36,12 +36,8 @@ class BatchWatch:
         self.feeds: list[BatchFingerprint] = []
         self.forward_at: Frame | None = None
         self.bypass_at: Frame | None = None
-        self._runtime, self._parameters, self._traffic, self._readings = (
-            runtime,
-            parameters,
-            traffic,
-            readings,
-        )
+        self._runtime, self._parameters = runtime, parameters
+        self._traffic, self._readings = traffic, readings
         self._entered = False
         self._calls = 0
         self._inputs: list[Any] = []  # our own scalars
@@ -85,7 +81,7 @@ class BatchWatch:
         self._training = sys.modules["torch"].is_grad_enabled() and not any(map(is_fake, given))
         if not self._training or capturing():
             return
-        here = describe(user_frame(sys._getframe(1)))
+        here = users_line()
         if any(parameter.requires_grad for parameter in module.parameters()):
             self._parameters.add_model(module)
             self.forward_at = self.forward_at or here

@@ -8,12 +8,13 @@ from nbdist.protocol.silent import FirstSteps, Lines
 from nbdist.rank.core.hooks import StageObjects
 from nbdist.rank.core.observer import Observer
 from nbdist.rank.introspect.cuda import capturing
+from nbdist.rank.introspect.frames import users_line
 from nbdist.rank.introspect.tensors import tensors_in, unobserved
 from nbdist.rank.introspect.zero import parameters_of
 from nbdist.rank.silent import sources
 from nbdist.rank.silent.async_reader import AsyncReader
 from nbdist.rank.silent.batches import BatchWatch
-from nbdist.rank.silent.origins import Origins, users_line
+from nbdist.rank.silent.origins import Origins
 from nbdist.rank.silent.tensor_refs import swap_tensors
 from nbdist.rank.silent.traffic import Traffic
 from nbdist.rank.silent.trained_parameters import (
@@ -38,10 +39,8 @@ FEATURE = "Checking what the optimizer holds"
 class FirstStepsWatch(Observer):
     def install(self) -> None:
         self._parameters, self._readings = TrainedParameters(), AsyncReader()
-        self._origins, self._wrappers = (
-            Origins(self.runtime),
-            Wrappers(self.runtime, self._parameters),
-        )
+        self._origins = Origins(self.runtime)
+        self._wrappers = Wrappers(self.runtime, self._parameters)
         self._traffic = Traffic(self._parameters)
         self._updates = Updates(self._parameters, self._readings)
         self._feeding = BatchWatch(self.runtime, self._parameters, self._traffic, self._readings)
@@ -199,10 +198,7 @@ class FirstStepsWatch(Observer):
             self._feeding.listen()
         if self._steps >= self._window():
             self._close()
-        ending_stage = None
-        if self.runtime.stages.step == 1:
-            ending_stage = "optimizer_step"
-        if self.runtime.pauses.reason(ending_stage):
+        if self.runtime.stages.pauses_after_step():
             self._readings.drain()
             self._report()
 
@@ -302,9 +298,7 @@ class FirstStepsWatch(Observer):
     def _summary(self, ended: bool) -> FirstSteps:
         traffic, wrappers, compared = self._traffic, self._wrappers, self._replicated()
         group = wrappers.ddp_group or traffic.gradient_group
-        partners = traffic.partners.intersection(group.ranks if group else ()) - {
-            self.runtime.plan.rank
-        }
+        peers = set(group.ranks if group else ()) - {self.runtime.plan.rank}
         exchanged = traffic.averages_weights
         unsynced = list(filter(self._is_unsynced, compared))[:MAX_UNSYNCED]
         whole_run = ended and self._backwards > 1
@@ -314,7 +308,8 @@ class FirstStepsWatch(Observer):
             wrapper=wrappers.kind,
             joined=traffic.joined or joined_otherwise(),
             tunes_inputs=self._parameters.trains_only_inputs(),
-            shares_batch=bool(partners) or (traffic.model_parallel and not wrappers.kind),
+            shares_batch=bool(traffic.partners & peers)
+            or (traffic.model_parallel and not wrappers.kind),
             may_average=not (ended or exchanged) and sources.averages_weights(self._origins.files),
             averages_weights=exchanged,
             names="\n".join(entry.name for entry in compared),

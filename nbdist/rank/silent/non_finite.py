@@ -175,10 +175,7 @@ class NonFiniteWatch(Observer):
             skipped = self.runtime.stages.skipped
             wasted = skipped is not None and not skipped.scaled
             self._readings.take([], lambda _: self._settle(skipped is None, wasted))
-            ending_stage = None
-            if self.runtime.stages.step == 1:
-                ending_stage = "optimizer_step"
-            if self.runtime.pauses.reason(ending_stage):
+            if self.runtime.stages.pauses_after_step():
                 self._readings.drain()
 
     def failed(self, error: BaseException) -> None:

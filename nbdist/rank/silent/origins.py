@@ -5,9 +5,8 @@ from collections.abc import Callable
 from typing import Any
 
 from nbdist.protocol.records import Frame
-from nbdist.protocol.user_code import is_users
 from nbdist.rank.core.runtime import Runtime
-from nbdist.rank.introspect.frames import describe, outwards, user_frame
+from nbdist.rank.introspect.frames import user_frames, users_line
 
 FEATURE = "Naming the DataLoader behind identical batches"
 
@@ -55,9 +54,4 @@ class Origins:
         self._setting_up = False
         self.stop_watching_additions()
         self.lines[name] = users_line()
-        files = (frame.f_code.co_filename for frame in outwards(sys._getframe(1)))
-        self.files |= dict.fromkeys(filter(is_users, files))
-
-
-def users_line() -> Frame | None:
-    return describe(user_frame(sys._getframe(1)))
+        self.files |= dict.fromkeys(f.f_code.co_filename for f in user_frames(sys._getframe(1)))

@@ -25,16 +25,11 @@ _MASKING = ("fill", "full", "where", "scalar_tensor", "pad", "clamp", "norm", "n
 class Tracer(TorchDispatchMode):
     def __init__(self, runtime: Runtime) -> None:
         super().__init__()
-        self.non_finite_origins: dict[
-            int, NonFiniteOrigin
-        ] = {}  # by the backward that they lead to, or happen in
+        self.origins: dict[int, NonFiniteOrigin] = {}  # by the backward that they lead to or are in
         self._runtime = runtime
         self._round = 0
         self._made_by: dict[int, tuple[str, Frame | None]] = {}  # by autograd's sequence number
         self._names: weakref.WeakKeyDictionary[Any, str] = weakref.WeakKeyDictionary()
-
-    def switch_on(self) -> None:
-        self.__enter__()
 
     def begin_round(self, number: int) -> None:
         self._round = number
@@ -44,7 +39,7 @@ class Tracer(TorchDispatchMode):
         kwargs, name = kwargs or {}, func.overloadpacket.__name__
         if any(kind is not torch.Tensor and kind is not torch.nn.Parameter for kind in types):
             return NotImplemented  # a DTensor comes back as its local operations
-        known = self.non_finite_origins.get(self._round)
+        known = self.origins.get(self._round)
         settled = known is not None and not (known.came_in and known.value == "inf")
         if settled or func.namespace != "aten" or func.is_view or not self._runtime.in_script:
             return func(*args, **kwargs)
@@ -73,7 +68,7 @@ class Tracer(TorchDispatchMode):
         module, where = forward or self._place()
         operation = node.name() if node else name
         value: Any = "NaN" if after == NAN else "inf"
-        self.non_finite_origins[self._round] = NonFiniteOrigin(
+        self.origins[self._round] = NonFiniteOrigin(
             value, operation, module, where, bool(node), came_in
         )
 

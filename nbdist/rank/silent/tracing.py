@@ -20,9 +20,7 @@ class NonFiniteTracing(Observer):
     @question
     def non_finite_origin(self, backward: int) -> NonFiniteOrigin | None:
         """The first one since the backward before this."""
-        origin: NonFiniteOrigin | None = self._tracer and self._tracer.non_finite_origins.get(
-            backward
-        )
+        origin: NonFiniteOrigin | None = self._tracer and self._tracer.origins.get(backward)
         return origin
 
     def stage_began(self, stage: str) -> None:
@@ -41,4 +39,4 @@ class NonFiniteTracing(Observer):
 
             self._from_backward, self._tracer = None, Tracer(self.runtime)
             self._tracer.begin_round(self._backwards + 1)
-            self._tracer.switch_on()
+            self._tracer.__enter__()

@@ -51,7 +51,7 @@ class Traffic:
             self._exchange_gradients(group)
         elif call.origin in _BOOKKEEPING or self._shares_weights(call, tensors):
             return
-        elif call.op in ("send", "recv"):
+        elif call.is_message:
             if self._substantial(call, tensors):
                 self._pass_activations(group.ranks if call.peer is None else [call.peer])
         elif self.phase == "forward":

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
+from nbdist.common.weight_names import plain_name
 from nbdist.protocol.records import Frame
 from nbdist.protocol.silent import UnupdatedParameters
 from nbdist.rank.introspect.tensors import is_sharded
@@ -14,8 +15,6 @@ from nbdist.rank.silent.tensor_refs import TensorRef
 
 NAMED = 4
 MAX_NODES = 100_000
-
-_WRAPPING = {"module", "_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module"}
 
 
 @dataclass(eq=False)
@@ -175,11 +174,6 @@ class TrainedParameters:
         else:
             problem = "left out"
         return (problem, missed, held)
-
-
-def plain_name(name: str) -> str:
-    """Without the parts that wrappers add."""
-    return ".".join(part for part in name.split(".") if part not in _WRAPPING)
 
 
 def _idle(still: list[Entry], ended: bool) -> tuple[Any, list[Entry], OptimizerRecord] | None:

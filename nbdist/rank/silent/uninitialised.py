@@ -18,7 +18,7 @@ from nbdist.protocol.records import Frame
 from nbdist.protocol.user_code import is_users
 from nbdist.rank.core.hooks import StageObjects
 from nbdist.rank.core.observer import Observer
-from nbdist.rank.introspect.frames import describe, outwards, user_frame
+from nbdist.rank.introspect.frames import outwards, users_line
 from nbdist.rank.introspect.shards import flat_parameter_of
 from nbdist.rank.introspect.syntax import around
 from nbdist.rank.introspect.tensors import plain, unobserved
@@ -92,7 +92,7 @@ class UninitialisedWatch(Observer):
             self._note([module], f"torch.{allocator}()")
 
     def _note(self, modules: Any, allocator: str) -> None:
-        self._last = Allocation(allocator, describe(user_frame(sys._getframe())))
+        self._last = Allocation(allocator, users_line())
         self._allocations.update(dict.fromkeys(modules, self._last))
         self._due = True
 

@@ -12,7 +12,7 @@ from nbdist.rank.silent.async_reader import AsyncReader
 from nbdist.rank.silent.fingerprints import checksum
 from nbdist.rank.silent.trained_parameters import Entry, OptimizerRecord, TrainedParameters
 
-Checksums = list[int | None]  # in the roster's order
+Checksums = list[int | None]  # in the order of `TrainedParameters.entries`
 
 
 @dataclass

@@ -18,6 +18,7 @@ from nbdist.rank.stepping.debugger import Debugger
 from nbdist.rank.stepping.ending import Ending
 from nbdist.rank.stepping.parallelism import Parallelism
 from nbdist.rank.stepping.recovery import Recovery
+from nbdist.rank.stepping.save_hooks import SaveHooks
 from nbdist.rank.stepping.setup_hooks import SetupHooks
 from nbdist.rank.stepping.spawning import SpawnWatch
 from nbdist.rank.stepping.training_hooks import TrainingHooks
@@ -47,6 +48,7 @@ FEATURES: tuple[type[Observer], ...] = (
     FirstStepsWatch,
     NonFiniteWatch,
     NonFiniteTracing,
+    SaveHooks,
     StepRecorder,
     Breakpoints,  # after the checks, so that `suspect` has their reports of a step
     SourceQuestions,

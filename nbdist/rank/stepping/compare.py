@@ -22,7 +22,14 @@ from nbdist.protocol.compare import Leaf, ValueDigest
 from nbdist.rank.core.hooks import question
 from nbdist.rank.core.observer import Observer
 from nbdist.rank.introspect import zero
-from nbdist.rank.introspect.tensors import has_data, is_sharded, local, short_dtype, unobserved
+from nbdist.rank.introspect.tensors import (
+    has_data,
+    is_sharded,
+    is_tensor,
+    local,
+    short_dtype,
+    unobserved,
+)
 
 CHUNK = 1 << 20  # elements on the host at a time
 MAX_DEPTH = 12
@@ -44,7 +51,7 @@ class Comparing(Observer):
             self._parts = dict(_flatten(value))
             with _unobserved():
                 self._leaves = leaves = [_leaf(*part) for part in self._parts.items()]
-        tensors = [part for part in self._parts.values() if _is_tensor(part)]
+        tensors = [part for part in self._parts.values() if is_tensor(part)]
         return ValueDigest(
             _digest(repr(sorted((leaf.path, leaf.digest) for leaf in leaves))),
             leaves[0].text if "" in self._parts else _summary(value, len(leaves), tensors),
@@ -104,10 +111,6 @@ def _unobserved() -> contextlib.AbstractContextManager[None]:
     return contextlib.nullcontext()
 
 
-def _is_tensor(value: Any) -> bool:
-    return "torch" in sys.modules and isinstance(value, sys.modules["torch"].Tensor)
-
-
 def _flatten(value: Any, path: str = "", depth: int = 0) -> Iterator[tuple[str, Any]]:
     children = None
     if depth < MAX_DEPTH:
@@ -163,7 +166,7 @@ def _optimizer_parts(optimizer: Any) -> dict[str, Any]:
 
 def _as_shard(value: Any) -> Any:
     """An alias that is marked as this rank's part. A scalar, such as the step, is whole."""
-    if not _is_tensor(value) or not value.ndim:
+    if not is_tensor(value) or not value.ndim:
         return value
     alias = value.detach()
     alias.ds_numel = value.numel()
@@ -186,7 +189,7 @@ def _as_tensor(value: Any) -> Any:
 
 
 def _leaf(path: str, value: Any) -> Leaf:
-    if _is_tensor(value):
+    if is_tensor(value):
         return _tensor_leaf(path, value)
     if isinstance(value, set | frozenset) and value:
         text = f"{{{', '.join(sorted(map(repr, value)))}}}"

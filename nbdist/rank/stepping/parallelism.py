@@ -1,7 +1,6 @@
 """Device meshes, tensor parallelism and pipelines: what each process group is for."""
 
 import contextlib
-import inspect
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -10,8 +9,9 @@ from nbdist.protocol.events import GroupNamed
 from nbdist.protocol.parallelism import Microbatches, TensorParallel
 from nbdist.protocol.records import Group
 from nbdist.rank.core.observer import Observer
+from nbdist.rank.core.patching import arguments_of
 from nbdist.rank.introspect.backends import C10D
-from nbdist.rank.introspect.frames import describe, user_frame
+from nbdist.rank.introspect.frames import users_line
 
 FEATURE = "Watching tensor and pipeline parallelism"
 
@@ -36,7 +36,7 @@ class Parallelism(Observer):
     def _plan(self, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """torch calls it again for each module in the plan, with that one's style."""
         result = call(*args, **kwargs)
-        given = inspect.signature(call).bind(*args, **kwargs).arguments
+        given = arguments_of(call, args, kwargs)
         style, mesh = given.get("parallelize_plan"), given.get("device_mesh")
         one_style = style is not None and not isinstance(style, dict)
         if self.runtime.observing and one_style and (group := self._group_of(mesh, None)):
@@ -64,7 +64,7 @@ class Parallelism(Observer):
         stage = getattr(schedule, "_stage", None) or schedule._stages[0]
         member = self.runtime.groups.membership(stage.group or sys.modules[C10D].GroupMember.WORLD)
         if member is not None:
-            where = describe(user_frame(sys._getframe()))
+            where = users_line()
             self.runtime.emit(Microbatches(member.group.key, schedule._n_microbatches, where))
 
     def _group_of(self, mesh: Any, dimension: str | None) -> Group | None:

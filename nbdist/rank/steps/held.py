@@ -3,11 +3,11 @@
 from collections.abc import Iterator
 from typing import Any
 
+from nbdist.common.weight_names import plain_name
 from nbdist.rank.core.runtime import Runtime
 from nbdist.rank.introspect.tensors import shard_of, unobserved
 from nbdist.rank.introspect.zero import parameters_of
 from nbdist.rank.silent.tensor_refs import TensorRef
-from nbdist.rank.silent.trained_parameters import plain_name
 
 
 class Held:

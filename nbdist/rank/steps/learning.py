@@ -10,10 +10,10 @@ from typing import Any
 from nbdist.protocol.records import Frame
 from nbdist.protocol.steps import Learning, Schedule
 from nbdist.rank.core.runtime import Runtime
+from nbdist.rank.introspect.frames import users_line
 from nbdist.rank.introspect.tensors import unobserved
 from nbdist.rank.introspect.zero import is_deepspeed_optimizer
 from nbdist.rank.silent.async_reader import AsyncReader
-from nbdist.rank.silent.origins import users_line
 from nbdist.rank.steps.discards import DiscardWatch
 from nbdist.rank.steps.gradients import GradientWatch
 from nbdist.rank.steps.held import Held, parameter_names

@@ -1,10 +1,11 @@
 """Finds parameters that begin to get gradients during the run, and that no optimizer holds."""
 
+from nbdist.common.weight_names import plain_name
 from nbdist.protocol.steps import LeftOut
 from nbdist.rank.core.runtime import Runtime
 from nbdist.rank.silent import FirstStepsWatch
 from nbdist.rank.silent.tensor_refs import TensorRef
-from nbdist.rank.silent.trained_parameters import NAMED, Entry, plain_name
+from nbdist.rank.silent.trained_parameters import NAMED, Entry
 from nbdist.rank.steps.held import Held, models_of
 
 FIRST_LOOK = 2  # so that an optimizer made for one step costs nothing

@@ -12,7 +12,6 @@ from typing import Any
 
 from nbdist.protocol.records import Collective, Frame
 from nbdist.protocol.steps import FinalWeights, Learning, ReplicaReading, Spike, StepRecord, Steps
-from nbdist.rank.breaks.saves import watch_saves
 from nbdist.rank.core.hooks import StageObjects
 from nbdist.rank.core.observer import Observer
 from nbdist.rank.introspect.cuda import capturing
@@ -82,7 +81,6 @@ class StepRecorder(Observer):
         self._phases, self._norms = Phases(runtime), GradientNorms(runtime, self._readings)
         self._learning = LearningWatch(runtime, self._readings)
         self._replicas = ReplicaWatch(runtime, self._readings)
-        watch_saves(runtime, lambda: True, functools.partial(self._mark, "save"))
         self._losses = runtime.losses.recent
         self._draft = _Draft()
         self._held: Held | None = None
@@ -124,6 +122,9 @@ class StepRecorder(Observer):
         self._phases.forward_begins()
         if self._phases.in_forward:
             self._draft.inputs.add(args, kwargs, self._readings)
+
+    def before_save(self, whole: bool) -> None:
+        self._mark("save")
 
     def _mark(self, what: str) -> None:
         step = self.runtime.stages.step

@@ -10,12 +10,12 @@ from typing import Any
 from nbdist.protocol.records import Collective, Frame
 from nbdist.protocol.steps import Change, FinalWeights, ReplicaReading
 from nbdist.rank.core.runtime import Runtime
+from nbdist.rank.introspect.frames import users_line
 from nbdist.rank.introspect.tensors import is_sharded, unobserved
 from nbdist.rank.introspect.zero import is_deepspeed_optimizer
 from nbdist.rank.silent import FirstStepsWatch
 from nbdist.rank.silent.async_reader import AsyncReader
 from nbdist.rank.silent.fingerprints import checksum
-from nbdist.rank.silent.origins import users_line
 from nbdist.rank.silent.tensor_refs import TensorRef
 from nbdist.rank.silent.wrappers import ddp_wrappers
 from nbdist.rank.steps.held import Held, in_turn, parameter_names

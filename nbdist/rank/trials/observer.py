@@ -9,15 +9,15 @@ from typing import TYPE_CHECKING, Any
 from msgspec.structs import replace
 
 from nbdist.errors import NbdistError
-from nbdist.protocol.records import Error, Group
+from nbdist.protocol.records import MESSAGES, Error, Group
 from nbdist.protocol.trials import CellTrial, Usage
 from nbdist.rank.core.groups import LONG_TIMEOUT
 from nbdist.rank.core.hooks import question
 from nbdist.rank.core.observer import Observer
-from nbdist.rank.introspect.cuda import current_gpu
+from nbdist.rank.introspect.cuda import current_gpu, gpus_in_use
 from nbdist.rank.introspect.frames import describe_error
 from nbdist.rank.memory import MemoryWatch
-from nbdist.rank.memory.cuda import empty_cache, gpus_in_use, hold_to, room_on, share_of
+from nbdist.rank.memory.cuda import empty_cache, hold_to, room_on, share_of
 from nbdist.rank.trials.allocations import Allocations
 from nbdist.rank.trials.votes import AbortVote
 
@@ -167,7 +167,7 @@ class TrialObserver(Observer):
         votes = AbortVote(dist.PrefixStore(f"nbdist/trial/{key}", store))
 
         def admit(group: Group, op: str) -> None:
-            if op not in ("send", "recv"):
+            if op not in MESSAGES:
                 votes.meet(group.key, len(group.ranks))
 
         self.runtime.collectives.admit = admit

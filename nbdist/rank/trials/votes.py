@@ -24,7 +24,7 @@ class AbortVote:
         self._held: Counter[str] = Counter()
 
     def meet(self, group: str, size: int) -> None:
-        """Return once all members have come, or raise CalledOff if one never will."""
+        """Return once all members have come, or raise TrialAborted if one never will."""
         key = self._next(group)
         if self._store.add(f"{key}/present", 1) == size:
             self._store.compare_set(key, "", "on")

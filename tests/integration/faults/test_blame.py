@@ -109,13 +109,13 @@ def test_a_rank_that_aborts_after_a_device_side_assert_gets_the_same_advice(clus
 @pytest.mark.gpu(count=2)
 def test_our_own_readings_never_make_it_abort(cluster_on, tmp_path):
     reads = """
-        from nbdist.rank.silent.async_reader import Readings
-        kept = Readings()
+        from nbdist.rank.silent.async_reader import AsyncReader
+        kept = AsyncReader()
         kept.take([torch.ones((), device=device)], print)
     """
     cluster = cluster_on("cuda")
     rerun(cluster, script_of(tmp_path, textwrap.dedent(reads) + textwrap.dedent(ASSERTS)))
-    assert cluster.eval("'kept' in globals()") == [False, False]
+    assert cluster.eval("'AsyncReader' in globals() and 'kept' not in globals()") == [True, True]
 
 
 HEALTHY = {

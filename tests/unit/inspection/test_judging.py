@@ -60,6 +60,15 @@ def test_a_rank_that_has_died_is_named():
     assert "Rank 2: ended; its process is gone" in verdict.evidence
 
 
+@pytest.mark.parametrize(
+    ("test", "named"),
+    [("rank != 1", 1), ('os.environ["RANK"] == "2"', 2), ("local_rank == -1 or rank == 0", 0)],
+)
+def test_the_rank_that_an_earlier_if_singles_out_is_named(test, named):
+    branch = Frame("/work/train.py", 20, "train", f"if {test}:", user=True)
+    assert judged(*(waiting(rank, one_sided=branch) for rank in range(3))).ranks == [named]
+
+
 def test_a_counter_or_nccls_counts_show_who_is_out_of_step():
     ranks = [waiting(rank, variables={"step": step}) for rank, step in enumerate("776")]
     assert judged(*ranks).ranks == [2]

@@ -116,10 +116,3 @@ def chain(error: Error | None) -> Iterator[Error]:
 
 def describe_tensor(tensor: TensorFacts) -> str:
     return f"`{tensor.name}` is {tensor.dtype} {list(tensor.shape)} on {tensor.device}"
-
-
-def some_names(names: Sequence[str], most: int = 6) -> str:
-    more = ""
-    if len(names) > most:
-        more = f" and {len(names) - most} more"
-    return ", ".join(f"`{name}`" for name in names[:most]) + more

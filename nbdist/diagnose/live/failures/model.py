@@ -3,14 +3,13 @@
 import difflib
 import re
 
-from nbdist.common.wording import at
+from nbdist.common.wording import at, some_names
 from nbdist.diagnose.causes import Recognition
 from nbdist.diagnose.live.failures.case import (
     Case,
     Explanation,
     describe_tensor,
     recognised,
-    some_names,
 )
 from nbdist.diagnose.live.silent.non_finite import non_finite_origins, non_finite_verdict
 from nbdist.protocol.evidence import (
@@ -95,8 +94,8 @@ def lora_targets(case: Case) -> Explanation | None:
     listed = ", ".join(f"`{name}` ×{count}" for name, count in list(note.available.items())[:24])
     if note.wanted:
         what_happened = (
-            f"asked LoRA for {some_names(note.wanted)}, which {note.model} does not have as layers "
-            "that peft can adapt."
+            f"asked LoRA for {some_names(note.wanted, most=6)}, which {note.model} does not have "
+            "as layers that peft can adapt."
         )
     else:
         what_happened = f"gave LoRA no target_modules, and peft has no default for {note.model}."

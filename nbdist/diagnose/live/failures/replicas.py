@@ -7,8 +7,8 @@ from itertools import zip_longest
 import msgspec
 
 from nbdist.common.grouping import group_by_value
-from nbdist.common.wording import at, name_ranks, ranks_that, sentence
-from nbdist.diagnose.live.failures.case import Case, Explanation, some_names
+from nbdist.common.wording import at, name_ranks, ranks_that, sentence, some_names
+from nbdist.diagnose.live.failures.case import Case, Explanation
 from nbdist.diagnose.live.findings import finding
 from nbdist.diagnose.live.hangs import whereabouts
 from nbdist.diagnose.live.waits import left_unmatched
@@ -64,7 +64,7 @@ def unused_parameters(case: Case) -> Explanation | None:
 def _unused(state: RunState, note: GradientsMissing) -> Explanation:
     notes = {rank.rank: found.names for rank in state.ranks if (found := _missing(rank))}
     evidence = [
-        f"{name_ranks(ranks)}: no gradient for {some_names(names, 12)}"
+        f"{name_ranks(ranks)}: no gradient for {some_names(names, most=12)}"
         for names, ranks in list(group_by_value(notes).items())[:4]
     ]
     evidence.append(
@@ -75,14 +75,14 @@ def _unused(state: RunState, note: GradientsMissing) -> Explanation:
         fixes = [f"They were frozen after DDP was built: freeze them before that, or {allow}."]
     elif note.step == 1 and len(notes) == len(state.ranks) and len(set(notes.values())) == 1:
         fixes = [
-            f"If the loss never needs {some_names(note.names, 2)}, freeze them with "
+            f"If the loss never needs {some_names(note.names, most=2)}, freeze them with "
             "`requires_grad_(False)` before the model is wrapped.",
             f"Otherwise {allow}.",
         ]
     else:
         fixes = [f"Their use varies between ranks or steps, so {allow}."]
     what_happened = (
-        f"computed a loss that leaves out {some_names(note.names, 3)}, so DDP cannot finish."
+        f"computed a loss that leaves out {some_names(note.names, most=3)}, so DDP cannot finish."
     )
     return Explanation("unused-parameters", what_happened, evidence, fixes)
 

@@ -78,10 +78,6 @@ def silent_check(state: RunState, check: Check) -> list[Verdict]:
     return [_with_way_out(verdict) for verdict in check.verdicts(state) if verdict]
 
 
-def silent_verdicts(state: RunState) -> list[Verdict]:
-    return [verdict for check in CHECKS for verdict in silent_check(state, check)]
-
-
 def what_was_checked(state: RunState) -> list[str]:
     sentences = [sentence for check in CHECKS for sentence in check.checked(state)]
     return [*sentences, *(f"Not reported, because of --ignore: {c}" for c in state.ignored)]

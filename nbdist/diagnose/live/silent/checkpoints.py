@@ -4,8 +4,8 @@ import re
 from collections.abc import Iterator
 
 from nbdist.common.weight_names import added_parts, series_of
-from nbdist.common.wording import at, counted, name_ranks, ranks_that
-from nbdist.diagnose.live.findings import finding
+from nbdist.common.wording import at, counted, name_ranks, ranks_that, some_names
+from nbdist.diagnose.live.findings import finding, first_notes
 from nbdist.protocol.files import LoadedAlone, LoadMissed, NeverInitialised, ShardsSaved
 from nbdist.protocol.verdict import Verdict
 from nbdist.state import RankState, RunState
@@ -24,19 +24,19 @@ _GATHER_FROM_ZERO = (
 
 
 def load_verdicts(state: RunState) -> Iterator[Verdict | None]:
-    if missed := {rank.rank: notes[0] for rank in state.ranks if (notes := rank.noted(LoadMissed))}:
+    if missed := first_notes(state, LoadMissed):
         yield _missed_load(state, missed)
-    if unwritten := {r.rank: seen[0] for r in state.ranks if (seen := r.noted(NeverInitialised))}:
+    if unwritten := first_notes(state, NeverInitialised):
         yield _never_initialised(state, unwritten)
-    yield _loaded_on_some(state)
+    yield _loaded_onsome_names(state)
 
 
 def loads_and_first_forwards(state: RunState) -> object:
     return [(r.notes[-1] if r.notes else None, len(r.stages)) for r in state.ranks]
 
 
-def _loaded_on_some(state: RunState) -> Verdict | None:
-    notes = {rank.rank: seen[0] for rank in state.ranks if (seen := rank.noted(LoadedAlone))}
+def _loaded_onsome_names(state: RunState) -> Verdict | None:
+    notes = first_notes(state, LoadedAlone)
     others = [rank.rank for rank in state.ranks if rank.rank not in notes]
     if not notes or not others or "first_forward" not in state.common_stages:
         return None
@@ -72,9 +72,9 @@ def _missed_load(state: RunState, notes: dict[int, LoadMissed]) -> Verdict:
         taken = f"none of the checkpoint's {counted(note.offered, 'key')}"
     if not note.offered:
         taken = "an empty state dict"
-    evidence = [f"Not loaded: {_some(note.missing)}"]
+    evidence = [f"Not loaded: {some_names(note.missing)}"]
     if note.unexpected:
-        evidence.append(f"In the checkpoint, and not used: {_some(note.unexpected)}")
+        evidence.append(f"In the checkpoint, and not used: {some_names(note.unexpected)}")
     return finding(
         state,
         "suspect",
@@ -118,7 +118,7 @@ def _how_to_load(note: LoadMissed) -> str:
 
 def _never_initialised(state: RunState, notes: dict[int, NeverInitialised]) -> Verdict:
     note = next(iter(notes.values()))
-    names = _some(note.names, note.count)
+    names = some_names(note.names, note.count)
     fix = f"Initialise {names} after {note.allocator}{at(note.where)}: "
     if note.allocator == "from_pretrained()":
         fix += (
@@ -144,13 +144,6 @@ def _never_initialised(state: RunState, notes: dict[int, NeverInitialised]) -> V
         where=note.where,
         stage=note.position,
     )
-
-
-def _some(names: tuple[str, ...], count: int = 0) -> str:
-    listed = ", ".join(f"`{name}`" for name in names)
-    if count > len(names):
-        return f"{listed} and {count - len(names)} more"
-    return listed
 
 
 def saves_and_progress(state: RunState) -> object:

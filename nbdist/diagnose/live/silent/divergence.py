@@ -5,10 +5,10 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from nbdist.common.grouping import group_by_value
-from nbdist.common.wording import name_ranks
+from nbdist.common.wording import listed, name_ranks
 from nbdist.diagnose.causes import CAUSES
 from nbdist.diagnose.live.findings import finding
-from nbdist.diagnose.live.silent.replicas import Reports, listed, replica_sets, step_stage
+from nbdist.diagnose.live.silent.replicas import Reports, replica_sets, step_stage
 from nbdist.diagnose.shared.minority import minority
 from nbdist.protocol.records import Frame
 from nbdist.protocol.silent import FirstSteps, Update
@@ -18,6 +18,10 @@ from nbdist.state import RunState
 CAUSE = "replicas-diverged"
 CHECKSUM = 8  # bytes
 MAX_CAMPS = 4
+
+CLIP_TOGETHER = "Clip and scale gradients in the same way on every rank."
+STEP_TOGETHER = "Call optimizer.step() on every rank or on none; all_reduce any reason to skip it."
+_LOOK_CLOSER = "`%dist_compare model` and `%dist_compare optimizer` show what differs."
 
 
 @dataclass(frozen=True)
@@ -114,19 +118,14 @@ def _verdict(state: RunState, split: Split) -> Verdict:
     reason = next(filter(None, (explain(split) for explain in _EXPLANATIONS)), None)
     everyone = sorted(split.weights)
     ranks = minority(split.weights) or (reason and reason.strays) or everyone
-    if ranks == everyone:
-        what = "the replicas' weights differ"
-    else:
-        what = f"the weights of {name_ranks(ranks)} differ from the others'"
     because = ""
-    if reason:
-        because = f", because {reason.because}"
     camps = list(group_by_value(split.weights).values())
     evidence = [
         f"{len(split.names):,} of {split.compared:,} trained tensors differ: {listed(split.names)}"
     ]
     fixes = [*CAUSES[CAUSE].fixes, _LOOK_CLOSER]
     if reason:
+        because = f", because {reason.because}"
         evidence += reason.evidence
         fixes = [reason.fix]
     if len(camps) < len(everyone):
@@ -137,7 +136,7 @@ def _verdict(state: RunState, split: Split) -> Verdict:
         "suspect",
         CAUSE,
         ranks,
-        f"{what} after step {split.step}{because}.",
+        f"{whose_weights_differ(ranks, everyone)} after step {split.step}{because}.",
         evidence=evidence,
         fixes=fixes,
         where=(reason and reason.where) or lines.step or lines.backward,
@@ -145,7 +144,10 @@ def _verdict(state: RunState, split: Split) -> Verdict:
     )
 
 
-_LOOK_CLOSER = "`%dist_compare model` and `%dist_compare optimizer` show what differs."
+def whose_weights_differ(ranks: list[int], everyone: list[int]) -> str:
+    if ranks == everyone:
+        return "the replicas' weights differ"
+    return f"the weights of {name_ranks(ranks)} differ from the others'"
 
 
 def _unaveraged(split: Split) -> Reason | None:
@@ -263,16 +265,17 @@ def _other_settings(split: Split) -> Reason | None:
 
 
 def _skipped_step(split: Split) -> Reason | None:
-    counts = {update.backwards for update in split.updates.values()}
-    if len(counts) < 2:
-        return None
-    strays = split.ranks_whose(lambda update: update.backwards > min(counts))
-    because = f"{name_ranks(strays)} skipped a step that the others took"
-    return Reason(because, STEP_TOGETHER, split.first.lines.skipping, strays)
+    backwards = {rank: update.backwards for rank, update in split.updates.items()}
+    return why_skipped(split.first, backwards)
 
 
-CLIP_TOGETHER = "Clip and scale gradients in the same way on every rank."
-STEP_TOGETHER = "Call optimizer.step() on every rank or on none; all_reduce any reason to skip it."
+def why_skipped(report: FirstSteps, backwards: dict[int, int]) -> Reason | None:
+    """`backwards` are those that each rank ran for this step."""
+    fewest = min(backwards.values())
+    if strays := [rank for rank, count in backwards.items() if count > fewest]:
+        because = f"{name_ranks(strays)} skipped a step that the others took"
+        return Reason(because, STEP_TOGETHER, report.lines.skipping, strays)
+    return None
 
 
 def _edited_gradients(split: Split) -> Reason | None:

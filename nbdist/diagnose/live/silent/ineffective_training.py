@@ -1,10 +1,10 @@
 """Work that comes to nothing: ranks that train alone, repeated batches, weights left behind."""
 
 from nbdist.common.grouping import group_by_value
-from nbdist.common.wording import name_ranks
+from nbdist.common.wording import listed, name_ranks
 from nbdist.diagnose.live.findings import finding
 from nbdist.diagnose.live.silent.overlap import deals_out_repeats
-from nbdist.diagnose.live.silent.replicas import Reports, listed, replica_sets, step_stage
+from nbdist.diagnose.live.silent.replicas import Reports, replica_sets, step_stage
 from nbdist.diagnose.live.silent.shared_batches import data_parallel_fix, splits_the_model
 from nbdist.protocol.silent import BatchFingerprint, FirstSteps, NonFinite, UnupdatedParameters
 from nbdist.protocol.verdict import Verdict

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from msgspec.structs import replace
 
 from nbdist.common.grouping import group_by_value
-from nbdist.common.wording import at, name_ranks
+from nbdist.common.wording import at, listed, name_ranks
 from nbdist.diagnose.live.findings import finding
 from nbdist.diagnose.live.silent.divergence import (
     CAUSE,
@@ -13,19 +13,20 @@ from nbdist.diagnose.live.silent.divergence import (
     MAX_CAMPS,
     STEP_TOGETHER,
     Reason,
+    whose_weights_differ,
+    why_skipped,
     why_unaveraged,
 )
 from nbdist.diagnose.live.silent.replicas import (
     Reports,
     first_steps_reports,
     is_one_job,
-    listed,
     may_yet_average,
 )
 from nbdist.diagnose.shared.minority import minority
 from nbdist.protocol.silent import FirstSteps
 from nbdist.protocol.steps import Change, FinalWeights
-from nbdist.protocol.verdict import Verdict
+from nbdist.protocol.verdict import Confidence, Verdict
 from nbdist.state import RunState
 from nbdist.state.replicas import Replica
 
@@ -63,7 +64,7 @@ def _verdict(state: RunState, replicas: Replicas, report: FirstSteps) -> Verdict
     first = replicas[min(replicas)]
     reasons = (explain(replicas, report) for explain in _EXPLANATIONS)
     reason = next(filter(None, reasons), None)
-    confidence = "proven" if reason else "likely"
+    confidence: Confidence = "proven" if reason else "likely"
     reason = reason or Reason(
         "something other than the averaged gradients changed them",
         _SAME_EDITS,
@@ -73,14 +74,12 @@ def _verdict(state: RunState, replicas: Replicas, report: FirstSteps) -> Verdict
     ranks = odd or reason.strays or sorted(replicas)
     if first.reading.weights is None:
         what = "the ranks train their shards of one model at different rates from"
-    elif ranks == sorted(replicas):
-        what = "the replicas' weights differ after"
     else:
-        what = f"the weights of {name_ranks(ranks)} differ from the others' after"
+        what = f"{whose_weights_differ(ranks, sorted(replicas))} after"
     evidence = list(reason.evidence)
     if equal_at := state.steps.replicas.weights_equal_at.get(first.reading.group):
         evidence.append(f"The sampled weights were equal after every step up to {equal_at:,}")
-    verdict = finding(
+    return finding(
         state,
         "suspect",
         CAUSE,
@@ -88,10 +87,10 @@ def _verdict(state: RunState, replicas: Replicas, report: FirstSteps) -> Verdict
         f"{what} step {first.record.step:,}, because {reason.because}.",
         evidence=evidence,
         fixes=[reason.fix],
+        confidence=confidence,
         where=reason.where or report.lines.step,
         stage="training",
     )
-    return replace(verdict, confidence=confidence)
 
 
 def _recent(replica: Replica, *kinds: str) -> Change | None:
@@ -100,12 +99,7 @@ def _recent(replica: Replica, *kinds: str) -> Change | None:
 
 
 def _skipped_step(replicas: Replicas, report: FirstSteps) -> Reason | None:
-    fewest = min(replica.record.backwards for replica in replicas.values())
-    strays = [rank for rank, replica in replicas.items() if replica.record.backwards > fewest]
-    if not strays:
-        return None
-    because = f"{name_ranks(strays)} skipped a step that the others took"
-    return Reason(because, STEP_TOGETHER, report.lines.skipping, strays)
+    return why_skipped(report, {rank: one.record.backwards for rank, one in replicas.items()})
 
 
 def _other_rates(replicas: Replicas, report: FirstSteps) -> Reason | None:

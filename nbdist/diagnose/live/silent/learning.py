@@ -2,9 +2,9 @@
 
 from collections.abc import Callable, Iterator, Sequence
 
-from nbdist.common.wording import at, name_ranks
+from nbdist.common.wording import at, listed, name_ranks
 from nbdist.diagnose.live.findings import finding
-from nbdist.diagnose.live.silent.replicas import first_steps_reports, listed
+from nbdist.diagnose.live.silent.replicas import first_steps_reports
 from nbdist.protocol.records import Frame
 from nbdist.protocol.silent import Lines, NonFinite
 from nbdist.protocol.verdict import Confidence, Verdict

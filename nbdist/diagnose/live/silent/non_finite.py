@@ -5,9 +5,9 @@ from collections.abc import Iterator
 from msgspec.structs import replace
 
 from nbdist.common.wording import name_ranks
-from nbdist.diagnose.live.findings import finding
+from nbdist.diagnose.live.findings import finding, location_of
 from nbdist.protocol.silent import NonFinite, NonFiniteOrigin
-from nbdist.protocol.verdict import Location, Verdict
+from nbdist.protocol.verdict import Verdict
 from nbdist.state import RunState
 
 TRACE = "`%dist_why --trace-nan` reruns to this step and names the module that first made it."
@@ -99,12 +99,11 @@ def with_origin(verdict: Verdict, rank: int, origin: NonFiniteOrigin | None) -> 
     if origin is None:
         missed = f"In a rerun, no operation that could be traced made the number on rank {rank}"
         return replace(verdict, evidence=[*verdict.evidence, missed])
-    where = origin.where
     return replace(
         verdict,
         evidence=[*verdict.evidence, f"In a rerun on rank {rank}, {_story(origin)}"],
         fixes=[fix for fix in verdict.fixes if fix != TRACE],
-        location=Location(where.file, where.line) if where else verdict.location,
+        location=location_of(origin.where) or verdict.location,
     )
 
 

@@ -1,14 +1,10 @@
 """Which ranks train the same model, and which of them are the odd ones out."""
 
-from collections.abc import Sequence
-
 from nbdist.common.grouping import group_by_value
 from nbdist.protocol.silent import FirstSteps
 from nbdist.state import RunState
 
 Reports = dict[int, FirstSteps]
-
-NAMED = 3
 
 # A script that seems to average its weights now and then gets this many steps to do so.
 PATIENCE = 1000
@@ -49,12 +45,3 @@ def step_stage(report: FirstSteps, step: int = 1) -> str:
     if step == 1:
         return "optimizer_step"
     return "training"
-
-
-def listed(names: Sequence[str], count: int | None = None) -> str:
-    """Write `a, b, c and 4 more`."""
-    more = (count or len(names)) - len(names[:NAMED])
-    shown = ", ".join(names[:NAMED])
-    if more:
-        return f"{shown} and {more:,} more"
-    return shown

@@ -89,11 +89,10 @@ def _reports(log: Log) -> Iterator[Exit]:
                 rank = log.number(match, "rank")
             if "name" in found:
                 code = -_BY_NAME[match["name"]]
+            elif "code" in found:
+                code = log.number(match, "code")
             else:
-                if "code" in found:
-                    code = log.number(match, "code")
-                else:
-                    code = -int(match["signal"])
+                code = -int(match["signal"])
             yield Exit(index, rank, _from_shell(code), True)
 
 

@@ -37,14 +37,14 @@ class ParsedRun:
         self.tracebacks = Tracebacks(lines)
         self.exits = find_exits(self.log)
         self.progress = find_progress(self.log, self.tracebacks.code)
-        self.is_victims_text = sorted(set(self.saying(*ECHOES)) - set(self.saying(*NOT_ECHOES)))
+        self.victim_lines = sorted(set(self.saying(*ECHOES)) - set(self.saying(*NOT_ECHOES)))
         self._messages = {
             index: raised for raised in self.tracebacks.raised for index in raised.lines
         }
         for index, raised in self._messages.items():
             if lines[index].rank is None:  # a message that was wrapped, or has several lines
                 lines[index].rank = raised.rank
-        self.victims = {lines[index].rank for index in self.is_victims_text} - {None}
+        self.victims = {lines[index].rank for index in self.victim_lines} - {None}
         self._noise = {
             self.log.index_at(offset)
             for phrase in _NOISE
@@ -67,7 +67,7 @@ class ParsedRun:
         if self.saying(*_LAUNCHER_KILLS):
             own = [e for e in own if e.code != -signal.SIGKILL or e.is_root]
         own = [exit for exit in own if exit.rank not in self.victims]
-        early = [exit for exit in own if exit.first or (self.is_victims_text and exit.code < 0)]
+        early = [exit for exit in own if exit.first or (self.victim_lines and exit.code < 0)]
         return sorted(early or own[:1], key=lambda exit: exit.rank is None)
 
     def in_message(self, index: int) -> bool:

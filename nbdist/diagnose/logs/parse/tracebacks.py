@@ -129,9 +129,7 @@ class Tracebacks:
             reraised = writer.last
         if writer.open and not writer.open.message and not writer.open.frames:
             self.raised.remove(writer.open)  # IPython's heading names the type
-        elif (
-            reraised
-        ):  # a worker's traceback goes on from where the main process fetched its result
+        elif reraised:  # a worker's traceback goes on from where its result was fetched
             self.raised.remove(reraised)
         # Unprefixed ranks that fail together print their headers before any frame of the other.
         writer.frames = list(reraised.frames) if reraised else []

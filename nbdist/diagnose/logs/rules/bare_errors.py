@@ -69,8 +69,8 @@ def alarms(evidence: ParsedRun) -> list[int]:
     """The first line of each sort that says that something failed."""
     lines = evidence.log.lines
     # A download that is retried warns of a reset connection too.
-    is_victims_text = [
-        i for i in evidence.is_victims_text if not lines[i].warning or _C10D.search(lines[i].text)
+    victim_lines = [
+        i for i in evidence.victim_lines if not lines[i].warning or _C10D.search(lines[i].text)
     ]
     errors = (i for i, line in enumerate(lines) if line.logged and not line.warning)
     grave = [
@@ -78,7 +78,7 @@ def alarms(evidence: ParsedRun) -> list[int]:
         for i in errors
         if lines[i].text.startswith(_FROM_THE_GROUP) or _OVER.search(lines[i].text)
     ]
-    return [*is_victims_text[:1], *evidence.saying(*_FAILURES)[:1], *grave[:1]]
+    return [*victim_lines[:1], *evidence.saying(*_FAILURES)[:1], *grave[:1]]
 
 
 def refusals(evidence: ParsedRun) -> list[int]:

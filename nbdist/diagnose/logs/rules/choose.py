@@ -166,7 +166,7 @@ def _culprits(
     if not ranks and lead.cause == "external-signal":
         return []
     # Where the errors name no rank, those that ended like the first one failed like it.
-    if not evidence.is_victims_text and not any(f.words and f.rank is not None for f in failed):
+    if not evidence.victim_lines and not any(f.words and f.rank is not None for f in failed):
         alike = (e for e in evidence.exits if e.code == first.code)
         ranks += [exit.rank for exit in alike if exit.rank is not None]
     return list(dict.fromkeys([first.rank, *ranks]))

@@ -93,9 +93,9 @@ def _judge_chain(last: Raised, evidence: ParsedRun) -> Finding:
         finding = min(named, key=lambda finding: finding.standing)
     elif plain and not is_messenger(chain[0]) and not _echoes(last, evidence):
         finding = plain[-1]
+    elif findings[-1].cause == UNKNOWN:
+        return findings[-1]
     else:
-        if findings[-1].cause == UNKNOWN:
-            return findings[-1]
         return findings[0]
     if finding is not findings[-1] and not is_messenger(last):
         finding.frames = [*last.frames, *finding.frames]
@@ -103,7 +103,7 @@ def _judge_chain(last: Raised, evidence: ParsedRun) -> Finding:
 
 
 def _echoes(raised: Raised, evidence: ParsedRun) -> bool:
-    return not set(raised.lines[:3]).isdisjoint(evidence.is_victims_text)
+    return not set(raised.lines[:3]).isdisjoint(evidence.victim_lines)
 
 
 def _judge(raised: Raised, evidence: ParsedRun) -> Finding:
@@ -157,12 +157,8 @@ def _from_sighting(sighting: Sighting, evidence: ParsedRun) -> Finding:
 
 def _from_loose_lines(evidence: ParsedRun) -> Iterator[Finding]:
     for index, seen in evidence.sightings.items():
-        if evidence.in_message(index):
-            sighting = None
-        else:
-            sighting = strongest(seen)
         yield from (_from_sighting(clue, evidence) for clue in seen if clue.sign.strength == "clue")
-        if sighting:
+        if not evidence.in_message(index) and (sighting := strongest(seen)):
             finding = _from_sighting(sighting, evidence)
             finding.standing = _loose_standing(finding, sighting, evidence)
             if finding.cause == "native-crash":
@@ -188,7 +184,7 @@ def _from_refusals(evidence: ParsedRun) -> Iterator[Finding]:
 def _loose_standing(finding: Finding, sighting: Sighting, evidence: ParsedRun) -> Priority:
     line = evidence.log.lines[finding.index]
     echoed = not {finding.index, finding.index + 1, finding.index + 2}.isdisjoint(
-        evidence.is_victims_text
+        evidence.victim_lines
     )
     recoverable = finding.cause in _RECOVERABLE
     if _leaves_it_on_the_cpu(finding, line):
@@ -226,7 +222,7 @@ def _from_exits(evidence: ParsedRun) -> Iterator[Finding]:
     for exit in evidence.first_exits():
         name = SIGNALS.get(-exit.code, "")
         cause = _BY_SIGNAL.get(name)
-        if name == "SIGTERM" and evidence.is_victims_text and not exit.is_root:
+        if name == "SIGTERM" and evidence.victim_lines and not exit.is_root:
             cause = None  # a launcher's way of ending the survivors
         if name == "SIGABRT" and _aborted_by_itself(evidence):
             cause = "native-crash"
@@ -245,7 +241,7 @@ def _from_exits(evidence: ParsedRun) -> Iterator[Finding]:
 
 def _aborted_by_itself(evidence: ParsedRun) -> bool:
     """Victims abort too, and so does NCCL's watchdog after any error."""
-    nameless = any(evidence.log.lines[index].rank is None for index in evidence.is_victims_text)
+    nameless = any(evidence.log.lines[index].rank is None for index in evidence.victim_lines)
     return not nameless and not evidence.saying("NCCL", "CUDA error", "gloo::")
 
 

@@ -7,7 +7,13 @@ from nbdist.common.wording import name_ranks
 from nbdist.diagnose.live.failures.case import Case, Explanation
 from nbdist.diagnose.live.failures.oom.advice import offer_a_search
 from nbdist.diagnose.live.failures.oom.savings import OomFacts
-from nbdist.diagnose.shared.memory import Occupancy, name_holders, use_gpus, ways_to_free
+from nbdist.diagnose.shared.memory import (
+    Occupancy,
+    describe_holder,
+    name_holders,
+    use_gpus,
+    ways_to_free,
+)
 from nbdist.diagnose.shared.oom import SURELY
 from nbdist.protocol.devices import CUDA_CONTEXT_BYTES
 from nbdist.protocol.records import Gpu, GpuProcess
@@ -98,15 +104,10 @@ def _strangers(case: Case, seen: Occupancy) -> tuple[GpuProcess, ...]:
 
 
 def _describe(process: GpuProcess, older: tuple[GpuProcess, ...]) -> str:
-    who = process.command or "not visible from here"
-    if process.used is None:
-        amount = "an unknown amount"
-    else:
-        amount = size(process.used)
     since = ""
     if process.pid in {p.pid for p in older}:
         since = ", and was there before the launch"
-    return f"pid {process.pid} ({who}) holds {amount}{since}"
+    return describe_holder(process, process.command) + since
 
 
 def _peak_elsewhere(case: Case) -> int | None:

@@ -58,11 +58,8 @@ def own_tensors(
 
 def fragmentation(case: Case, figures: Figures, capacity: int, held: str) -> Explanation:
     """It is the cause only if the tensors would have fitted without it."""
-    facts, note, unused = (
-        facts_of(case, figures, capacity),
-        case.note(OutOfMemory),
-        figures.unused or 0,
-    )
+    facts, note = facts_of(case, figures, capacity), case.note(OutOfMemory)
+    unused = figures.unused or 0
     expandable = note is not None and note.allocator is not None and note.allocator.expandable
     in_optimizer = _in_optimizer(case)
     fixes = fragmentation_fixes(unused, expandable=expandable, in_optimizer=in_optimizer)

@@ -79,15 +79,10 @@ def _too_large_alone(case: Case, figures: Figures, shares: Shares) -> bool:
     if max(shares.tensors + (figures.wanted or 0), fixed) > shares.capacity:
         return True
     for rank in case.state.ranks:
-        theirs = None
-        if rank.failure:
-            theirs = _figures(rank.failure.error)
-        other = theirs and _shares(case, theirs, occupancy(case.state, rank, rank.memory.gpu))
-        if (
-            theirs
-            and other
-            and other.tensors + other.cache + (theirs.wanted or 0) > shares.capacity
-        ):
+        if rank.failure is None or (theirs := _figures(rank.failure.error)) is None:
+            continue
+        other = _shares(case, theirs, occupancy(case.state, rank, rank.memory.gpu))
+        if other and other.tensors + other.cache + (theirs.wanted or 0) > shares.capacity:
             return True
     return False
 

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, replace
 
 from nbdist.common.units import size
+from nbdist.common.wording import joined
 from nbdist.diagnose.live.failures.oom.figures import Figures
 from nbdist.diagnose.shared.memory import Occupancy
 from nbdist.protocol.devices import CUDA_CONTEXT_BYTES
@@ -52,12 +53,8 @@ class Shares:
 
 def shares_of(figures: Figures, seen: Occupancy | None, *, sharing: bool) -> Shares | None:
     """None if the error lacks its figures. `sharing` is for `--share-gpu`."""
-    total, free, tensors, cache = (
-        figures.total,
-        figures.free,
-        figures.allocated,
-        figures.unused or 0,
-    )
+    total, free = figures.total, figures.free
+    tensors, cache = figures.allocated, figures.unused or 0
     if total is None or free is None or tensors is None:
         return None
     outside = max(0, total - free - tensors - cache)
@@ -95,4 +92,4 @@ def _listed(parts: dict[str, int]) -> str:
     """Write `tensors took 1.3 GiB, cache 250 MiB and context 256 MiB`."""
     (name, count), *rest = parts.items()
     words = [f"{name} took {size(count)}", *(f"{n} {size(held)}" for n, held in rest if held)]
-    return " and ".join(filter(None, [", ".join(words[:-1]), words[-1]]))
+    return joined(words)

@@ -6,9 +6,9 @@ import sys
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from nbdist.rank.core.runtime import Runtime
+from nbdist.rank.core.observer import Observer
 
-FEATURE = "The breakpoint save"
+FEATURE = "Noticing saves"
 
 # A call of one of these is a whole checkpoint.
 CHECKPOINTS = (
@@ -21,7 +21,7 @@ CHECKPOINTS = (
     ("lightning.fabric.fabric", "Fabric.save"),
     ("deepspeed.runtime.engine", "DeepSpeedEngine.save_checkpoint"),
 )
-# A checkpoint may take several of these, so only the first after each step counts.
+# A checkpoint may take several of these.
 PARTS = (
     ("transformers.modeling_utils", "PreTrainedModel.save_pretrained"),
     ("peft.peft_model", "PeftModel.save_pretrained"),
@@ -31,39 +31,30 @@ PARTS = (
 )
 
 
-def watch_saves(runtime: Runtime, wanted: Callable[[], bool], began: Callable[[], None]) -> None:
-    watch = _SaveWatch(runtime, wanted, began)
-    for module, path in CHECKPOINTS:
-        runtime.patch(module, path, functools.partial(watch.save, True), FEATURE)
-    for module, path in PARTS:
-        runtime.patch(module, path, functools.partial(watch.save, False), FEATURE)
-    runtime.patch("torch.serialization", "save", watch.torch_save, FEATURE)
-
-
-class _SaveWatch:
-    def __init__(
-        self, runtime: Runtime, wanted: Callable[[], bool], began: Callable[[], None]
-    ) -> None:
-        self._runtime, self._wanted, self._began = runtime, wanted, began
+class SaveHooks(Observer):
+    def install(self) -> None:
         self._saving = False
-        self._saved_at: int | None = None  # the step
+        patch = self.runtime.patch
+        for module, path in CHECKPOINTS:
+            patch(module, path, functools.partial(self._save, True), FEATURE)
+        for module, path in PARTS:
+            patch(module, path, functools.partial(self._save, False), FEATURE)
+        patch("torch.serialization", "save", self._torch_save, FEATURE)
 
-    def save(self, whole: bool, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        if not self._wanted() or self._saving or not self._runtime.observing:
+    def _save(self, whole: bool, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        if self._saving or not self.runtime.observing:
             return call(*args, **kwargs)
-        earlier, self._saved_at = self._saved_at, self._runtime.stages.step
         self._saving = True
         try:
-            if whole or earlier != self._saved_at:
-                self._began()
+            self.runtime.notify("before_save", whole)
             return call(*args, **kwargs)
         finally:
             self._saving = False
 
-    def torch_save(self, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    def _torch_save(self, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """Scripts also use it for their data, and torch to pickle a tensor."""
         given = dict(zip(("obj", "f"), args, strict=False)) | kwargs
         has_state = isinstance(given.get("obj"), Mapping | sys.modules["torch"].nn.Module)
         if has_state and not isinstance(given.get("f"), io.BytesIO):
-            return self.save(False, call, *args, **kwargs)
+            return self._save(False, call, *args, **kwargs)
         return call(*args, **kwargs)
