@@ -22,6 +22,12 @@ def log_bug(what: str, error: BaseException) -> str:
     return f"The traceback is in {file} on {os.uname().nodename}."
 
 
+def describe_bug(what: str, error: BaseException) -> str:
+    """As `log_bug`, with what happened and the error in front."""
+    problem = f"{what}: {type(error).__name__}: {error}"
+    return f"{problem}. {log_bug(problem, error)}"
+
+
 @functools.cache
 def _log_of(pid: int) -> tuple[logging.Logger, str]:
     descriptor, file = tempfile.mkstemp(prefix=f"nbdist-{pid}-", suffix=".log", dir=folder)

@@ -119,10 +119,9 @@ def _portraits(
 
 
 def _grouped(portraits: dict[int, ValueDigest]) -> list[EqualRanks]:
+    digests = {rank: portrait.digest for rank, portrait in portraits.items()}
     groups = []
-    for ranks in group_by_value(
-        {rank: portrait.digest for rank, portrait in portraits.items()}
-    ).values():
+    for ranks in group_by_value(digests).values():
         first = portraits[ranks[0]]
         devices = dict.fromkeys(device for rank in ranks for device in portraits[rank].devices)
         groups.append(EqualRanks(ranks, first.summary, list(devices), first.nans, first.infs))
@@ -149,15 +148,15 @@ def _caveats(cluster: ClusterCore, portraits: dict[int, ValueDigest], groups: in
 def _measure(cluster: ClusterCore, groups: list[EqualRanks]) -> list[str]:
     """Fill in how each group differs from the first, and say what could not be measured."""
     lender, *others = speakers = [group.ranks[0] for group in groups]
-    listed = cluster.ask("portrayed_leaves", list[Leaf], speakers)
-    leaves = {rank: {leaf.path: leaf for leaf in listed[rank]} for rank in speakers}
+    portrayed = cluster.ask("portrayed_leaves", list[Leaf], speakers)
+    leaves = {rank: {leaf.path: leaf for leaf in portrayed[rank]} for rank in speakers}
     found = {rank: _differences(leaves[rank], leaves[lender]) for rank in others}
     wanted = {
         rank: {path for path in found[rank] if _measurable(leaves[rank], leaves[lender], path)}
         for rank in others
     }
     elsewhere: set[int] = set()
-    for pieces in _loans([leaf for leaf in listed[lender] if _wanted(leaf, wanted)]):
+    for pieces in _loans([leaf for leaf in portrayed[lender] if _wanted(leaf, wanted)]):
         file = cluster.ask("lend_pieces", str, [lender], pieces=pieces)[lender]
         for rank in set(others) - elsewhere:
             own = [piece if piece.path in wanted[rank] else None for piece in pieces]

@@ -94,11 +94,9 @@ class Plotter:
     def _catch_up(self, state: RunState) -> None:
         memory_history = state.memory_history
         if self._source != (memory_history, memory_history.thinned):
-            self._source, self._read, self._changes = (
-                (memory_history, memory_history.thinned),
-                0,
-                [],
-            )
+            self._source = (memory_history, memory_history.thinned)
+            self._read = 0
+            self._changes = []
         for index in range(self._read, len(memory_history.points)):
             point = memory_history.points[index]
             counts = _counts(point, len(state.ranks))

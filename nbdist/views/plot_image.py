@@ -5,12 +5,12 @@ from base64 import b64encode
 from collections.abc import Iterator
 from itertools import groupby
 
+from nbdist.views.figures import INK
 from nbdist.views.markup import Html, joined, tag
 from nbdist.views.plot import Line, Plot
 
 _WIDTH, _HEIGHT = 520, 220
 _LEFT, _RIGHT, _TOP, _BOTTOM = 62, 510, 26, 198
-_INK = "#8a8f98"  # an image cannot follow the theme, and this grey reads on both
 _ALARM = "#ef4444"
 
 
@@ -27,7 +27,7 @@ def plot_html(plot: Plot | None) -> Html:
         viewBox=f"0 0 {_WIDTH} {_HEIGHT}",
         font_family="sans-serif",
         font_size=11,
-        fill=_INK,
+        fill=INK,
     )
     source = f"data:image/svg+xml;base64,{b64encode(drawing.encode()).decode()}"
     title = plot.title
@@ -49,7 +49,7 @@ def _axes(plot: Plot) -> Iterator[Html]:
     indices = range(math.ceil(plot.bottom / step), int(plot.top / step) + 1)
     for amount in (index * step for index in indices):
         y = _y(plot, amount)
-        yield tag("path", d=f"M{_LEFT} {y}H{_RIGHT}", stroke=_INK, opacity=0.25)
+        yield tag("path", d=f"M{_LEFT} {y}H{_RIGHT}", stroke=INK, opacity=0.25)
         yield tag("text", f"{amount:g} {plot.unit}", x=_LEFT - 6, y=y + 4, text_anchor="end")
     for tick in plot.ticks:
         yield tag("text", tick.text, x=_x(tick.at), y=_BOTTOM + 16, text_anchor="middle")
@@ -58,7 +58,7 @@ def _axes(plot: Plot) -> Iterator[Html]:
 def _labels(plot: Plot) -> Iterator[Html]:
     for mark in plot.marks:
         x = _x(mark.at)
-        yield tag("path", d=f"M{x} {_TOP}V{_BOTTOM}", stroke=_INK, stroke_dasharray="2,3")
+        yield tag("path", d=f"M{x} {_TOP}V{_BOTTOM}", stroke=INK, stroke_dasharray="2,3")
         yield tag("text", mark.text, transform=f"translate({x - 4} {_BOTTOM - 4}) rotate(-90)")
     for limit in plot.limits:
         y = _y(plot, limit.at)

@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Callable
 from typing import Any
 
-from nbdist.common.log import log_bug
+from nbdist.common.log import describe_bug
 from nbdist.protocol import events as ev
 from nbdist.protocol.commands import Assignment
 from nbdist.protocol.program import RankPlan
@@ -90,8 +90,7 @@ class Context(abc.ABC):
     def switch_off(self, feature: str, error: Exception) -> None:
         if is_sticky(error):  # the script's own error, which it is about to meet as well
             return
-        problem = f"{feature} is switched off on this run: {type(error).__name__}: {error}"
-        notice = f"{problem}. {log_bug(problem, error)}"
+        notice = describe_bug(f"{feature} is switched off on this run", error)
         if self.connected:
             self.emit(ev.Notice(notice))
         else:

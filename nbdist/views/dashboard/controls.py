@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, ClassVar
 
-from nbdist.common.log import log_bug
+from nbdist.common.log import describe_bug
 from nbdist.errors import NbdistError
 from nbdist.operations.memory import memory_report
 from nbdist.views.markup import Html, joined, tag
@@ -156,8 +156,7 @@ class Controls(NoControls):
         except NbdistError as error:
             self.problem = str(error)
         except Exception as error:  # no cell is there to show it
-            problem = f"{action.title()} failed: {type(error).__name__}: {error}"
-            self.problem = f"{problem}. {log_bug(problem, error)}"
+            self.problem = describe_bug(f"{action.title()} failed", error)
         finally:
             self._acting.release()
             self._changed()

@@ -17,7 +17,7 @@ import msgspec
 from IPython.core.getipython import get_ipython
 from IPython.display import display, update_display
 
-from nbdist.common.log import log_bug
+from nbdist.common.log import describe_bug
 from nbdist.errors import NbdistError
 from nbdist.protocol.events import STEADY_AFTER
 from nbdist.state import RunState
@@ -157,9 +157,8 @@ class Dashboard:
         try:
             self._redraw_until_ended()
         except Exception as error:  # the copy takes over, and says that it is not live
-            problem = f"The dashboard failed: {type(error).__name__}: {error}"
             self._end()
-            self._remove_widget(f"{problem}. {log_bug(problem, error)}")
+            self._remove_widget(describe_bug("The dashboard failed", error))
 
     def _redraw_until_ended(self) -> None:
         """When that is due, or when something has happened that cannot wait."""

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import msgspec
 
 from nbdist.cluster.planning import is_at_a_line, standing_ranks
-from nbdist.common.log import log_bug
+from nbdist.common.log import describe_bug
 from nbdist.common.wording import name_ranks, sentence
 from nbdist.errors import NbdistError
 from nbdist.protocol.source import FrameKey, Listing, RankStack, Variable, keys_of
@@ -110,8 +110,7 @@ class SourcePane:
             except NbdistError as error:
                 self._problem = str(error)
             except Exception as error:  # no cell is there to show it
-                problem = f"The Source pane failed: {type(error).__name__}: {error}"
-                self._problem = f"{problem}. {log_bug(problem, error)}"
+                self._problem = describe_bug("The Source pane failed", error)
             self._changed()
 
         threading.Thread(target=run, name="nbdist-source", daemon=True).start()

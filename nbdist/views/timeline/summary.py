@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from nbdist.common.units import milliseconds
-from nbdist.common.wording import counted
+from nbdist.common.wording import counted, listed
 from nbdist.protocol.steps import StepRecord
 from nbdist.state import RunState
 from nbdist.state.step_times import PHASES, StepWindow, busy, latest_steps
@@ -72,10 +72,7 @@ def _spike_text(rank: int, record: StepRecord) -> str:
         f"{record.spike.usual:.4g}."
     )
     if rows := record.spike.samples:
-        more = ""
-        if len(rows) > SHOWN_ROWS:
-            more = f" and {len(rows) - SHOWN_ROWS:,} more"
-        text += f" Its batch: rows {', '.join(map(str, rows[:SHOWN_ROWS]))}{more}."
+        text += f" Its batch: rows {listed([str(row) for row in rows], most=SHOWN_ROWS)}."
     return text
 
 
