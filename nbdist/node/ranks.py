@@ -185,19 +185,34 @@ def end_descendants(spare: Callable[[], Set[int | None]] = set) -> set[int]:
     """Kill all that this process started, directly or not, but those to `spare` and theirs."""
     ended: set[int] = set()
     give_up = time.monotonic() + KILL_DEADLINE
-    while time.monotonic() < give_up:
-        children, spared = psutil.Process().children(), spare()
-        children = [child for child in children if child.pid not in spared]
-        if not children:
-            break
-        for child in children:
+    while time.monotonic() < give_up and (parents := _descendants(spare)):
+        for process in parents:
+            ended.add(process.pid)
             with contextlib.suppress(psutil.Error):
-                for process in (child, *child.children(recursive=True)):
-                    ended.add(process.pid)
-                    with contextlib.suppress(psutil.Error):
-                        process.kill()
-        time.sleep(0.002)
-        for child in children:
-            with contextlib.suppress(ChildProcessError):
-                os.waitpid(child.pid, os.WNOHANG)
+                process.kill()
+        children = [process.pid for process, parent in parents.items() if parent == os.getpid()]
+        while (children := list(filter(_is_unreaped, children))) and time.monotonic() < give_up:
+            time.sleep(0.001)
     return ended
+
+
+def _descendants(spare: Callable[[], Set[int | None]]) -> dict[psutil.Process, int]:
+    """Each with its parent's pid. Listing them reads all of the machine's processes."""
+    everyone, children_to_spare = psutil.Process().children(recursive=True), spare()
+    spared: set[int] = set()
+    parents = {}
+    for process in everyone:  # parents come first
+        with contextlib.suppress(psutil.Error):
+            parent = process.ppid()
+            if parent in spared or (parent == os.getpid() and process.pid in children_to_spare):
+                spared.add(process.pid)
+            else:
+                parents[process] = parent
+    return parents
+
+
+def _is_unreaped(pid: int) -> bool:
+    try:
+        return os.waitpid(pid, os.WNOHANG)[0] == 0
+    except ChildProcessError:
+        return False

@@ -38,6 +38,7 @@ from nbdist.state import new_state
 JUDGE_INTERVAL = 0.1
 NODE_SILENCE = 10.0  # a node that waits for its ranks still sends a sample every second
 JUDGE_REST = 30  # times as long as the last review took, where that is longer
+IDLE_INTERVAL = 5.0  # while no rank runs, and only readings of memory come in
 
 # These change what there is to say, so they are judged at once.
 _DECISIVE = (
@@ -77,6 +78,7 @@ class Session(BaseSession):
         self._prewarm = prewarm
         self._run = 0
         self._joined = False
+        self._has_news = False  # since the last review
         self._ids = itertools.count(1)
         self._requests: dict[int, Request] = {}
         self._goal: cmd.Goal | None = None
@@ -139,6 +141,7 @@ class Session(BaseSession):
 
     def _commit(self, event: ev.Event | run.RunEvent, node: int, rank: int | None) -> None:
         now = self.now()
+        self._has_news = self._has_news or not isinstance(event, ev.Sampled)
         if isinstance(event, run.RunStarted):
             self.state = new_state(event)
         else:
@@ -339,10 +342,17 @@ class Session(BaseSession):
                 self.give_up(self._hub.bug)
             if not arrivals and not self.lost:
                 self._check_node()
-            if decisive or self.now() >= self._judge_again_at:
+            if decisive or self._review_is_due():
                 self._review()
             self.breaks.review()
             self.lock.notify_all()
+
+    def _review_is_due(self) -> bool:
+        state = self.state
+        idle = state.status == "paused" and not any(rank.busy for rank in state.ranks)
+        if idle and not self._has_news:
+            return self.now() >= self._judge_again_at + IDLE_INTERVAL
+        return self.now() >= self._judge_again_at
 
     def _take(self, arrival: Arrival) -> None:
         node, number, rank, event = arrival
@@ -433,7 +443,7 @@ class Session(BaseSession):
         if state.stopped or self._concluded or self._ending is not None:
             return
         state.advance(self.now())
-        cpu = time.thread_time()
+        self._has_news, cpu = False, time.thread_time()
         waits, verdict = self._judge.review(state)
         rest = JUDGE_REST * (time.thread_time() - cpu)
         self._judge_again_at = state.now + max(JUDGE_INTERVAL, rest)

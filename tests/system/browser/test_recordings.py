@@ -4,7 +4,6 @@ import pytest
 
 from tests.integration.recording.scripts import TRAIN
 from tests.support import run_command, write_script
-from tests.system.browser.lab import PANEL
 
 expect = pytest.importorskip("playwright.sync_api", reason="needs Playwright").expect
 pytestmark = pytest.mark.browser
@@ -26,12 +25,12 @@ def test_a_detached_run_survives_a_restart_of_the_kernel(lab):
     try:
         lab.run("%load_ext", "%dist_launch")
         lab.start("%dist_continue")
-        expect(lab.dashboard).to_contain_text("RUNNING at step")
-        lab.page.evaluate(f"{PANEL}.sessionContext.restartKernel().then(() => null)")
+        expect(lab.dashboard).to_contain_text("training, step")
+        lab.restart_kernel()
 
         lab.run("%load_ext", "%dist_open")
         taken_up = lab.page.locator(".jp-Cell", has_text="%dist_open").first
-        expect(taken_up).to_contain_text("RUNNING at step")
+        expect(taken_up).to_contain_text("training, step")
         expect(taken_up).to_contain_text("nbdist stop")
         taken_up.get_by_role("button", name="Interrupt", exact=True).click()
         expect(taken_up).to_contain_text("PAUSED")
