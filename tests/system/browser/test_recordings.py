@@ -29,7 +29,7 @@ def test_a_detached_run_survives_a_restart_of_the_kernel(lab):
         lab.restart_kernel()
 
         lab.run("%load_ext", "%dist_open")
-        taken_up = lab.page.locator(".jp-Cell", has_text="%dist_open").first
+        taken_up = lab.page.locator(".jp-Cell", has_text="%dist_open a.nbdist").first
         expect(taken_up).to_contain_text("training, step")
         expect(taken_up).to_contain_text("nbdist stop")
         taken_up.get_by_role("button", name="Interrupt", exact=True).click()
