@@ -18,7 +18,7 @@ def test_a_detached_run_survives_a_restart_of_the_kernel(lab):
         "%dist_launch --record a.nbdist --detach --device cpu --env FAULT=endless detached.py",
         "%dist_continue",
         "%dist_open a.nbdist",
-        "%%dist -r 1\nfault = 'hang'\nstep = 7\nprint('still', 'here')",
+        "%%dist -r 1 --up 1\nfault = 'hang'\nstep = 7\nprint('still', 'here')",
         "%dist_stop",
         "%dist_open a.nbdist  # as it ended",
     )
