@@ -4,7 +4,7 @@ import contextlib
 import os
 
 from nbdist.api.cluster import Cluster, core_of
-from nbdist.api.runs import current
+from nbdist.api.runs import current, is_current_recording
 from nbdist.diagnose.diff import Diff, diff_runs
 from nbdist.errors import NbdistError
 from nbdist.recording.reading import read_state
@@ -18,6 +18,11 @@ def diff(a: Run, b: Run | None = None) -> Diff:
 
     Each is a `Cluster` or the path of a recording. `b` defaults to the current run.
     """
+    if b is None and isinstance(a, str | os.PathLike) and is_current_recording(a):
+        raise NbdistError(
+            f"{a} is the recording of the current run, and follows it through restarts. To compare "
+            "the run before a restart with the one after it, first keep it with %dist_save FILE."
+        )
     with contextlib.ExitStack() as locks:
         runs = {"A": a, "B": current() if b is None else b}
         # Files first, so that a live run does not wait while one is read.

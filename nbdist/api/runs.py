@@ -44,7 +44,7 @@ def launch(
     record: File | None = None,
     detach: bool = False,
 ) -> Cluster:
-    """Start ranks in the background, held before the script's first line.
+    """Start ranks in the background, paused before the script's first line.
 
     `command` is a script with its arguments, `-m module`, or a whole launcher line, as one string
     or as words. It may also be a function, which each rank calls with `args`. Without one, the
@@ -234,11 +234,18 @@ def _still_open(file: File) -> ClusterCore | None:
     return core if core is not None and not core.state.stopped else None
 
 
+def is_current_recording(file: File) -> bool:
+    return _by_recording.get(Path(file).expanduser().resolve()) is launched()
+
+
 def latest() -> ClusterCore | None:
     return _current
 
 
 def launched() -> ClusterCore:
     if _current is None:
-        raise NbdistError("Nothing has been launched yet; start with %dist_launch SCRIPT.")
+        raise NbdistError(
+            "Nothing has been launched yet; start with %dist_launch COMMAND, or take up a recorded "
+            "run with %dist_open FILE."
+        )
     return _current

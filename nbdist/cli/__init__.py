@@ -5,11 +5,12 @@ import os
 import sys
 from collections.abc import Sequence
 
+from nbdist.common.wording import did_you_mean
 from nbdist.errors import NbdistError
 from nbdist.protocol.version import __version__
 
 COMMANDS = {
-    "run": "run a script on its ranks, and say why it failed if it does",
+    "run": "run a training command, and say why it fails or hangs if it does",
     "explain": "say why a run failed, from its log or its flight-recorder dumps",
     "inspect": "say why a job that is already running hangs, from outside",
     "open": "show a recorded run and its verdict",
@@ -18,7 +19,7 @@ COMMANDS = {
     "doctor": "check the machine and a launch before it runs",
     "bisect": "find the largest batch size, or other value, that fits in memory",
     "estimate": "predict a model's peak memory without loading its weights",
-    "attach": "watch the workers of a command that starts its own, as with Ray or mp.spawn",
+    "attach": "watch the workers of a command that starts its own, as Ray does",
     "node": "join a notebook's launch on several machines",
     "demo": "open the tutorials in JupyterLab",
 }
@@ -29,12 +30,13 @@ def main(argv: Sequence[str] | None = None) -> int:
     if argv is None:
         argv = sys.argv[1:]
     name, *words = argv or [""]
-    if name in ("-h", "--help", "--version"):
+    if name in ("-h", "--help", "help", "--version"):
         print(f"nbdist {__version__}" if name == "--version" else _usage())
         return 0
     if name not in COMMANDS:
         if name:
-            print(f"nbdist: there is no command {name!r}.", file=sys.stderr)
+            hint = did_you_mean(name, COMMANDS) or "."
+            print(f"nbdist: there is no command {name!r}{hint}", file=sys.stderr)
         print(_usage(), file=sys.stderr)
         return 2
     try:

@@ -19,7 +19,9 @@ def main(words: list[str]) -> int:
         "there already are kept. Other options are passed on to JupyterLab.",
         epilog="example: nbdist demo --no-browser",
     )
-    parser.add_argument("--folder", default="nbdist-tutorials", help="default: %(default)s")
+    parser.add_argument(
+        "--folder", default="nbdist-tutorials", metavar="DIR", help="default: %(default)s"
+    )
     options, for_lab = parser.parse_known_args(words)
     if missing := [name for name in NEEDED if importlib.util.find_spec(name) is None]:
         raise NbdistError(f"The tutorials need more packages: pip install {' '.join(missing)}")

@@ -15,7 +15,7 @@ def main(words: list[str]) -> int:
         usage="nbdist diff [--json] [--report FILE] A B",
         description="Show what differs between two runs in command, config, code, versions, "
         "environment, model and optimizer, and the first step at which their data, loss, gradient "
-        "norm or rate part.",
+        "norm or learning rate part.",
         epilog="example: nbdist diff monday.nbdist tuesday.nbdist",
     )
     parser.add_argument("a", metavar="A", help="a recording, such as of the run that worked")

@@ -14,7 +14,8 @@ def main(words: list[str]) -> int:
     parser = Parser(
         prog="nbdist explain",
         usage="nbdist explain [--json] [--report FILE] FILE...",
-        description="Find the first real failure in a run's log, and say what to change.",
+        description="Find the first real failure in a run's log or flight-recorder dumps, and say "
+        "what to change.",
         epilog="example: nbdist explain node0.log node1.log.gz",
     )
     parser.add_argument(
@@ -22,7 +23,7 @@ def main(words: list[str]) -> int:
         nargs="*",
         metavar="FILE",
         help="a log, or one per rank or node; flight-recorder dumps, or their folder; - reads "
-        "the input",
+        "standard input",
     )
     add_output_options(parser)
     options, rest = parse(parser, words)

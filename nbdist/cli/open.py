@@ -15,11 +15,12 @@ from nbdist.views.text import grid_text, heading_text, step_text
 def main(words: list[str]) -> int:
     parser = Parser(
         prog="nbdist open",
+        usage="nbdist open [--json] [--report FILE] FILE",
         description="Show a recorded run as it ended, or as it is now if its ranks live, and print "
         "its verdict.",
         epilog="example: nbdist open night.nbdist --report night.html",
     )
-    parser.add_argument("file", metavar="FILE", help="what --record or %%dist_save has written")
+    parser.add_argument("file", metavar="FILE", help="a recording, from --record or %%dist_save")
     add_output_options(parser)
     options = parser.parse_args(words)
     if options.report:

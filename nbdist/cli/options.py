@@ -1,6 +1,7 @@
 """The options that the magics and the command line share."""
 
 import argparse
+import difflib
 import functools
 import math
 import re
@@ -12,6 +13,10 @@ from nbdist.errors import NbdistError
 from nbdist.launching import LaunchOptions, parse_size
 
 _LISTEN = "this machine's HOST or HOST:PORT, for other machines to reach (default: loopback)"
+# Commands begin with these, so no file is meant by them.
+_PROGRAMS = {"bash", "sh", "python", "python3", "uv", "make", "torchrun", "accelerate", "deepspeed"}
+
+_HANG_TIMEOUT = "how long the ranks may make no progress before that counts as a hang"
 _IGNORE = "do not report this silent fault, such as duplicate-data; repeatable"
 
 
@@ -53,14 +58,14 @@ def add_launch_options(parser: argparse.ArgumentParser) -> None:
         "--memory-limit",
         action="append",
         metavar="[RANK=]SIZE",
-        help="cap the tensors of every rank, or of one, as in 600MiB or 1=2GiB; repeatable",
+        help="limit the tensor memory of every rank, or of one, as in 600MiB or 1=2GiB; repeatable",
     )
-    add("--track-memory", action="store_true", help="record what each rank's memory holds")
+    add("--track-memory", action="store_true", help="track what each rank's memory holds")
     add(
         "--hang-timeout",
         type=float,
         metavar="SECONDS",
-        help="how long the ranks may make no progress before that counts as a hang",
+        help=_HANG_TIMEOUT,
     )
     add("--ignore", action="append", metavar="CAUSE", help=_IGNORE)
     start = parser.add_mutually_exclusive_group().add_argument
@@ -71,7 +76,9 @@ def add_launch_options(parser: argparse.ArgumentParser) -> None:
 
 def add_record_option(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "--record", metavar="FILE", help="write the run to this new file as it goes, to open later"
+        "--record",
+        metavar="FILE",
+        help="write the run to this new file as it goes, for %%dist_open or nbdist open",
     )
 
 
@@ -89,7 +96,7 @@ def add_attach_options(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("-n", "--nproc", type=int, metavar="N", help="how many processes to expect")
     add("--listen", metavar="ADDRESS", help=_LISTEN)
-    add("--hang-timeout", type=float, metavar="SECONDS", help="how long a wait may last")
+    add("--hang-timeout", type=float, metavar="SECONDS", help=_HANG_TIMEOUT)
     add("--ignore", action="append", metavar="CAUSE", help=_IGNORE)
 
 
@@ -125,7 +132,7 @@ def add_doctor_options(parser: argparse.ArgumentParser) -> None:
 
 
 def add_bisect_options(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("range", metavar="NAME=LO..HI")
+    parser.add_argument("range", metavar="NAME=LO..HI", help="as in batch_size=1..256")
     parser.add_argument(
         "--steps",
         type=int,
@@ -167,6 +174,8 @@ def parse(
     while rest and rest[0] not in ("--", "-m"):
         if rest[0].startswith("-") and rest[0] != "-":
             length = _option_length(parser, rest[0])
+            if rest[0] == "--record" and _PROGRAMS.intersection(rest[1:2]):
+                raise NbdistError(f"--record needs a file before {rest[1]}, such as run.nbdist.")
             # The value of --srun is itself options.
             if rest[0] == "--srun":
                 options.append("=".join(rest[:length]))
@@ -215,8 +224,21 @@ def _option_length(parser: argparse.ArgumentParser, word: str) -> int:
         return 2
     name = word.partition("=")[0]
     if name not in actions and word[:2] not in actions:  # the latter as in -n2
-        parser.error(f"there is no option {name}, and a script's own options go after its name")
+        raise NbdistError(_no_such_option(parser, name))
     return 1
+
+
+def _no_such_option(parser: argparse.ArgumentParser, name: str) -> str:
+    # Without their dashes, which make any two short options look alike.
+    known = {option[2:]: option for option in parser._option_string_actions if len(option) > 2}
+    typed = name.lstrip("-")
+    close = difflib.get_close_matches(typed, known, n=1, cutoff=0.8)
+    close += [word for word in known if word.startswith(typed) or typed.startswith(word)]
+    hint = f"did you mean {known[close[0]]}?" if close else f"see {parser.prog} --help."
+    text = f"{parser.prog} has no option {name}; {hint}"
+    if "COMMAND" in (parser.usage or ""):
+        text += " The options of a script or a launcher go after its name."
+    return text
 
 
 def _positional_count(parser: argparse.ArgumentParser) -> float:

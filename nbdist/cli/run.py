@@ -31,7 +31,8 @@ def main(words: list[str]) -> int:
         prog="nbdist run",
         usage="nbdist run [OPTIONS] COMMAND",
         description="Run to the end, a failure or a proven deadlock, and print the verdict. "
-        "COMMAND is a script, -m module, a launcher's line, or any other that starts ranks.",
+        "COMMAND is a script, -m module, a launcher's line, or any other that starts ranks, "
+        "such as `bash train.sh`.",
         epilog="example: nbdist run -n 2 train.py --batch-size 8",
     )
     add_launch_options(parser)
@@ -40,7 +41,7 @@ def main(words: list[str]) -> int:
         "--hold",
         type=float,
         metavar="MINUTES",
-        help="keep broken ranks that long for a notebook's %%dist_open; it needs --record",
+        help="keep failed or hung ranks that long for %%dist_open; it needs --record",
     )
     add_output_options(parser)
     options, command = parse(parser, words)

@@ -1,6 +1,5 @@
 """Reads a breakpoint as the user gives it, and says what is wrong with it."""
 
-import difflib
 import re
 import sys
 from collections.abc import Callable, Iterable
@@ -8,6 +7,7 @@ from pathlib import Path
 from typing import cast
 
 from nbdist.cluster.planning import check_ranks
+from nbdist.common.wording import did_you_mean
 from nbdist.errors import NbdistError
 from nbdist.launching import LaunchSpec
 from nbdist.machine.source_lines import find_file, locate
@@ -28,8 +28,7 @@ def read_place(where: object, find_line: Callable[[str, int], Line]) -> Breakpoi
         return Breakpoint(0, cast(Kind, where))
     numbered = re.fullmatch(r"(.+):(-?[0-9]{1,15})", where)
     if numbered is None:
-        close = difflib.get_close_matches(where, MOMENTS, n=1)
-        hint = f"; did you mean {close[0]}?" if close else "."
+        hint = did_you_mean(where, MOMENTS) or "."
         raise NbdistError(f"A breakpoint is at {_FORMS}, not {where!r}{hint}")
     name, number = numbered[1], int(numbered[2])
     if name != "step":

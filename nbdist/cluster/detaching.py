@@ -50,7 +50,7 @@ def main() -> None:
     try:
         cluster = LiveCore(spec)
         cluster.record_to(file)
-        server = RunServer(cluster, Endpoint(LOOPBACK), "This run outlives the kernel.")
+        server = RunServer(cluster, Endpoint(LOOPBACK), "This run was launched with --detach.")
     except NbdistError as error:
         if cluster is not None:
             cluster.end()

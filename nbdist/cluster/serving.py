@@ -42,7 +42,8 @@ class RunServer(SocketThread[bytes]):
         self._cluster, self._run_id = cluster, cluster.recorder.id
         file = shlex.quote(str(cluster.recorder.file))
         self._note = (
-            f"{situation} `%dist_open {file}` takes it up, and `nbdist stop {file}` ends it."
+            f"{situation} While the ranks live, `%dist_open {file}` takes the run up, and "
+            f"`nbdist stop {file}` ends it."
         )
         self._visitors: dict[bytes, Visitor] = {}  # all of this is under the cluster's lock
         self._driver: bytes | None = None

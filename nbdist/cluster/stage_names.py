@@ -1,11 +1,11 @@
 """The stages that a run can be stepped to, known before it has reached them."""
 
-import difflib
 import fnmatch
 import itertools
 import re
 from pathlib import Path
 
+from nbdist.common.wording import did_you_mean
 from nbdist.errors import NbdistError
 from nbdist.launching import LaunchSpec
 from nbdist.protocol.stages import STAGES
@@ -29,12 +29,8 @@ def check_stage(stage: str | None, spec: LaunchSpec, state: RunState) -> None:
     patterns = _patterns(spec, state)
     if stage in patterns or any(fnmatch.fnmatchcase(stage, pattern) for pattern in patterns):
         return
-    close = difflib.get_close_matches(stage, patterns, n=1)
-    if close:
-        hint = f"did you mean {close[0]}?"
-    else:
-        hint = f"the stages are {', '.join(patterns)}."
-    raise NbdistError(f"There is no stage {stage!r}; {hint}")
+    hint = did_you_mean(stage, patterns) or f"; the stages are {', '.join(patterns)}."
+    raise NbdistError(f"There is no stage {stage!r}{hint}")
 
 
 def _patterns(spec: LaunchSpec, state: RunState) -> list[str]:

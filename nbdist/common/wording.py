@@ -1,5 +1,6 @@
 """How ranks, places and counts are written, everywhere."""
 
+import difflib
 import signal
 from collections.abc import Iterable, Sequence
 from itertools import groupby
@@ -33,6 +34,12 @@ def ranks_that(ranks: Iterable[int], singular: str, plural: str) -> str:
 def at(where: object) -> str:
     """Write ` at train.py:12`, or nothing if the place is unknown."""
     return f" at {where}" if where else ""
+
+
+def did_you_mean(word: str, known: Iterable[str]) -> str:
+    """Write `; did you mean step?`, or nothing if no known word is close."""
+    close = difflib.get_close_matches(word, list(known), n=1)
+    return f"; did you mean {close[0]}?" if close else ""
 
 
 def sentence(text: str) -> str:

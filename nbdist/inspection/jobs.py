@@ -59,7 +59,7 @@ def find_job(pid: int | None) -> Job:
         jobs = _jobs_of(process, owner)
     except (psutil.NoSuchProcess, ValueError, OverflowError):
         raise NbdistError(
-            f"There is no process {pid}; without a pid, jobs are looked for."
+            f"There is no process {pid}: leave the pid out, and nbdist finds your job."
         ) from None
     return _only(jobs, f"Process {pid} is neither a rank nor the launcher of one")
 

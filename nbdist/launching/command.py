@@ -112,6 +112,8 @@ def _adopt_interpreter(request: ParsedCommand, command: str) -> None:
 def _find_script(request: ParsedCommand, name: str) -> str:
     if name == "sbatch":
         raise NbdistError("sbatch only queues a job: use bash to run its script on this machine.")
+    if name == "nbdist":
+        raise NbdistError("The command begins with nbdist: give only the job's own command.")
     if name.startswith("-"):
         raise NbdistError(f"The command begins with {name}: put the script before its flags.")
     if name.endswith(".ipynb"):

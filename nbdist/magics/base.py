@@ -31,6 +31,12 @@ def magic_parser(usage: str, description: str, example: str) -> Parser:
     return parser
 
 
+def add_replace_option(parser: Parser) -> None:
+    parser.add_argument(
+        "--replace", action="store_true", help="end the current run even if it is still going"
+    )
+
+
 def documented_by(parser: Parser) -> Callable[[Method], Method]:
     """Put it below `@line_magic`: `%name?` and `--help` then show the parser's help."""
 

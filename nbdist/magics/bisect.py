@@ -9,7 +9,7 @@ from nbdist.cli.options import add_bisect_options, launch_options
 from nbdist.cluster import ClusterCore
 from nbdist.errors import Interrupted, NbdistError
 from nbdist.launching import LaunchOptions
-from nbdist.magics.base import DistMagics, documented_by, magic_parser
+from nbdist.magics.base import DistMagics, add_replace_option, documented_by, magic_parser
 from nbdist.views.dashboard.controls import Controls
 from nbdist.views.notebook import run_and_show
 
@@ -22,7 +22,7 @@ BISECT = magic_parser(
 )
 add_bisect_options(BISECT)
 BISECT.add_argument("--background", action="store_true", help="return at once; the buttons work")
-BISECT.add_argument("--replace", action="store_true", help="end a run that is still training")
+add_replace_option(BISECT)
 
 
 @magics_class

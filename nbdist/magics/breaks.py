@@ -14,12 +14,17 @@ from nbdist.protocol.breakpoints import breakpoints_text
 
 BREAK = magic_parser(
     "%dist_break [WHERE [-r RANKS] [if EXPR]] [--clear [N]]",
-    "Pause the ranks at WHERE: FILE:LINE, step (the end of any optimizer step), step:N, eval, "
-    "save, spike (of the loss) or suspect (a silent fault is found). EXPR is evaluated in your "
-    "frame. When one rank stops, the others stop too. Alone, it lists the breakpoints.",
+    "Set a breakpoint. EXPR is evaluated in your frame. When one rank stops, the others stop too. "
+    "Alone, it lists the breakpoints.",
     "%dist_break train.py:41 -r 2 if loss > 5",
 )
-BREAK.add_argument("where", nargs="?", metavar="WHERE")
+BREAK.add_argument(
+    "where",
+    nargs="?",
+    metavar="WHERE",
+    help="FILE:LINE, step (the end of any optimizer step), step:N, eval, save, spike (of the loss) "
+    "or suspect (a silent fault is found)",
+)
 BREAK.add_argument("-r", "--ranks", metavar="RANKS", help="as in 0,2-3 (default: all)")
 BREAK.add_argument(
     "--clear", nargs="*", type=int, metavar="N", help="remove that breakpoint, or all"
@@ -39,7 +44,10 @@ class BreakMagics(DistMagics):
             line, condition = parts[1], self._filled_in(parts[2])
         options, rest = parse(BREAK, self._words(line))
         if rest:
-            raise NbdistError(f"%dist_break does not take {rest[0]!r}; a condition follows `if`.")
+            raise NbdistError(
+                f"%dist_break does not take {rest[0]!r}. WHERE is one word, as in step:500 or "
+                "train.py:41, and a condition follows `if`."
+            )
         cluster = self.cluster
         if options.where is not None:
             if options.clear is not None:

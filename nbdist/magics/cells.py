@@ -30,7 +30,7 @@ DEBUG = magic_parser(
     "Open pdb on a rank that is paused or has failed. `q` and `c` leave it, with the rank paused.",
     "%dist_debug 1",
 )
-DEBUG.add_argument("rank", type=int, metavar="RANK")
+DEBUG.add_argument("rank", type=int, metavar="RANK", help="its number")
 
 
 def parse_ranks(text: str | None) -> list[int] | None:
@@ -83,7 +83,13 @@ class CellMagics(DistMagics):
     @documented_by(STACKS)
     def dist_stacks(self, line: str) -> None:
         self.parse(STACKS, line)
-        print(stacks_text(self.cluster.stacks()))
+        stacks = self.cluster.stacks()
+        if self.cluster.state.recording and not any(stacks.values()):
+            raise NbdistError(
+                "This recording has no stacks. They are recorded at a failure, a hang or a long "
+                "wait, and by %dist_save."
+            )
+        print(stacks_text(stacks))
 
     @line_magic
     @documented_by(DEBUG)

@@ -10,11 +10,12 @@ from nbdist.views.notebook import show, show_curves
 DIFF = magic_parser(
     "%dist_diff [--json] A [B]",
     "Show what differs between two runs in command, config, code, versions, environment, model "
-    "and optimizer, and the first step at which their data, loss, gradient norm or rate part.",
+    "and optimizer, and the first step at which their data, loss, gradient norm or learning rate "
+    "part.",
     "%dist_diff yesterday.nbdist",
 )
 DIFF.add_argument("a", metavar="A", help="a recording, such as of the run that worked")
-DIFF.add_argument("b", metavar="B", nargs="?", help="another recording; by default the current run")
+DIFF.add_argument("b", metavar="B", nargs="?", help="another recording (default: the current run)")
 DIFF.add_argument("--json", action="store_true", help="print the result as one JSON object")
 
 

@@ -4,20 +4,24 @@ import json
 
 from IPython.core.magic import line_cell_magic, magics_class
 
+from nbdist.cli.output import add_output_options
 from nbdist.errors import NbdistError
 from nbdist.magics.base import DistMagics, documented_by, magic_parser
 from nbdist.views.notebook import show_verdict
 
 EXPLAIN = magic_parser(
     "%dist_explain [--json] [--report FILE] FILE...",
-    "Find the first real failure in a run's log, and say what to change. Name one file, or one "
-    "per rank or node, or flight-recorder dumps or their folder. As %%dist_explain, the cell is "
-    "the log.",
+    "Find the first real failure in a run's log or flight-recorder dumps, and say what to change. "
+    "As %%dist_explain, the cell is the log.",
     "%dist_explain slurm-4242.out",
 )
-EXPLAIN.add_argument("files", nargs="*", metavar="FILE")
-EXPLAIN.add_argument("--json", action="store_true", help="print the verdict as one JSON object")
-EXPLAIN.add_argument("--report", metavar="FILE", help="also write a .html or .md report")
+EXPLAIN.add_argument(
+    "files",
+    nargs="*",
+    metavar="FILE",
+    help="a log, or one per rank or node; flight-recorder dumps, or their folder",
+)
+add_output_options(EXPLAIN)
 
 
 @magics_class

@@ -10,15 +10,15 @@ SAVE = magic_parser(
     "Write the current run so far to a recording, with its stacks and variables as they are now.",
     "%dist_save before.nbdist",
 )
-SAVE.add_argument("file", metavar="FILE")
+SAVE.add_argument("file", metavar="FILE", help="a new file, by custom NAME.nbdist")
 
 OPEN = magic_parser(
-    "%dist_open FILE",
+    "%dist_open [--replace] FILE",
     "Open a recording. A detached or held run is taken up again, and any other is shown as it "
     "ended.",
     "%dist_open night.nbdist",
 )
-OPEN.add_argument("file", metavar="FILE")
+OPEN.add_argument("file", metavar="FILE", help="a recording, from --record or %%dist_save")
 OPEN.add_argument("--replace", action="store_true", help="end this notebook's own live ranks")
 
 

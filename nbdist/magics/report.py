@@ -11,7 +11,7 @@ REPORT = magic_parser(
     "Markdown for a bug report (.md). Tokens, keys, passwords and your user name are masked.",
     "%dist_report failure.html",
 )
-REPORT.add_argument("file", metavar="FILE")
+REPORT.add_argument("file", metavar="FILE", help="its name ends in .html or .md")
 
 
 @magics_class

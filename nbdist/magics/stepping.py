@@ -12,31 +12,38 @@ from nbdist.cluster import ClusterCore
 from nbdist.errors import Interrupted, NbdistError
 from nbdist.launching import LaunchSpec, resolve
 from nbdist.launching.resolution import shell_command
-from nbdist.magics.base import DistMagics, documented_by, magic_parser
+from nbdist.magics.base import DistMagics, add_replace_option, documented_by, magic_parser
 from nbdist.protocol.breakpoints import LineMode
+from nbdist.protocol.stages import STAGES
 from nbdist.views.notebook import show_dashboard, show_step, show_verdict
 
 LAUNCH = magic_parser(
     "%dist_launch [OPTIONS] [COMMAND]",
-    "Start ranks in the background and hold them before the script's first line. COMMAND is a "
-    "script, -m module, a torchrun, accelerate or deepspeed line, or any other that starts ranks. "
+    "Start ranks in the background and pause them before the script's first line. COMMAND is a "
+    "script, -m module, a torchrun, accelerate or deepspeed line, or any other that starts ranks, "
+    "such as `bash train.sh`. "
     "Without one the ranks are idle, for %%dist cells. As %%dist_launch, the cell is the script.",
     "%dist_launch -n 2 train.py --batch-size 8",
 )
 add_launch_options(LAUNCH)
 add_record_option(LAUNCH)
 LAUNCH.add_argument(
-    "--detach", action="store_true", help="let the run outlive the kernel; it needs --record"
+    "--detach",
+    action="store_true",
+    help="let the run outlive the kernel, for %%dist_open to take up; it needs --record",
 )
-LAUNCH.add_argument("--shell", action="store_true", help="the cell is a shell script")
-LAUNCH.add_argument("--replace", action="store_true", help="end a run that is still training")
+LAUNCH.add_argument(
+    "--shell", action="store_true", help="as %%%%dist_launch, run the cell as a shell script"
+)
+add_replace_option(LAUNCH)
 
 STEP = magic_parser(
     "%dist_step [STAGE]",
     "Run to the end of the next stage, or of the named one, and show its key facts.",
     "%dist_step first_forward",
 )
-STEP.add_argument("stage", nargs="?", metavar="STAGE")
+_STAGES = f"{', '.join(STAGES)}, or one of your own"
+STEP.add_argument("stage", nargs="?", metavar="STAGE", help=_STAGES)
 
 CONTINUE = magic_parser(
     "%dist_continue [--until-step N] [--background]",
@@ -62,7 +69,7 @@ RESTART = magic_parser(
     "libraries already imported, unless that could change the run.",
     "%dist_restart first_forward --env CUDA_LAUNCH_BLOCKING=1",
 )
-RESTART.add_argument("stage", nargs="?", metavar="STAGE")
+RESTART.add_argument("stage", nargs="?", metavar="STAGE", help=_STAGES)
 RESTART.add_argument("--env", action="append", metavar="K=V", help="set a variable from now on")
 RESTART.add_argument("--cold", action="store_true", help="start fresh interpreters this time")
 
@@ -168,13 +175,16 @@ class SteppingMagics(DistMagics):
     def dist_stop(self, line: str) -> None:
         self.parse(STOP, line)
         searches.stop()
+        state = self.cluster.state  # read first: a detached run that has ended is a recording
+        if state.recording:
+            done = f"{state.recording} is a recording, so there is nothing to stop."
+        elif state.abilities.owns_ranks:
+            done = f"Stopped {state.title}."
+        else:
+            done = f"Stopped watching {state.title}."
         self.cluster.stop()
         self._refresh_saved()
-        if self.cluster.state.abilities.owns_ranks:
-            stopped = "Stopped"
-        else:
-            stopped = "Stopped watching"
-        print(f"{stopped} {self.cluster.state.title}.")
+        print(done)
 
     @line_magic
     @documented_by(STATUS)

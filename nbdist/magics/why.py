@@ -24,7 +24,7 @@ _RERUNS.add_argument(
     dest="rerun",
     action="store_const",
     const=with_baseline,
-    help="rerun on one rank as far as the failing stage, and show where the runs first differ",
+    help="rerun on one rank as far as the failing stage, and show where the runs part",
 )
 _RERUNS.add_argument(
     "--trace-nan",

@@ -27,6 +27,7 @@ class Progress:
         self._warned = False
         self._remind_at = FIRST_REMINDER
         self._gathering = ""
+        self._mid_line = False
         with cluster.lock:
             cluster.listen(self._hear)
             cluster.listen_to_output(self._pass_on)
@@ -37,7 +38,8 @@ class Progress:
         self.write(f"nbdist: {text}")
 
     def write(self, text: str) -> None:
-        self._write("stderr", f"{text}\n")
+        """On a line of its own, also after a progress bar."""
+        self._write("stderr", f"\n{text}\n" if self._mid_line else f"{text}\n")
 
     def finish(self) -> None:
         for (_, stream), text in self._unfinished.items():
@@ -111,6 +113,8 @@ class Progress:
 
     def _write(self, stream: str, text: str) -> None:
         target = self._streams[stream]
+        if text:
+            self._mid_line = not text.endswith("\n")
         encoding = target.encoding or "utf-8"
         with contextlib.suppress(OSError):  # as with `| head`, or on a full disk
             target.write(text.encode(encoding, "replace").decode(encoding))

@@ -4,6 +4,7 @@ import queue
 import signal
 import sys
 import threading
+import time
 from collections.abc import Callable
 from types import FrameType
 from typing import Any, NoReturn, Protocol
@@ -57,6 +58,7 @@ class PauseController:
         self._broken_off: PausedFrame | None = None
         self._traced: list[FrameType] = []
         self._outer_trace: Any = None
+        self.seconds = 0.0  # of all pauses that have ended
         self.place: PausedFrame | None = None  # set while the script is stopped
 
     def listen(self) -> None:
@@ -224,9 +226,11 @@ class PauseController:
 
     @uncompiled
     def _run_jobs(self) -> None:
+        began = time.monotonic()
         while (job := self._jobs.get()) is not None:
             self._interrupt_cell = False
             job()
+        self.seconds += time.monotonic() - began
 
     def pause_after_statement(self, frame: FrameType) -> None:
         """Pause once the statement that `frame` is in is over, so that its assignment is done."""

@@ -77,7 +77,7 @@ class Stages:
             self.end()
         self.pauses.checkpoint()  # a pause that was waiting for its statement to end
         self._drop_tensors()
-        self._open.append(_Open(name, time.monotonic(), self._memory(), open_ended))
+        self._open.append(_Open(name, self._now(), self._memory(), open_ended))
         self._context.emit(ev.StageBegan(name))
         self._context.notify("stage_began", name)
 
@@ -118,7 +118,7 @@ class Stages:
             self._drop_tensors()
 
     def _measure(self, stage: _Open, where: Frame | None, *, settled: bool) -> ev.StageEnded:
-        seconds, memory = time.monotonic() - stage.began, self._memory()
+        seconds, memory = self._now() - stage.began, self._memory()
         if memory is None or stage.memory is None:
             change = None
         else:
@@ -197,6 +197,10 @@ class Stages:
         self._last_step_at = now
         self._context.device.refresh()
         self._drop_tensors()
+
+    def _now(self) -> float:
+        """A clock that stops while the script is paused."""
+        return time.monotonic() - self.pauses.seconds
 
     def _drop_tensors(self) -> None:
         self.objects.inputs = self.objects.output = None

@@ -6,7 +6,7 @@ from textwrap import indent
 
 from nbdist.common.grouping import shared_start
 from nbdist.common.wording import clip, counted
-from nbdist.diagnose.diff import Diff
+from nbdist.diagnose.diff import Diff, Difference
 from nbdist.diagnose.diff.notes import parting_sentence
 from nbdist.views.html import table
 from nbdist.views.markup import Html, asset, tag
@@ -67,13 +67,15 @@ def _rows(diff: Diff) -> list[list[str]]:
         if seen[section] == MOST_OF_A_SECTION + 1:
             rows.append([f"{section}: {totals[section] - MOST_OF_A_SECTION:,} more", "", ""])
         elif seen[section] <= MOST_OF_A_SECTION:
-            rows.append([difference.what, *_values(difference.a, difference.b)])
+            rows.append([difference.what, *_values(difference)])
     return rows
 
 
-def _values(a: str | None, b: str | None) -> list[str]:
+def _values(difference: Difference) -> list[str]:
     """Long values are shown from a little before where they differ."""
-    texts = ["(not set)" if v is None else " ".join(v.split()) or "(empty)" for v in (a, b)]
+    blank = "(no such lines)" if difference.patch else "(empty)"
+    values = difference.a, difference.b
+    texts = ["(not set)" if v is None else " ".join(v.split()) or blank for v in values]
     start = shared_start(*texts) - WIDEST_VALUE // 3
     if start > 0 and max(map(len, texts)) > WIDEST_VALUE:
         texts = [f"…{text[start:]}" for text in texts]

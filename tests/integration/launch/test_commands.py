@@ -123,6 +123,7 @@ def test_what_is_not_honoured_is_named(line, named):
         ("python -c 'print(1)'", {}, "-c"),
         ("/no/such/python train.py", {}, "/no/such/python"),
         ("sbatch run.sh", {}, "sbatch"),
+        ("nbdist run train.py", {}, "begins with nbdist"),
         ("torchrun --nproc-per-nod3 2 train.py", {}, "did you mean --nproc_per_node"),
         ("torchrun --nproc-per-node 0 train.py", {}, "--nproc-per-node"),
         ("torchrun --nproc-per-node 2", {}, "nothing to run"),

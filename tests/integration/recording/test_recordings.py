@@ -5,6 +5,8 @@ import json
 import subprocess
 import sys
 
+import pytest
+
 import nbdist
 from nbdist.api.cluster import core_of
 from nbdist.recording.reading import read_state
@@ -44,6 +46,8 @@ def test_a_crash_a_hang_and_a_pause_are_reopened_as_they_were(tmp_path, device):
     with nbdist.launch([script], nproc=2, device=device, env=env, record="all", warm=True) as live:
         assert nbdist.open_run("all") is live
         live.resume(until_step=3)
+        with pytest.raises(nbdist.NbdistError, match="is the recording of the current run"):
+            nbdist.diff("all")
         live.execute("print(os.environ['HF_TOKEN']); kept = os.environ['HF_TOKEN']")
         paused = nbdist.open_run(live.save("paused"))
         assert paused.why() == live.why()

@@ -1,6 +1,7 @@
 import pytest
 
 import nbdist
+from nbdist.api.cluster import handle_for
 from nbdist.views.text import step_text
 from tests.integration.stepping.conftest import TRAINING
 from tests.support import BACKENDS, cpu_only
@@ -176,6 +177,22 @@ def test_ranks_that_reach_a_stage_in_turn_never_deadlock(start):
     assert places(cluster)[1] == ("paused", "load")
     cluster.step()
     assert places(cluster) == [("paused", "distribute")] * 2
+
+
+@cpu_only
+def test_a_pause_is_no_part_of_a_stages_time(start):
+    cluster = start("""
+        import time
+        began = time.monotonic()
+        with nbdist.stage("data"):
+            breakpoint()
+        whole = time.monotonic() - began
+    """)
+    cluster.resume()
+    cluster.eval("time.sleep(0.3)")
+    cluster.resume()
+    seconds = handle_for(cluster).state.ranks[0].stages[-1].seconds
+    assert seconds <= cluster.eval("whole")[0] - 0.3
 
 
 def test_a_pause_outlasts_the_groups_timeout(start):

@@ -40,6 +40,7 @@ def test_a_detached_run_survives_a_restart_of_the_kernel(lab):
         expect(taken_up).to_contain_text("collective-mismatch")
 
         lab.run("%dist_stop", "as it ended")
+        expect(lab.page.get_by_text("Stopped detached.py.")).to_be_visible()
         ended = lab.page.locator(".jp-Cell", has_text="as it ended")
         expect(ended).to_contain_text("recorded in a.nbdist")
         expect(ended.locator("[data-variable=wrong]:visible").last).to_contain_text("True")

@@ -1,6 +1,13 @@
 import pytest
 
-from nbdist.cli.options import HelpShown, Parser, add_launch_options, launch_options, parse
+from nbdist.cli.options import (
+    HelpShown,
+    Parser,
+    add_launch_options,
+    add_record_option,
+    launch_options,
+    parse,
+)
 from nbdist.errors import NbdistError
 from nbdist.launching import LaunchOptions, resolve
 from nbdist.launching.resolution import with_options
@@ -10,6 +17,7 @@ from nbdist.magics.cells import parse_ranks
 def parser(*positionals):
     parser = Parser(prog="nbdist run")
     add_launch_options(parser)
+    add_record_option(parser)
     for name in positionals:
         parser.add_argument(name)
     return parser
@@ -35,7 +43,11 @@ def test_the_command_is_left_untouched(ours, command):
 @pytest.mark.parametrize(
     ("line", "named"),
     [
-        ("--dev cpu a.py", "no option --dev"),
+        ("--dev cpu a.py", "no option --dev; did you mean --device"),
+        ("--recrod a a.py", "did you mean --record"),
+        ("--nproc_per_node 2 a.py", "did you mean --nproc"),
+        ("--hold 5 a.py", "no option --hold; see nbdist run --help"),
+        ("--record torchrun --standalone a.py", "needs a file before torchrun"),
         ("-n two a.py", "'two'"),
         ("-n", "expected one argument"),
         ("--warm --cold", "not allowed"),

@@ -16,9 +16,9 @@ def healthy() -> Verdict:
     return Verdict(
         outcome="ok",
         confidence="likely",
-        summary="The log shows no failure. Any warnings in it are harmless.",
+        summary="The log shows no failure that nbdist knows.",
         fixes=[
-            "Next: a hang prints nothing, so if the run is stuck, start it with `%dist_launch`."
+            "Next: a hang prints nothing, so for a stuck job run `%dist_inspect` on its machine."
         ],
     )
 
