@@ -119,6 +119,7 @@ def test_a_run_from_its_first_click_to_its_saved_notebook(lab):
     expect(board).to_contain_text("ValueError: <i>bad</i> batch")
     crash, typo = (lab.page.locator(".jp-CodeCell .jp-OutputArea").nth(cell) for cell in (2, 3))
     expect(crash.locator(".verdict, .situation").first).to_have_class("verdict")
+    expect(board.locator(".verdict, details.situation").first).to_have_class("verdict")
     expect(typo).to_contain_text("NameError")
     expect(typo).not_to_contain_text("ValueError")
 
@@ -179,7 +180,7 @@ torch.distributed.barrier()
 def test_a_breakpoint_a_variable_that_differs_and_a_hang_that_is_freed(lab):
     (lab.folder / "stepped.py").write_text(STEPPED)
     launch = "%dist_launch -n 2 --device cpu stepped.py"
-    lab.create("source.ipynb", "%load_ext nbdist", launch, "%dist_why")
+    lab.create("source.ipynb", "%load_ext nbdist", launch, "%dist_why\n%dist_report hang.md")
     lab.run("%load_ext", "%dist_launch")
     pane = lab.dashboard.locator(".source")
     pane.locator("summary").click()
@@ -221,6 +222,7 @@ def test_a_breakpoint_a_variable_that_differs_and_a_hang_that_is_freed(lab):
 WATCH_THE_WAITS = """slot => {
     window.waits = [];
     const keep = () => window.waits.push(slot.textContent);
+    keep();
     new MutationObserver(keep).observe(slot, { childList: true });
 }"""
 
@@ -238,7 +240,10 @@ def check_the_hang(lab):
     waits.evaluate(WATCH_THE_WAITS)
     board.get_by_text("Stacks", exact=True).click()
     expect(board.locator('[data-slot="stacks"]')).to_contain_text("stepped.py:16")
-    assert all(text.count("has waited") == 2 for text in lab.page.evaluate("window.waits"))
+    shown = [re.findall(r"has waited ([\d.]+) s", w) for w in lab.page.evaluate("window.waits")]
+    for rank in (0, 1):
+        seconds = [float(both[rank]) for both in shown]
+        assert seconds == sorted(seconds)
 
     lab.page.evaluate("window.jupyterapp.shell.collapseLeft()")
     size = lab.page.viewport_size
@@ -254,3 +259,8 @@ def check_the_hang(lab):
     lab.run("%dist_why")
     why = lab.page.locator(".jp-CodeCell").last.locator(".chips")
     expect(why).to_contain_text(re.compile("collective-mismatch.*freed"))
+    assert re.search("collective-mismatch.*freed", (lab.folder / "hang.md").read_text())
+
+    lab.click("Stop")
+    expect(status).to_contain_text("STOPPED after it hung")
+    expect(board.locator(".top button:enabled")).to_have_text(["Restart"])
