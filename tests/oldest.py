@@ -2,6 +2,8 @@
 
 from importlib.metadata import version
 
+OLDEST_TORCH = version("torch").startswith("2.6.")
+
 # By reason, parts of the tests' ids.
 _TOO_OLD = {
     "torch 2.6 runs neither FSDP2 nor a pipeline schedule on the CPU": [
@@ -17,6 +19,7 @@ _TOO_OLD = {
         "test_no_batch_helps_when_the_optimizer_does_not_fit",
         "test_tensor_parallel_ranks_share_a_batch_under_fsdp",
     ],
+    "torch 2.6 has no flight recorder for gloo": ["test_dumps_are_read_by_their_folder"],
     "torch 2.6 cannot change the timeout of a gloo group": ["-caught_timeout]"],
     "torch 2.6 does not show a collective's reduce operation": ["reduce operations]"],
     "torch 2.6 does not say whether a loss's target is safe to read": ["one fixed batch, and"],
@@ -28,6 +31,6 @@ _TOO_OLD = {
 
 
 def why_too_old(test_id):
-    if not version("torch").startswith("2.6."):
+    if not OLDEST_TORCH:
         return None
     return next((why for why, ids in _TOO_OLD.items() if any(i in test_id for i in ids)), None)

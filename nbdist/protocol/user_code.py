@@ -12,6 +12,7 @@ _OURS = os.path.dirname(os.path.dirname(__file__)) + os.sep  # noqa: PTH120
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
 _INSTALLED = re.compile(
     r"/(site|dist)-packages/|/lib/python3\.\d+t?/|/torchinductor_|/transformers_modules/"
+    r"|/_remote_module_non_scriptable\.py"  # torch 2.6 writes it to a temporary folder on import
 )
 _scripts: set[str] = set()
 

@@ -4,6 +4,7 @@ import subprocess
 import sys
 import textwrap
 
+import IPython
 import pytest
 
 from tests.kernel import Kernel
@@ -55,11 +56,8 @@ def test_breakpoints_completion_and_help(kernel):
     )
     assert "Ranks 0-1 paused on breakpoint 1 (cell.py:4)" in kernel.check("%dist_continue")
     assert kernel.check("%%dist --up 1\nround_") == "[ranks 0-1]\n2\n"
-    assert kernel.complete("%%dist\nprint(rar") == ["%%dist\nprint(rare"]
-    assert kernel.complete("%%dist --up 1\nround_") == ["%%dist --up 1\nround_"]
-    assert kernel.complete("%%dist -r 1\nrare['a'].star") == ["%%dist -r 1\nrare['a'].startswith"]
-    assert kernel.complete("%dist_compare rare.pope") == []
-    assert kernel.complete("%dist_compare rare.popi") == ["%dist_compare rare.popitem"]
+    if IPython.version_info >= (8, 6):
+        check_completion_from_the_ranks(kernel)
     assert kernel.complete("%dist_break sp") == ["%dist_break spike"]
     assert "Signature: (depth)" in kernel.check("%%dist\ninner?")
     assert "return rare" in kernel.check("%%dist\ninner??")
@@ -71,6 +69,14 @@ def test_breakpoints_completion_and_help(kernel):
     assert "cannot come to step 0" in kernel.run("%dist_continue --until-step 0").error
     assert kernel.check("%dist_break --clear 1") == "No breakpoint is set.\n"
     assert "finished" in kernel.check("%dist_continue --until-step 3")
+
+
+def check_completion_from_the_ranks(kernel):
+    assert kernel.complete("%%dist\nprint(rar") == ["%%dist\nprint(rare"]
+    assert kernel.complete("%%dist --up 1\nround_") == ["%%dist --up 1\nround_"]
+    assert kernel.complete("%%dist -r 1\nrare['a'].star") == ["%%dist -r 1\nrare['a'].startswith"]
+    assert kernel.complete("%dist_compare rare.pope") == []
+    assert kernel.complete("%dist_compare rare.popi") == ["%dist_compare rare.popitem"]
 
 
 def test_idle_ranks_run_cells_and_an_interrupt_frees_them(kernel, folder):

@@ -6,6 +6,7 @@ import pytest
 
 import nbdist
 from tests.integration.inspection.conftest import JOBS, on_the_cpu
+from tests.oldest import OLDEST_TORCH
 from tests.support import marked_line
 
 MISMATCH, TIMEOUT = "collective-mismatch", "collective-timeout"
@@ -40,21 +41,23 @@ def for_each(names, examine):
 
 
 @pytest.mark.parametrize("names", halves(list(HANGS), 4), ids=["common", "others"])
-def test_a_hang_gets_its_culprit_from_the_processes_and_from_the_dumps(forks, names):
+def test_a_hang_gets_its_culprit_from_the_processes_and_from_the_dumps(forks, device, names):
+    has_dumps = device == "cuda" or not OLDEST_TORCH  # that has no flight recorder for gloo
+
     def examine(name):
         with forks.job(name) as job:
-            live, dumped = job.hang(), nbdist.explain(*job.dumps())
-            as_json = nbdist.explain(*job.folder.glob("*.json"))
-        return {
-            "live": (live.outcome, live.cause, live.ranks, live.location.line),
-            "dumps": (dumped.cause, dumped.ranks),
-            "json": as_json.cause,
-        }
+            live = job.hang()
+            found = {"live": (live.outcome, live.cause, live.ranks, live.location.line)}
+            if has_dumps:
+                dumped = nbdist.explain(*job.dumps())
+                as_json = nbdist.explain(*job.folder.glob("*.json"))
+                found |= {"dumps": (dumped.cause, dumped.ranks), "json": as_json.cause}
+        return found
 
     def expected(name):
+        live = {"live": ("hung", *HANGS[name], marked_line(JOBS, f"# <- {name}"))}
         dumped = IN_DUMPS.get(name, HANGS[name])
-        line = marked_line(JOBS, f"# <- {name}")
-        return {"live": ("hung", *HANGS[name], line), "dumps": dumped, "json": dumped[0]}
+        return live | {"dumps": dumped, "json": dumped[0]} if has_dumps else live
 
     assert for_each(names, examine) == {name: expected(name) for name in names}
 

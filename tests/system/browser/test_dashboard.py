@@ -2,6 +2,7 @@ import re
 import shutil
 from pathlib import Path
 
+import ipykernel
 import pytest
 
 expect = pytest.importorskip("playwright.sync_api", reason="needs Playwright").expect
@@ -97,9 +98,12 @@ def test_a_run_from_its_first_click_to_its_saved_notebook(lab):
     board.get_by_label("Filter the lines").fill("hello")
     lab.save()
     lab.page.reload()  # and the cell still keeps the kernel busy
-    expect(board.locator(".status")).to_contain_text("RUNNING in gated")
-    expect(board.locator(".annotation")).to_have_text(["first"])
-    expect(lab.saved_copy).to_be_hidden()
+    if ipykernel.version_info >= (7,):
+        expect(board.locator(".status")).to_contain_text("RUNNING in gated")
+        expect(board.locator(".annotation")).to_have_text(["first"])
+        expect(lab.saved_copy).to_be_hidden()
+    else:
+        expect(lab.saved_copy.get_by_text("Not live: a snapshot from")).to_be_visible()
     (lab.folder / "gate").touch()
     expect(board).to_contain_text("PAUSED after gated")
 
