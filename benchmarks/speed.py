@@ -21,7 +21,8 @@ from benchmarks import workloads
 from tests.kernel import Kernel
 
 BIN = Path(sys.executable).parent
-SUM = "import torch, torch.distributed as dist; t = torch.ones(1); dist.all_reduce(t)"
+SUM = "import torch, torch.distributed as dist; t = torch.ones(1); dist.all_reduce(t); print(t)"
+SUMMED = "tensor([2.])"
 INIT = "import torch.distributed as dist; dist.init_process_group('gloo')"
 # By the luck of its heap's layout, a process otherwise returns up to 3 MB to the system each step.
 STEADY_HEAP = (
@@ -38,11 +39,12 @@ class Tool:
     launch: list[str]  # the cells that give it two ranks and their group
     prefix: str = ""  # what sends a cell to the ranks
     kernel: dict[str, object] = field(default_factory=dict)
+    returns_early: bool = False  # its launch does, and a cell that comes too soon is lost
 
 
 TOOLS = [
     Tool("nbdist", "%load_ext nbdist", ["%dist_launch -n 2 --device cpu"], "%%dist\n"),
-    Tool("nbdistributed", "%load_ext nbdistributed", ["%dist_init -n 2"]),
+    Tool("nbdistributed", "%load_ext nbdistributed", ["%dist_init -n 2"], returns_early=True),
     Tool(
         "jupyter-distributed",
         "pass",
@@ -93,7 +95,7 @@ def notebook(source: str | None = None) -> Kernel:
 
 def launches(repeats: int) -> Iterator[Row]:
     """A new kernel's own start is left out, except where the ranks start with it."""
-    baseline = statistics.median(torchrun(f"{INIT}\n{SUM}\nprint()") for _ in range(repeats))
+    baseline = statistics.median(torchrun(f"{INIT}\n{SUM}") for _ in range(repeats))
     yield "To the first all_reduce: torchrun", f"{baseline:.2f} s"
     for tool in TOOLS:
         starts, loads = [], []
@@ -102,8 +104,12 @@ def launches(repeats: int) -> Iterator[Row]:
             with Kernel(**tool.kernel) as kernel:
                 loads.append(timed(kernel.check, tool.load))
                 began = began if tool.kernel else time.perf_counter()
-                for cell in (*tool.launch, tool.prefix + SUM):
+                for cell in tool.launch:
                     kernel.check(cell)
+                if tool.returns_early:
+                    wait_until_connected(kernel)
+                printed = kernel.check(tool.prefix + SUM)
+                assert SUMMED in printed, f"{tool.name} did not add up: {printed}"
                 starts.append(time.perf_counter() - began)
                 if repeat == 0:
                     wait_until_quiet(kernel)
@@ -121,15 +127,27 @@ def launches(repeats: int) -> Iterator[Row]:
             yield "Empty cell: the last 200 of 1,000 against the first", f"{growth:.2f} x"
 
 
+def wait_until_connected(kernel: Kernel) -> None:
+    """Until both ranks have a connection to a port of the kernel's."""
+    ports = {link.laddr.port for link in kernel.process.net_connections("tcp")}
+
+    def is_connected(rank: psutil.Process) -> bool:
+        return any(link.raddr and link.raddr.port in ports for link in rank.net_connections("tcp"))
+
+    while sum(map(is_connected, kernel.process.children())) < 2:
+        time.sleep(0.05)
+    time.sleep(0.05)  # for ZeroMQ's handshake
+
+
 def shell_launches(repeats: int) -> Iterator[Row]:
     """From the command's start until a rank prints, in a terminal."""
-    Path("job.py").write_text(f"{INIT}\n{SUM}\nprint('summed')")
+    Path("job.py").write_text(f"{INIT}\n{SUM}")
     Path("job.sh").write_text(f"{BIN}/torchrun --nproc-per-node 2 job.py | tee job.log")
 
     def until_summed(*command: object) -> float:
         began, words = time.perf_counter(), list(map(str, command))
         with subprocess.Popen(words, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as run:
-            assert run.stdout is not None and b"summed" in run.stdout.readline()
+            assert run.stdout is not None and SUMMED.encode() in run.stdout.readline()
             seconds = time.perf_counter() - began
             run.stdout.read()
         return seconds
@@ -157,17 +175,18 @@ def restarts(repeats: int) -> Iterator[Row]:
         baseline = statistics.median(torchrun(source) for _ in range(repeats))
         with notebook(source) as kernel:
             kernel.check("%dist_step first_forward")
-            times = []
+            times, rests = [], []
             for edit in range(repeats):
                 wait_until_quiet(kernel)  # the user is editing
                 Path("job.py").write_text(f"{source}\n# edit {edit}")
                 times.append(timed(kernel.check, "%dist_restart first_forward"))
-            own = kernel.check("sum(s.seconds for s in nbdist.current().state.ranks[0].stages)")
-        warm = statistics.median(times)
+                own = kernel.check("sum(s.seconds for s in nbdist.current().state.ranks[0].stages)")
+                rests.append(times[-1] - float(own))
+        warm, ours = statistics.median(times), statistics.median(rests)
         yield (
             f"Edit and restart LoRA on {model}",
             f"{warm:.2f} s against {baseline:.1f} s, {baseline / warm:.0f} x faster; "
-            f"the script's own stages take {float(own):.2f} s",
+            f"the script's own stages take {warm - ours:.2f} s, and all else {ours:.2f} s",
         )
 
 

@@ -75,8 +75,8 @@ class LiveCore(ClusterCore):
     def pause_id(self) -> int:
         return self._pause_id
 
-    def tell(self, notice: str) -> None:
-        self._session.tell(notice)
+    def tell(self, notice: str, *, while_live: bool = False) -> None:
+        self._session.tell(notice, while_live=while_live)
 
     def listen_to_output(self, listener: OutputListener) -> None:
         """Like `listen`, for what the ranks print, with nothing masked."""

@@ -60,7 +60,7 @@ class RunServer(SocketThread[bytes]):
             raise
         self._poller.register(self._listener.authenticator, zmq.POLLIN)
         self._poller.register(self._listener.monitor, zmq.POLLIN)
-        cluster.tell(self._note)
+        cluster.tell(self._note, while_live=True)
         cluster.listen(self._hear)
         self.start()
 
@@ -97,8 +97,7 @@ class RunServer(SocketThread[bytes]):
         if time.monotonic() > self._ticked + TICK:
             self._ticked = time.monotonic()
             with self._cluster.lock:
-                if not self._cluster.state.stopped:
-                    self._cluster.tell(self._note)  # a restart begins with no notes
+                self._cluster.tell(self._note, while_live=True)  # a restart begins with no notes
                 self._update([])
                 self._cluster.lock.notify_all()
 

@@ -210,6 +210,7 @@ class Notice(Event, frozen=True):
 
     text: str
     repeated: bool = False  # it is told each time
+    while_live: bool = False  # it is no longer true once the run is stopped
 
 
 # From a node, about a rank

@@ -61,6 +61,7 @@ class RunState:
     matcher: CollectiveMatcher = field(default_factory=CollectiveMatcher)
     file_races: FileRaces = field(default_factory=FileRaces)
     notices: list[str] = field(default_factory=list)
+    notices_while_live: set[str] = field(default_factory=set)
     breakpoints: tuple[Breakpoint, ...] = ()
     memory_history: MemoryHistory = field(default_factory=MemoryHistory)
     steps: StepHistory = field(default_factory=StepHistory)
@@ -153,6 +154,8 @@ class RunState:
         elif isinstance(event, ev.Notice):
             if event.repeated or event.text not in self.notices:
                 self.notices.append(event.text)
+            if event.while_live:
+                self.notices_while_live.add(event.text)
         elif rank is None:
             self._apply_to_node(event, node)
         else:
@@ -222,6 +225,7 @@ class RunState:
 
     def _stop(self) -> None:
         self.stopped = True
+        self.notices = [text for text in self.notices if text not in self.notices_while_live]
         for rank in self.ranks:
             rank.cell = None
             if rank.phase in ("starting", "running", "paused"):

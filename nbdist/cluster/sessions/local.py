@@ -158,10 +158,10 @@ class Session(BaseSession):
                 if rank is not None and (reply := request.replies.get(rank)):
                     reply.output.rewrite(self.masker.secrets.mask_known(reply.output.text()))
 
-    def tell(self, notice: str) -> None:
+    def tell(self, notice: str, *, while_live: bool = False) -> None:
         with self.lock:
-            if notice not in self.state.notices:
-                self.record(ev.Notice(notice))
+            if notice not in self.state.notices and not (while_live and self.state.stopped):
+                self.record(ev.Notice(notice, while_live=while_live))
 
     def conclude(self, verdict: Verdict) -> None:
         """The verdict is final, though the ranks may go on."""

@@ -100,3 +100,4 @@ def test_it_is_taken_up_with_everything_working(tmp_path, device, monkeypatch):
     assert live_runs.find(run_id) is None
     ended = nbdist.open_run("run.nbdist")
     assert (core_of(ended).is_whole, ended.why().summary) == (True, second.why().summary)
+    assert not any("`nbdist stop " in notice for notice in core_of(ended).state.notices)
