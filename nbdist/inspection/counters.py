@@ -13,6 +13,8 @@ import psutil
 
 from nbdist.diagnose.outside.readings import Usage
 
+LONGEST_POLL = 0.001  # seconds of CPU time between two sleeps
+
 # By machine: the numbers of clock_nanosleep, and of the selects that Python 3.10 sleeps in.
 _SLEEPS = {"x86_64": (230, (23, 270)), "aarch64": (115, (72,))}
 
@@ -23,6 +25,9 @@ class Task(NamedTuple):
     cpu: float  # seconds
     wakeups: int
     page_faults: int
+
+
+_NEW = Task("", "", 0.0, 0, 0)
 
 
 @dataclass(frozen=True)
@@ -63,25 +68,29 @@ def _task(folder: Path) -> Task:
 
 def usage_between(before: Counters, after: Counters, thread: int) -> Usage:
     seconds = after.time - before.time
-    new = Task("", "", 0.0, 0, 0)
-    first, last = before.tasks.get(thread, new), after.tasks.get(thread, new)
+    first, last = before.tasks.get(thread, _NEW), after.tasks.get(thread, _NEW)
     # On a GPU, autograd's threads spin in a wait just as the main thread does.
     others = [
-        task.cpu - before.tasks.get(other, new).cpu
+        _cpu_share(before.tasks.get(other, _NEW), task, seconds)
         for other, task in after.tasks.items()
         if other != thread and not task.name.startswith("pt_autograd")
     ]
-    cpu = (last.cpu - first.cpu) / seconds
-    if first.state == last.state == "R":  # on a crowded machine, it would use a core if it had one
-        cpu = 1.0
     return Usage(
-        cpu=cpu,
+        cpu=_cpu_share(first, last, seconds),
         wakeups=last.wakeups - first.wakeups,
         page_faults=last.page_faults - first.page_faults,
-        threads_cpu=sum(others) / seconds,
+        threads_cpu=sum(others),
         children_cpu=(after.children_cpu - before.children_cpu) / seconds,
         io_bytes=after.io_bytes - before.io_bytes,
     )
+
+
+def _cpu_share(first: Task, last: Task, seconds: float) -> float:
+    """On a crowded machine, a thread that computes gets only a part of the core that it wants."""
+    used = last.cpu - first.cpu
+    if last.state == "R" and used >= (last.wakeups - first.wakeups) * LONGEST_POLL:
+        return 1.0
+    return used / seconds
 
 
 def sleep_left(pid: int, thread: int) -> float | None:

@@ -14,9 +14,11 @@ BUSY_THREAD = 0.02
 BUSY_OTHERS = 0.1
 BUSY_IO = 2**16  # bytes
 BUSY_PAGE_FAULTS = 16
+POLLING_WAKEUPS = 20
 SHORT_SLEEP = 60.0  # seconds
 
 _SYNCHRONIZES = re.compile(r"\.(item|cpu|tolist|synchronize)\(|_cuda_synchronize")
+_WAITS_IN_PYTHON = ("/socket.py", "/ssl.py", "/threading.py", "/selectors.py", "/subprocess.py")
 _ON_THE_HOST = re.compile(r"/torch/(utils/data|_dynamo|_inductor|serialization)|/tokenization_")
 
 
@@ -44,8 +46,10 @@ def _waits_for_gpu(rank: RankReading) -> bool:
         return False
     if _SYNCHRONIZES.search(top.code):
         return True
-    spins = usage.cpu >= BUSY_THREAD and usage.io_bytes < BUSY_IO
-    return spins and not rank.holds_gil
+    if rank.holds_gil or rank.sleep_left is not None or usage.io_bytes >= BUSY_IO:
+        return False
+    in_python = top.file.endswith(_WAITS_IN_PYTHON)
+    return usage.cpu >= BUSY_THREAD or (usage.wakeups >= POLLING_WAKEUPS and not in_python)
 
 
 def _in_a_wait(rank: RankReading, job: JobReading) -> Activity:

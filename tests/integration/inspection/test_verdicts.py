@@ -14,9 +14,9 @@ MISMATCH, TIMEOUT = "collective-mismatch", "collective-timeout"
 # The cause and the culprits. The line is marked in jobs.py.
 HANGS = {
     "extra_barrier": (MISMATCH, [1]),
-    "other_collective": (MISMATCH, [1]),
     "uneven_batches": (MISMATCH, [1]),
     "held_lock": (TIMEOUT, [1]),
+    "other_collective": (MISMATCH, [1]),
     "skipped_step": (MISMATCH, [1]),
     "evaluation_on_rank_0": (MISMATCH, [0]),
     "sharded_save_on_rank_0": (MISMATCH, [0]),
@@ -27,7 +27,7 @@ HANGS = {
 }
 # What the dumps say where that is less. They have no call that is yet to connect, nor gloo's recv.
 IN_DUMPS = {"early_exit": (TIMEOUT, [1]), "both_receive": (None, [])}
-WORKING = ["fast_loop", "slow_step", "slow_gpu", "slow_loading", "slow_save", "compiling"]
+WORKING = ["slow_step", "slow_gpu", "fast_loop", "slow_loading", "slow_save", "compiling"]
 
 
 def halves(names, core):
@@ -40,7 +40,7 @@ def for_each(names, examine):
         return dict(zip(names, pool.map(examine, names), strict=True))
 
 
-@pytest.mark.parametrize("names", halves(list(HANGS), 4), ids=["common", "others"])
+@pytest.mark.parametrize("names", halves(list(HANGS), 3), ids=["common", "others"])
 def test_a_hang_gets_its_culprit_from_the_processes_and_from_the_dumps(forks, device, names):
     has_dumps = device == "cuda" or not OLDEST_TORCH  # that has no flight recorder for gloo
 
@@ -62,7 +62,7 @@ def test_a_hang_gets_its_culprit_from_the_processes_and_from_the_dumps(forks, de
     assert for_each(names, examine) == {name: expected(name) for name in names}
 
 
-@pytest.mark.parametrize("names", halves(WORKING, 3), ids=["common", "others"])
+@pytest.mark.parametrize("names", halves(WORKING, 2), ids=["common", "others"])
 def test_a_working_job_is_not_called_hung(forks, names):
     def examine(name):
         with forks.job(name) as job:
