@@ -59,10 +59,12 @@ format: install ## Format the code
 	$(BIN)/ruff check --fix --select I .
 	$(BIN)/ruff format .
 
-bench: $(VENV)/.peers ## Measure nbdist beside torchrun and its peers
+bench: $(VENV)/.peers simgpu ## Measure nbdist beside torchrun and its peers
 	$(BIN)/hf download distilbert/distilgpt2 config.json model.safetensors
 	unshare --map-root-user --net --pid --fork --mount-proc \
 		$(BIN)/python -m benchmarks.speed --peers $(VENV)/peers $(ARGS)
+	$(BIN)/python -m benchmarks.deadlock
+	$(call simulated,$(SIM_VENV)) python -m benchmarks.deadlock
 
 soak: install ## Launch 200 times with random kills, stops and interrupts
 	NBDIST_SOAK_LAUNCHES=200 $(BIN)/pytest --timeout 0 tests/system/soak

@@ -231,13 +231,12 @@ def step_ratio(name: str, title: str = "nbdist") -> Row:
 def responses(_: int) -> Iterator[Row]:
     with Kernel() as kernel:
         yield "%load_ext nbdist", f"{timed(kernel.check, '%load_ext nbdist'):.2f} s"
-        Path("job.py").write_text(workloads.DEADLOCK)
+        Path("job.py").write_text(INIT)
         launch = "%dist_launch -n 2 --device cpu job.py"
         yield "%dist_launch returning", f"{timed(kernel.check, launch):.2f} s"
         kernel.check("%dist_step")
         wait_until_quiet(kernel)
         yield "Paused, all processes together", f"{cpu_share(family_of(kernel), 15):.1%} of a core"
-        yield "Deadlock to verdict", f"{timed(kernel.check, '%dist_continue'):.2f} s"
     with notebook(workloads.FLOOD) as kernel:
         before = kernel.process.memory_info().rss
         seconds = timed(kernel.check, "%dist_continue")

@@ -58,13 +58,6 @@ for turn in range(int(turns)):
 dist.destroy_process_group()
 """
 
-DEADLOCK = """
-import torch, torch.distributed as dist
-
-dist.init_process_group("gloo")
-dist.barrier() if dist.get_rank() else dist.all_reduce(torch.ones(1))
-"""
-
 FLOOD = """
 import os
 
