@@ -174,6 +174,8 @@ def as_it_is(words: list[str]) -> tuple[dict[str, str], Program]:
         runs_itself = os.access(rest[0], os.X_OK) and _head(rest[0]).startswith(("#!", "\x7fELF"))
         if not runs_itself:
             rest.insert(0, "bash")
+        elif re.match(r"#!.*\r\n", _head(rest[0])):
+            raise NbdistError(f"{rest[0]} has Windows line endings: convert it with `dos2unix`.")
         elif os.sep not in rest[0]:
             rest[0] = f"./{rest[0]}"
     return env, Program("command", rest[0], tuple(rest[1:]))

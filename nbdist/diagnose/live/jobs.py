@@ -19,7 +19,7 @@ _NO_RANKS = (
 _STATUS_OF_TIMEOUT = 124
 _TIMED_OUT = "That is the status of `timeout`: give the command longer, or leave `timeout` out."
 _CRLF = "The script has Windows line endings, which bash cannot read: convert it with `dos2unix`."
-_QUOTED_RETURN = re.compile(r"\\r': (?:command not found|No such file)|\^M: bad interpreter")
+_QUOTED_RETURN = re.compile(r"\\r'(?::|$)|\^M: bad interpreter")
 
 
 def job_verdict(state: RunState) -> Verdict | None:

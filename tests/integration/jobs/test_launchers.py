@@ -84,10 +84,11 @@ def test_a_command_that_prepares_can_only_be_restarted_or_stopped(folder):
         assert Controls(cluster, lambda: None).view()["enabled"] == ["restart", "stop"]
 
 
-def test_windows_line_endings_are_named(folder):
-    (folder / "windows.sh").write_bytes(b"true\r\n")
+@pytest.mark.parametrize(("line", "status"), [("true", 127), ("python train.py", 2)])
+def test_windows_line_endings_are_named(folder, line, status):
+    (folder / "windows.sh").write_bytes(f"{line}\r\n".encode())
     with start("bash windows.sh") as cluster:
-        with pytest.raises(nbdist.NbdistError, match=r"no rank to run on.*status 127"):
+        with pytest.raises(nbdist.NbdistError, match=rf"no rank to run on.*status {status}"):
             cluster.eval("1")
         assert "Windows line endings" in cluster.why().fixes[0]
 

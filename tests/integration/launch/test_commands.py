@@ -123,6 +123,7 @@ def test_what_is_not_honoured_is_named(line, named):
         ("python -c 'print(1)'", {}, "-c"),
         ("/no/such/python train.py", {}, "/no/such/python"),
         ("sbatch run.sh", {}, "sbatch"),
+        ("./windows.sh", {}, "Windows line endings"),
         ("nbdist run train.py", {}, "begins with nbdist"),
         ("torchrun --nproc-per-nod3 2 train.py", {}, "did you mean --nproc_per_node"),
         ("torchrun --nproc-per-node 0 train.py", {}, "--nproc-per-node"),
@@ -144,6 +145,7 @@ def test_what_is_not_honoured_is_named(line, named):
 )
 def test_a_wrong_launch_gets_one_sentence(project, line, options, named):
     executable(project / "run.sh", "#!/bin/bash\ntorchrun train.py\n")
+    executable(project / "windows.sh", "#!/bin/bash\r\ntorchrun train.py\r\n")
     with pytest.raises(NbdistError) as refusal:
         on_cpu(line, **options)
     assert named in str(refusal.value)
