@@ -129,7 +129,7 @@ def free(session: Session) -> None:
         raise give_up(f"{name_ranks(errors)} raised {next(iter(errors.values())).message}")
     if joined.pending:
         raise give_up(f"{name_ranks(joined.pending)} did not connect again")
-    freed = "The ranks were freed and their groups rebuilt; variables are kept."
+    freed = "The ranks were freed and their groups rebuilt; variables were kept."
     session.record(Notice(freed, repeated=True))
 
 

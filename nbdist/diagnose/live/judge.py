@@ -31,7 +31,7 @@ from nbdist.protocol.verdict import Outcome, Verdict
 from nbdist.state import RunState, Wait
 
 _REPORT_IT = "This is a bug in nbdist and not in your script; please report it."
-_FREED = "An interrupt has since freed the ranks. They can be inspected, but not continued."
+_FREED = "An interrupt has since freed the ranks, so the script cannot be continued."
 
 
 class Judge:

@@ -172,9 +172,9 @@ class Job:
             return caller.pid
 
         try:
-            exits = os.pidfd_open(caller.pid)
+            exits = processes.exit_descriptor(caller.pid)
             process = run.adopt(rank, hand_over)
-        except OSError:  # it has been killed meanwhile
+        except (OSError, psutil.Error):  # it has been killed meanwhile
             caller.close()
             return
         self._adopted[rank], self._exits[exits] = caller, process

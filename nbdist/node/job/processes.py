@@ -5,6 +5,8 @@ import os
 import shutil
 import signal
 import sys
+import threading
+import time
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -90,6 +92,23 @@ def may_have_orphans(hook: Path) -> bool:
         if not env or env.get(HOOK_VARIABLE) == str(hook):
             return True
     return False
+
+
+def exit_descriptor(pid: int) -> int:
+    """It becomes readable when the process has exited, whoever its parent is."""
+    with contextlib.suppress(AttributeError, OSError):  # conda's Python, or Linux before 5.3
+        return os.pidfd_open(pid)
+    process = psutil.Process(pid)
+    readable, writable = os.pipe()
+
+    def watch() -> None:
+        with contextlib.suppress(psutil.Error):  # `wait` could take the status from the node
+            while process.is_running() and process.status() != psutil.STATUS_ZOMBIE:
+                time.sleep(0.05)
+        os.close(writable)
+
+    threading.Thread(target=watch, name="nbdist-exit", daemon=True).start()
+    return readable
 
 
 def starters_of(pid: int) -> list[psutil.Process]:

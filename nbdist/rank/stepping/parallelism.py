@@ -26,7 +26,7 @@ class Parallelism(Observer):
         for schedule in ("PipelineScheduleSingle", "PipelineScheduleMulti"):
             patch(schedules, f"{schedule}.__init__", self._schedule, FEATURE)
 
-    def _mesh(self, call: Callable[..., Any], /, mesh: Any, *args: Any, **kwargs: Any) -> None:
+    def _mesh(self, call: Callable[..., Any], mesh: Any, /, *args: Any, **kwargs: Any) -> None:
         call(mesh, *args, **kwargs)
         if self.runtime.observing:
             for dimension in mesh.mesh_dim_names or ():

@@ -255,6 +255,7 @@ def check_the_hang(lab):
     now = board.locator("td.now").first
     now.evaluate("cell => cell.closest('table').scrollIntoView({ block: 'center' })")
     expect(now).to_be_in_viewport(ratio=0.99)
+    expect(board.locator(".verdict .chips")).to_be_in_viewport(ratio=0.99)
     lab.page.set_viewport_size(size)
 
     lab.click("Interrupt")
