@@ -1,11 +1,13 @@
 """Runs on this machine. A job has one run for each group of ranks that it starts."""
 
+import contextlib
 import signal
 from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
 
 import msgspec
+import psutil
 
 from nbdist.cluster.sessions.local import Session
 from nbdist.cluster.transport.hub import Arrival
@@ -169,6 +171,17 @@ class JobSession(Session):
             self._return_status(1, text)
             self.wait(lambda: number != self._run or not self.state.job_goes_on)
             return number != self._run
+
+    def _end_orphans(self) -> None:
+        """The job's processes are known by their hook, which is in this session's own folder."""
+        super()._end_orphans()
+        if not self._engine.killed:
+            return
+        for process in psutil.process_iter(["environ"]):
+            hook = (process.info["environ"] or {}).get(jobs.HOOK_VARIABLE, "")
+            if self._hub.folder in Path(hook).parents:
+                with contextlib.suppress(psutil.Error):
+                    process.kill()
 
     def _standing(self, verdict: Verdict | None) -> Verdict | None:
         if verdict is not None:

@@ -42,7 +42,7 @@ ENDLESS = """
         optimizer.zero_grad()
 """
 
-LOOP = range(10, 15)  # the lines of one step
+LOOP = range(9, 14)  # the lines of one step
 SHELL = f"""
     sleep 1000 &
     {BIN}/torchrun --nproc-per-node 2 train.py | tee train.log
