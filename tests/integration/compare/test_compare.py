@@ -110,9 +110,9 @@ def test_nested_values_nans_and_missing_keys(cluster):
 
 def test_dtensors_are_read_without_a_collective(cluster):
     cluster.execute(
-        "from torch.distributed.device_mesh import init_device_mesh\n"
+        "from torch.distributed.device_mesh import DeviceMesh\n"
         "from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor\n"
-        "mesh = init_device_mesh(device.type, (3,))\n"
+        "mesh = DeviceMesh(device.type, mesh=[0, 1, 2])\n"
         "split = distribute_tensor(torch.arange(30.0), mesh, [Shard(0)])\n"
         "whole = DTensor.from_local(torch.full([9], rank // 2 * 1.5), mesh, [Replicate()])"
     )
