@@ -38,6 +38,7 @@ class Preloader(Observer):
     def start(self) -> None:
         self._environment = dict(os.environ)
         self._preloaded = set(sys.modules)
+        self._hidden_at_start = {name for name in self._preloaded if sys.modules[name] is None}
         self._import = builtins.__import__
         builtins.__import__ = self._watched_import
 
@@ -64,6 +65,8 @@ class Preloader(Observer):
         first_time = root not in self._roots
         if (first_time or self._early) and (changed := self._changed_variables()):
             self._refuse(f"the script sets {', '.join(changed)} above its import of {root}")
+        if (first_time or self._early) and (hidden := self._hidden_module()):
+            self._refuse(f"the script hides {hidden} above its import of {root}")
         if first_time and root in (usual := self.preloaded_roots or ()):
             if self._newcomer:
                 self._refuse(f"the script now imports {self._newcomer} before {root}")
@@ -74,6 +77,11 @@ class Preloader(Observer):
 
     def _changed_variables(self) -> list[str]:
         return sorted({name for name, _ in os.environ.items() ^ self._environment.items()})[:3]
+
+    def _hidden_module(self) -> str | None:
+        """`sys.modules[name] = None` makes libraries do without an optional package."""
+        hidden = (name for name, module in list(sys.modules.items()) if module is None)
+        return next((name for name in hidden if name not in self._hidden_at_start), None)
 
     def _stage_reached(self) -> None:
         if self._early:

@@ -39,6 +39,7 @@ def test_a_restart_is_warm_and_picks_up_edits(project):
     ("first_line", "reason"),
     [
         ("import os; os.environ['MODE'] = 'new'", "sets MODE above its import of heavy"),
+        ("import sys; sys.modules['patcher'] = None", "hides patcher above its import of heavy"),
         ("import patcher", "now imports patcher before heavy"),
     ],
 )

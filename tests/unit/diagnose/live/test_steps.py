@@ -138,3 +138,8 @@ def test_a_spike_stands_out_from_noise_and_a_new_level_is_one_spike(usual):
     losses[400] += 3
     losses[700:] = [loss + 5 for loss in losses[700:]]
     assert [step for step, loss in enumerate(losses) if recent.add(loss)] == [400, 700]
+
+
+def test_rounding_noise_is_no_spike():
+    recent, losses = RecentLosses(), [1.0, *[1e-14] * 60, 3e-12, 1e-14, 0.01]
+    assert [loss for loss in losses if recent.add(loss)] == [0.01]
