@@ -4,6 +4,7 @@ import ast
 import linecache
 import os
 import re
+import threading
 from collections.abc import Iterable, Iterator
 from itertools import takewhile
 from pathlib import Path
@@ -16,8 +17,12 @@ from nbdist.rank.introspect import guards, routes, syntax
 Frames = tuple[Frame, ...]  # outermost first
 
 LARGEST_SOURCE = 2 * 2**20  # bytes
+DEEPEST_CALL = 4  # functions, through which the source is followed to a collective
 UNNAMED = "collective"  # the `op` of a call that native code makes
 NO_STAGE = "unknown"  # a call with no position would count as a cell's
+
+# Hold it while using a `Sources`: in Python 3.11, `ast.parse` may raise if two threads are in it.
+PARSING = threading.Lock()
 
 _C10D = "/torch/distributed/distributed_c10d.py"
 _WAITS_FOR_PEERS = re.compile(r"/torch/(distributed/(?!checkpoint/)|nn/parallel/|autograd/)")
@@ -107,9 +112,8 @@ class Sources:
             return self.call(frames, op)
         if any(_WAITS_FOR_PEERS.search(frame.file) for frame in in_torch):
             return self.call(frames, UNNAMED)
-        if (
-            ".wait(" in frames[-1].code
-        ):  # Work.wait is native, whereas a wait for a thread has a frame
+        # Work.wait is native, whereas a wait for a thread has a frame.
+        if ".wait(" in frames[-1].code:
             return self.call_before(frames)
         return None
 
@@ -165,12 +169,19 @@ class Sources:
 
 
 def _communicates(file: str, block: list[ast.stmt]) -> bool:
-    """By itself, or in a function of the same file that it calls."""
-    text = "\n".join(map(ast.unparse, block))
-    functions = (node for node in syntax.statements(file) if isinstance(node, _SCOPES))
-    text += "".join(ast.unparse(node) for node in functions if f"{node.name}(" in text)
+    """By itself, or in the functions of the same file that it leads to."""
+    functions = [node for node in syntax.statements(file) if isinstance(node, _SCOPES)]
     is_sharded = _SHARDS.search("".join(linecache.getlines(file)))
-    return bool(_COMMUNICATES.search(text) or (is_sharded and _SAVES.search(text)))
+    for depth in range(DEEPEST_CALL + 1):
+        text = "\n".join(map(ast.unparse, block))
+        if "new_group(" in text or (is_sharded and _SAVES.search(text)):
+            return True
+        for found in _COMMUNICATES.finditer(text):
+            # Sends and recvs depend on the rank by right, and a helper's model may be a bare one.
+            if found["op"] not in ("send", "recv") and (found["op"] or depth <= 1):
+                return True
+        block = [node for node in functions if re.search(rf"\b{node.name}\(", text)]
+    return False
 
 
 def _origin(frames: Frames) -> str:
