@@ -7,6 +7,7 @@ from typing import Any, Literal
 
 from nbdist.api.cluster import Cluster, core_of, handle_for
 from nbdist.cluster import ClusterCore, LiveCore
+from nbdist.common.paths import expanded
 from nbdist.diagnose.causes import silent_causes
 from nbdist.errors import NbdistError
 from nbdist.launching import LaunchOptions, LaunchSpec, parse_size, resolve
@@ -225,17 +226,17 @@ def _note_file(core: ClusterCore, file: Path | None) -> None:
     for known in [path for path, other in _by_recording.items() if other is core]:
         del _by_recording[known]
     if file is not None:
-        _by_recording[file.expanduser().resolve()] = core
+        _by_recording[expanded(file).resolve()] = core
 
 
 def _still_open(file: File) -> ClusterCore | None:
     """The run that this kernel records in the file, or has taken up from it, while it lives."""
-    core = _by_recording.get(Path(file).expanduser().resolve())
+    core = _by_recording.get(expanded(file).resolve())
     return core if core is not None and not core.state.stopped else None
 
 
 def is_current_recording(file: File) -> bool:
-    return _by_recording.get(Path(file).expanduser().resolve()) is launched()
+    return _by_recording.get(expanded(file).resolve()) is launched()
 
 
 def latest() -> ClusterCore | None:

@@ -10,8 +10,9 @@ from nbdist.cli.advice import for_terminal
 from nbdist.cli.options import Parser, add_launch_options, add_record_option, launch_options, parse
 from nbdist.cli.output import add_output_options, print_verdict, without_output_options
 from nbdist.cluster import LiveCore
+from nbdist.cluster.planning import check_movable
 from nbdist.cluster.signals import Signalled, ignore_signals, raise_on_signals
-from nbdist.common.log import log_bug
+from nbdist.common.log import describe_bug
 from nbdist.diagnose.live import describe_waits, interrupted
 from nbdist.errors import NbdistError
 from nbdist.launching import LaunchRefused, resolve
@@ -73,14 +74,17 @@ def _run(command: list[str], options: argparse.Namespace, launch: list[str]) -> 
     with LiveCore(spec, prewarm=False, grace=GRACE, unattended=output) as cluster:
         cluster.record_to(file)
         progress = Progress(cluster, out, sys.stderr)
-        received = _Driver(cluster, progress, options).until_signalled()
-        verdict = cluster.secrets.mask_all(for_terminal(cluster.why(), launch))
-        with cluster.lock:
-            progress.finish()
-            if verdict.outcome in ("failed", "hung"):
-                progress.write(step_text(cluster.state))
-        if (status := cluster.wait_if_abandoned()) is not None:
-            progress.say(f"the training has ended with status {status}.")
+        try:
+            driver = _Driver(cluster, progress, options)
+            received = driver.until_signalled()
+            verdict = cluster.secrets.mask_all(for_terminal(driver.verdict(), launch))
+            with cluster.lock:
+                progress.finish()
+                if verdict.outcome in ("failed", "hung"):
+                    progress.write(step_text(cluster.state))
+        finally:  # leaving the block would end the training
+            if (status := cluster.wait_if_abandoned()) is not None:
+                progress.say(f"the training has ended with status {status}.")
         if options.report:
             write_cluster_report(options.report, cluster, verdict)
         with contextlib.suppress(KeyboardInterrupt):  # it only cuts the ranks' grace short
@@ -105,6 +109,13 @@ class _Driver:
         if isinstance(entry.event, Judged) and not (state.failed_ranks or state.lost_nodes):
             self._waits = describe_waits(state)
 
+    def verdict(self) -> Verdict:
+        """A restart that a notebook has left unfinished does not make up for the failure."""
+        verdict = self._cluster.why()
+        if self._held and verdict.outcome == "ok" and self._cluster.state.status != "finished":
+            return self._held[1]
+        return verdict
+
     def until_signalled(self) -> int | None:
         """Returns the signal, if there was one."""
         try:
@@ -119,8 +130,7 @@ class _Driver:
         except Exception as error:
             if not self._options.record:
                 raise
-            problem = f"nbdist failed with {error!r}"
-            self._cluster.give_up(f"{problem}. {log_bug(problem, error)}")
+            self._cluster.give_up(describe_bug("nbdist failed", error))
             return None
         verdict = interrupted(self._cluster.why(), received, self._waits)
         if self._held is not None and self._held[0] is self._cluster.state:
@@ -141,10 +151,18 @@ class _Driver:
                 continue
             if self._options.hold and self._held is None:
                 self._hold()
-                if cluster.state is not state:  # a notebook has restarted it
+                if cluster.state is not state and self._can_go_on():  # after a notebook's restart
                     continue
             if not cluster.fail_launcher(f"nbdist: {cluster.why().summary}\n"):
                 return
+
+    def _can_go_on(self) -> bool:
+        """The notebook may have left a cell running, or broken off a collective."""
+        try:
+            check_movable(self._cluster.spec, self._cluster.state)
+        except NbdistError:
+            return False
+        return True
 
     def _to_the_ranks_end(self) -> None:
         cluster = self._cluster

@@ -63,7 +63,8 @@ def main() -> None:
         raise_on_signals()
         server.serve(math.inf)
     except Signalled as signalled:
-        cluster.conclude(interrupted(cluster.why(), signalled.number))
+        if cluster.state.status not in ("finished", "failed", "hung"):  # those have their verdict
+            cluster.conclude(interrupted(cluster.why(), signalled.number))
         cluster.end(signalled.number)
     except Exception as error:
         log_bug("A detached run failed", error)

@@ -54,20 +54,21 @@ class FrameReader:
         with self._reading:
             with cluster.lock:
                 state = cluster.state
-                moment = (
-                    id(state),
-                    variables_of,
-                    [(rank.phase_since, rank.step) for rank in state.ranks],
-                )
+                moment = None  # only a broken run stays as it is
+                if state.status in ("failed", "hung"):
+                    progress = [(rank.phase_since, rank.step) for rank in state.ranks]
+                    moment = id(state), variables_of, progress
                 begun = any(rank.phase not in ("absent", "starting") for rank in state.ranks)
-                if state.stopped or not begun or moment == self._read_at:
+                if state.stopped or not begun or (moment and moment == self._read_at):
                     return
                 self._read_at, standing = moment, standing_ranks(state)[:variables_of]
             stacks, variables = cluster.stacks(), self._variables(standing)
             with cluster.lock:
                 if cluster.state is state:
                     for rank, own in stacks.items():
-                        self._keep(rank, FramesRead(tuple(own), tuple(variables[rank])))
+                        # One that has died since, as at its timeout, keeps what was read then.
+                        if state.ranks[rank].alive or not state.ranks[rank].frames_read:
+                            self._keep(rank, FramesRead(tuple(own), tuple(variables[rank])))
 
     def _variables(self, ranks: list[int]) -> dict[int, list[FrameVariables]]:
         give_up = time.monotonic() + DEADLINE

@@ -1,6 +1,7 @@
 """A run whose nodes this process has started: moving its ranks, and asking them."""
 
 import atexit
+import contextlib
 import functools
 import signal
 import threading
@@ -257,7 +258,8 @@ class LiveCore(ClusterCore):
         """The training's exit status, if that has gone on without nbdist."""
         if not self._session.abandoned:
             return None
-        self.recorder.conclude(self._ending())
+        with contextlib.suppress(Exception):  # what has failed once may do so again
+            self.recorder.conclude(self._ending())
         return self._session.wait_for_training()
 
     # Recording

@@ -13,6 +13,7 @@ from nbdist.cluster import breakpoints, planning
 from nbdist.cluster.core import ClusterCore
 from nbdist.cluster.requests import Request
 from nbdist.cluster.sessions.opened import OpenedSession
+from nbdist.common.paths import expanded
 from nbdist.errors import NbdistError
 from nbdist.launching import LaunchSpec
 from nbdist.launching.functions import redefined
@@ -29,7 +30,7 @@ class OpenedCore(ClusterCore):
 
     def __init__(self, file: Path, *, drives: bool = True, function: Any = None) -> None:
         """`function` is the `call` of a launch from this kernel, which a restart looks up again."""
-        self._session = OpenedSession(file.expanduser().absolute(), drives=drives)
+        self._session = OpenedSession(expanded(file).absolute(), drives=drives)
         self._function = function
 
     @property

@@ -13,7 +13,7 @@ from nbdist.cluster.live import LiveCore
 from nbdist.cluster.requests import Request
 from nbdist.cluster.transport.listener import SecureListener, expect_heartbeats
 from nbdist.cluster.transport.socket_thread import TICK, SocketThread
-from nbdist.common.log import log_bug
+from nbdist.common.log import describe_bug, log_bug
 from nbdist.errors import NbdistError
 from nbdist.launching.spec import decode_spec, encode_spec
 from nbdist.machine import live_runs
@@ -169,8 +169,7 @@ class RunServer(SocketThread[bytes]):
         except NbdistError as error:
             problem = str(error)
         except Exception as error:
-            problem = f"{call.name} failed with {error!r}"
-            problem = f"{problem}. {log_bug(problem, error)}"
+            problem = describe_bug(f"{call.name} failed", error)
         with self._cluster.lock:
             if isinstance(value, Request):
                 value = value.sent()

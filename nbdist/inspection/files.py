@@ -5,6 +5,7 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
+from nbdist.common.paths import expanded
 from nbdist.common.secrets import Secrets, secrets_in_launch
 from nbdist.diagnose import logs
 from nbdist.inspection.dumps import explain_dumps, is_dump
@@ -37,6 +38,6 @@ def explain(*files: logs.Source, text: str | None = None) -> Verdict:
 def _dumps_at(file: logs.Source) -> list[Path]:
     if not isinstance(file, str | os.PathLike):
         return []
-    path = Path(os.path.expanduser(file))  # noqa: PTH111
+    path = expanded(file)
     inside = sorted(path.glob("*")) if os.path.isdir(path) else [path]  # noqa: PTH112
     return list(filter(is_dump, inside))

@@ -10,6 +10,7 @@ import tempfile
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from nbdist.common.paths import expanded
 from nbdist.errors import NbdistError
 
 KEY_VARIABLE = "NBDIST_KEY_FILE"
@@ -31,7 +32,7 @@ class Keys:
 def key_file() -> Path:
     named = os.environ.get(KEY_VARIABLE)
     if named:
-        return Path(named).expanduser().absolute()
+        return expanded(named).absolute()
     return Path.home() / ".config/nbdist/key"
 
 

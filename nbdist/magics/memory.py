@@ -1,10 +1,9 @@
 """The magic that shows what the memory holds."""
 
-from pathlib import Path
-
 from IPython.core.magic import line_magic, magics_class
 from IPython.display import display
 
+from nbdist.common.paths import expanded
 from nbdist.magics.base import DistMagics, documented_by, magic_parser
 from nbdist.magics.cells import parse_ranks
 from nbdist.operations.memory import memory_report, save_snapshots
@@ -33,7 +32,7 @@ class MemoryMagics(DistMagics):
         options = self.parse(MEMORY, line)
         ranks = parse_ranks(options.ranks)
         if options.snapshot is not None:
-            files = save_snapshots(self.cluster, Path(options.snapshot).expanduser(), ranks)
+            files = save_snapshots(self.cluster, expanded(options.snapshot), ranks)
             print(f"Saved {', '.join(map(str, files))}, for https://pytorch.org/memory_viz.")
             return
         report = memory_report(self.cluster, ranks)

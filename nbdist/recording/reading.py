@@ -8,6 +8,7 @@ from typing import IO
 
 import msgspec
 
+from nbdist.common.paths import expanded
 from nbdist.common.units import duration, size
 from nbdist.errors import NbdistError
 from nbdist.machine.garbage import collector_paused
@@ -101,7 +102,7 @@ class Replay:
 
 
 def _opened(path: str | os.PathLike[str]) -> IO[bytes]:
-    file = Path(path).expanduser()
+    file = expanded(path)
     try:
         status = file.stat()
         if not stat.S_ISREG(status.st_mode):

@@ -11,7 +11,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import IO
 
-from nbdist.common.log import log_bug
+from nbdist.common.log import describe_bug
+from nbdist.common.paths import expanded
 from nbdist.common.secrets import Secrets
 from nbdist.common.units import size
 from nbdist.errors import NbdistError
@@ -34,10 +35,10 @@ RESERVE = 64 * 2**20  # of the largest file, for how the run ends
 
 def check_new_file(path: str | os.PathLike[str]) -> Path:
     """Refuse it before any ranks are started or ended."""
-    file = Path(path).expanduser().absolute()
+    file = expanded(path).absolute()
     if os.path.lexists(file):
         raise NbdistError(f"{path} exists already: name another file, or delete that one.")
-    if not file.parent.is_dir():
+    if not os.path.isdir(file.parent):  # noqa: PTH112 (Path raises if it may not look)
         raise NbdistError(f"There is no folder {file.parent} for the recording: create it first.")
     if not os.access(file.parent, os.W_OK):
         raise NbdistError(f"{file.parent} cannot be written: put the recording in another folder.")
@@ -176,16 +177,13 @@ class Recorder:
                 self._pending.clear()
                 if self._sinks:
                     self._sinks = []
-                    problem = f"The recording has stopped, because of {error!r}"
-                    self._problems.append(f"{problem}. {log_bug(problem, error)}")
+                    self._problems.append(describe_bug("The recording has stopped", error))
 
     def _write(self, block: list[Entry]) -> None:
         if not block:
             return
         if isinstance(block[0].event, RunStarted):
-            self._this_run.seek(0)
-            self._this_run.truncate()
-            self._count, self._ending, self._full = 0, None, False
+            self._begin_run()
         self._count += sum(_weight(entry) for entry in block)
         kinds: tuple[type, ...] = (ev.Output,)
         if self._count > EXACT_EVENTS:
@@ -195,6 +193,15 @@ class Recorder:
             block = self._without_routine(block)
         if block:
             self._append(block)
+
+    def _begin_run(self) -> None:
+        """In a new temporary file, since the last one may have filled its disk."""
+        users = [sink for sink in self._sinks if sink is not self._this_run]
+        with contextlib.suppress(OSError):
+            self._this_run.close()
+        self._this_run = tempfile.SpooledTemporaryFile(KEPT_IN_MEMORY)  # noqa: SIM115
+        self._sinks = [self._this_run, *users]
+        self._count, self._ending, self._full = 0, None, False
 
     def _without_routine(self, block: list[Entry]) -> list[Entry]:
         kept = [e for e in block if isinstance(e.event, Judged) or not isinstance(e.event, ROUTINE)]
@@ -232,8 +239,8 @@ class Recorder:
                 f"The recording {self.file} ends here, since it cannot be written "
                 f"({error.strerror}). The run goes on."
             )
-            with contextlib.suppress(OSError):
-                sink.close()
+        with contextlib.suppress(OSError):
+            sink.close()
 
     def _mask_earlier_blocks(self) -> None:
         """A value may be printed before it is known to be a secret."""

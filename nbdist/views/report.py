@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING
 
 from nbdist.common.grouping import group_by_value
 from nbdist.common.masking import mask_environment, mask_user
+from nbdist.common.paths import expanded
 from nbdist.common.secrets import Secrets, secrets_in_launch
 from nbdist.common.wording import name_ranks, sentence
 from nbdist.diagnose.diff import Diff
@@ -46,7 +47,7 @@ _POLICY = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"
 
 def check_report_path(path: str | os.PathLike[str]) -> Path:
     """Refuse a file that cannot be written, so that a long run need not end in that."""
-    file = Path(path).expanduser()
+    file = expanded(path)
     if file.suffix.lower() not in OUTPUT_LINES:
         raise NbdistError(f"A report is HTML or Markdown, so end '{path}' in .html or .md.")
     if not file.parent.is_dir():
@@ -96,7 +97,7 @@ def _save(file: Path, content: str) -> Path:
 
 def write_log_report(path: str, verdict: Verdict, logs: Iterable[str]) -> Path:
     file = check_report_path(path)
-    if any(Path(log).expanduser().resolve() == file.resolve() for log in logs):
+    if any(expanded(log).resolve() == file.resolve() for log in logs):
         raise NbdistError(f"The report would replace the log {path}: rename it.")
     return write_report(file, verdict)
 

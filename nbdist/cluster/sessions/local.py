@@ -17,7 +17,7 @@ from nbdist.cluster.requests import Request
 from nbdist.cluster.sessions.base import BaseSession, Listener
 from nbdist.cluster.sessions.breaks import Breaks
 from nbdist.cluster.transport.hub import Arrival, Hub
-from nbdist.common.log import log_bug
+from nbdist.common.log import describe_bug, log_bug
 from nbdist.diagnose.live import Judge
 from nbdist.diagnose.live.waits import CERTAIN_AFTER
 from nbdist.launching import LaunchSpec, plan_ranks, shared_environment
@@ -245,9 +245,23 @@ class Session(BaseSession):
                 self.abandoned = True
                 for node in self.state.nodes:
                     self._send(node, cmd.GoOnAlone())
-            if problem is not None:
-                self.record(run.NodeLost(NodeEnded("exited", problem)))
-            self.mark_stopped()
+            try:
+                if problem is not None:
+                    self.record(run.NodeLost(NodeEnded("exited", problem)))
+                self.mark_stopped()
+            except Exception as error:  # what has failed once may do so again
+                self._stop_unjudged(problem or describe_bug("nbdist failed", error))
+
+    def _stop_unjudged(self, problem: str) -> None:
+        """Every wait ends, and the verdict is not `ok`, even if each listener raises."""
+        verdict = Verdict(
+            outcome="failed", cause="insufficient-evidence", confidence="unknown", summary=problem
+        )
+        with contextlib.suppress(Exception):
+            self.conclude(verdict)
+        with contextlib.suppress(Exception):
+            self.record(run.Stopped())
+        self._drop_requests()
 
     def wait_for_training(self) -> int:
         """For an abandoned run. Returns the exit status of this machine's part."""

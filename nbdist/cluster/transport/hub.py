@@ -1,5 +1,6 @@
 """The kernel's end of the channel to the nodes."""
 
+import contextlib
 import shutil
 import tempfile
 from collections.abc import Callable
@@ -10,7 +11,7 @@ import msgspec
 import zmq
 
 from nbdist.cluster.transport.socket_thread import SocketThread
-from nbdist.common.log import log_bug
+from nbdist.common.log import describe_bug
 from nbdist.protocol import framing
 from nbdist.protocol.events import Event
 
@@ -47,9 +48,10 @@ class Hub(SocketThread[int]):
         shutil.rmtree(self.folder, ignore_errors=True)
 
     def _failed(self, error: Exception) -> None:
-        problem = f"nbdist could not handle a message: {error!r}"
-        self.bug = f"{problem}. {log_bug(problem, error)}"
-        self._receive([])
+        if self.bug is None:
+            self.bug = describe_bug("nbdist could not handle a message", error)
+        with contextlib.suppress(Exception):  # the nodes have yet to get their last commands
+            self._receive([])
 
     def _transmit(self, node: int, body: bytes) -> None:
         self._socket.send_multipart([b"node%d" % node, body])

@@ -8,11 +8,11 @@ import io
 import os
 import re
 from collections.abc import Iterable
-from pathlib import Path
 from typing import IO
 
 import msgspec
 
+from nbdist.common.paths import expanded
 from nbdist.common.secrets import Secrets, secrets_in_launch, secrets_in_text
 from nbdist.diagnose.logs.parse.parsed_run import ParsedRun
 from nbdist.diagnose.logs.rules.choose import judge
@@ -63,7 +63,7 @@ def _read(file: Source, budget: int) -> list[Line]:
     if isinstance(file, str) and "\n" in file:
         raise NbdistError("That is a log, not the name of a file: pass it as explain(text=...).")
     if isinstance(file, str | os.PathLike):
-        name, blocks = os.fspath(file), read_file(Path(file).expanduser())
+        name, blocks = os.fspath(file), read_file(expanded(file))
     else:
         name, blocks = "input", read_stream(file, "The input")
     lines = clean_lines(name, sift(blocks, budget))

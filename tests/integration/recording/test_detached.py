@@ -101,3 +101,14 @@ def test_it_is_taken_up_with_everything_working(tmp_path, device, monkeypatch):
     ended = nbdist.open_run("run.nbdist")
     assert (core_of(ended).is_whole, ended.why().summary) == (True, second.why().summary)
     assert not any("`nbdist stop " in notice for notice in core_of(ended).state.notices)
+
+
+def test_a_signal_after_the_scripts_end_leaves_its_verdict(tmp_path):
+    write_script(tmp_path, "print('done')")
+    cluster = nbdist.launch("train.py", nproc=1, device="cpu", record="run.nbdist", detach=True)
+    cluster.resume()
+    keeper = psutil.Process(live_runs.find(read_header("run.nbdist").id).pid)
+    keeper.terminate()
+    have_ended([keeper])
+    eventually(lambda: not core_of(cluster).connected)
+    assert nbdist.open_run("run.nbdist").why().outcome == "ok"

@@ -2,6 +2,8 @@
 
 import gzip
 import json
+import os
+import signal
 import subprocess
 import sys
 
@@ -77,3 +79,33 @@ def test_a_crash_a_hang_and_a_pause_are_reopened_as_they_were(tmp_path, device):
     assert done.returncode == 1, done.stderr
     assert json.loads(done.stdout)["summary"] == live.why().summary
     assert "Variables of train_step" in (tmp_path / "a.html").read_text()
+
+
+def test_each_save_has_the_latest_variables_and_a_dead_rank_keeps_its_own(tmp_path):
+    script = write_script(
+        tmp_path,
+        """
+        import os
+        def main(count):
+            breakpoint()
+            assert os.environ["RANK"] == "1"
+            breakpoint()
+        main(1)
+        """,
+    )
+
+    def counts(file):
+        frames = [rank.frames_read.variables for rank in read_state(file).ranks]
+        return [[v.text for f in own[:1] for v in f.variables] for own in frames]
+
+    with nbdist.launch([script], nproc=2, device="cpu", record="all") as live:
+        live.resume()
+        assert counts(live.save("first")) == [["1"], ["1"]]
+        live.execute("count = 2")
+        assert counts(live.save("second")) == [["2"], ["2"]]
+        live.resume()
+        core_of(live).wait_for(lambda state: state.ranks[1].phase == "paused")
+        live.save("failed")
+        os.kill(live.state.ranks[1].pid, signal.SIGKILL)
+        core_of(live).wait_for(lambda state: not state.ranks[1].alive)
+    assert counts("all") == [["2"], ["2"]]

@@ -4,6 +4,7 @@ import os
 import re
 import signal
 import subprocess
+from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 import pytest
@@ -25,6 +26,30 @@ from nbdist.state import RunState
 usual = RunState._sampled
 RunState._sampled = lambda *args: 1 / 0 if os.path.exists("bug") else usual(*args)
 sys.exit(main(sys.argv[2:]))
+"""
+
+# From then on, showing and judging the run raise too, each time that they are tried.
+LASTING = """
+import os
+from nbdist.cluster.core import ClusterCore
+from nbdist.diagnose.live import Judge
+from nbdist.views.terminal import Progress
+def spoil(owner, name):
+    usual = getattr(owner, name)
+    setattr(owner, name, lambda *args: 1 / 0 if os.path.exists("bug") else usual(*args))
+spoil(Progress, "_tell_news")
+spoil(Judge, "review")
+spoil(ClusterCore, "why")
+"""
+
+# The time of --hold is over once a notebook has come.
+ONE_VISIT = """
+from nbdist.cluster.serving import RunServer
+serve = RunServer.serve
+def once(server, seconds):
+    server._cluster.wait_for(lambda _: server._driver)
+    serve(server, 0)
+RunServer.serve = once
 """
 
 
@@ -145,6 +170,19 @@ def test_after_a_bug_in_nbdist_a_rank_fails_as_under_its_launcher(job):
     assert "ZeroDivisionError" in nbdist.open_run("run.nbdist").why().summary
 
 
+def test_the_training_outlives_a_bug_that_also_breaks_its_report(job):
+    bug = [BIN / "python", "-c", LASTING + WITH_A_BUG]
+    run = job.start(*RECORDED, "--device", "cpu", "train.py", before=bug)
+    ranks, node = job.training()
+    job.touch("bug")
+    eventually(lambda: "the training goes on" in job.log)
+    job.touch("go")
+    assert run.wait(PATIENCE) == 1
+    have_ended([*ranks, node])
+    assert all(line in job.log for line in (*SAVED, "the training has ended with status 0"))
+    assert nbdist.open_run("run.nbdist").why().outcome == "failed"
+
+
 def test_a_full_disk_ends_only_the_recording(job):
     (job.folder / "small").mkdir()
     mount = 'mount -t tmpfs -o size=32k none small && "$@"; status=$?; cp small/a .; exit $status'
@@ -178,6 +216,25 @@ def test_hung_ranks_are_held_for_a_notebook(job, device, monkeypatch):
     assert held.why().cause == nbdist.open_run("run.nbdist").why().cause == "collective-mismatch"
 
 
+@pytest.mark.parametrize("leaves_a_cell", [False, True])
+def test_a_restart_that_the_notebook_does_not_finish_leaves_the_job_failed(job, leaves_a_cell):
+    write_script(job.folder, "raise ValueError('a bad batch')")
+    words = ("--hold", "10", "--device", "cpu", "-n", "1", "train.py")
+    run = job.start(*RECORDED, *words, before=[BIN / "python", "-c", ONE_VISIT + WITH_A_BUG])
+    eventually(lambda: "`nbdist stop " in job.log)
+    held = core_of(nbdist.open_run("run.nbdist"))
+    held.restart()
+    if leaves_a_cell:
+        with ThreadPoolExecutor() as pool:
+            pool.submit(held.execute, "import time; time.sleep(600)")
+            held.wait_for(lambda state: state.ranks[0].cell is not None)
+            held.disconnect()
+    else:
+        held.stop()
+    assert run.wait(PATIENCE) == 1
+    assert job.log.count("Verdict  ") == job.log.count("user-error") == 2, job.log
+
+
 def test_torchrun_starts_the_line_twice_and_nobody_comes_for_the_held_ranks(job):
     """Each of two torchruns stands for a machine."""
     job.touch("go")
@@ -203,6 +260,8 @@ def test_torchrun_starts_the_line_twice_and_nobody_comes_for_the_held_ranks(job)
         (["--hold", "5"], "--hold needs --record"),
         (["--hold", "nan", *RECORDED], "a number of minutes"),
         (["--record", "nowhere/a"], "There is no folder"),
+        (["--record", "~no-such-user/a"], "There is no folder"),
+        (["--record", "a" * 300 + "/a"], "There is no folder"),
     ],
 )
 def test_a_wrong_line_starts_nothing(job, words, cause):

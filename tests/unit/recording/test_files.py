@@ -3,6 +3,7 @@
 import gzip
 import os
 import pickle
+from pathlib import Path
 
 import pytest
 from hypothesis import given, settings
@@ -136,6 +137,12 @@ def test_what_is_no_recording_is_refused_by_its_cause(tmp_path, whole):
             nbdist.open_run(tmp_path / name)
 
 
+@pytest.mark.parametrize("call", [nbdist.open_run, nbdist.explain, lambda f: nbdist.diff(f, f)])
+def test_a_tilde_with_no_such_user_is_a_missing_file(call):
+    with pytest.raises(nbdist.NbdistError, match="~no-such-user"):
+        call("~no-such-user/run.nbdist")
+
+
 def test_no_file_is_overwritten(whole):
     before = whole.read_bytes()
     with pytest.raises(nbdist.NbdistError, match="exists already"):
@@ -182,6 +189,14 @@ def test_near_its_limit_it_keeps_room_for_how_the_run_ends(tmp_path, monkeypatch
     assert recording.state.ranks[1].failure == failed
     assert "near its limit" in told[0]
     assert "near its limit" in recording.state.notices[0]
+
+
+def test_a_full_temporary_folder_leaves_the_users_file_alone(tmp_path, monkeypatch):
+    monkeypatch.setattr(writing, "KEPT_IN_MEMORY", 100)
+    monkeypatch.setattr("tempfile.TemporaryFile", lambda **_: Path("/dev/full").open("r+b"))  # noqa: SIM115
+    _, told = record(tmp_path / "a", [*healthy_run(4), *healthy_run(8)])
+    recording = read_recording(tmp_path / "a")
+    assert (told, recording.verdict.outcome) == ([], "ok")
 
 
 def test_a_value_that_turns_out_to_be_secret_is_taken_out_of_the_file(tmp_path):
