@@ -29,6 +29,7 @@ class Connection(SocketThread[None]):
         dealer.ipv6, dealer.sndhwm, dealer.rcvhwm = ":" in number.host, 0, 0
         dealer.reconnect_ivl, dealer.connect_timeout = -1, CONNECT_TIMEOUT_MS
         dealer.handshake_ivl = CONNECT_TIMEOUT_MS
+        dealer.linger = 0  # a connection that has broken would keep its unsent call for good
         expect_heartbeats(dealer)
         self._monitor = dealer.get_monitor_socket(zmq.EVENT_DISCONNECTED | zmq.EVENT_CLOSED)
         self._poller.register(self._monitor, zmq.POLLIN)

@@ -39,8 +39,6 @@ class SocketThread(Generic[Peer]):
         self._release(linger_ms)
 
     def _release(self, linger_ms: int = 0) -> None:
-        if not self._socket.closed:
-            self._socket.disable_monitor()  # or ZeroMQ may wait for good to tell a closed one
         self._context.destroy(linger=linger_ms)
         self._woken.close()
         self._waker.close()

@@ -9,6 +9,7 @@ import pytest
 
 import nbdist
 from nbdist.api.cluster import core_of
+from nbdist.cluster.opened import OpenedCore
 from nbdist.machine import live_runs
 from nbdist.machine.keys import KEY_VARIABLE, load_keys
 from nbdist.recording.reading import read_header
@@ -93,6 +94,8 @@ def test_it_is_taken_up_with_everything_working(tmp_path, device, monkeypatch):
             [BIN / "nbdist", "stop", "run.nbdist"], capture_output=True, text=True
         )
         assert (done.returncode, "cannot be reached" in done.stderr) == (2, True)
+        for _ in range(50):  # the refusal may come before or after the first call is queued
+            assert OpenedCore(tmp_path / "run.nbdist").unreachable
     assert second.eval("rank", ranks=[1]) == [1]
 
     second.stop()
