@@ -10,6 +10,7 @@ from tests.support import BIN, run_command, write_script
 
 KEYS = """
     schema outcome cause confidence ranks stage location summary evidence fixes stages also checked
+    freed
 """
 
 
