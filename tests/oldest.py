@@ -39,6 +39,9 @@ _TOO_OLD = {
         "sharded_checkpoints_are_ok[saves",
     ],
     "torch 2.6 has no flight recorder for gloo": ["test_dumps_are_read_by_their_folder"],
+    "torch 2.6 cannot load to `cpu:0`, as a Trainer on CPU ranks does to resume": [
+        "test_saves_resumes_and_partial_loads_are_ok"
+    ],
     "torch 2.6 cannot change the timeout of a gloo group": ["-caught_timeout]"],
     "torch 2.6 does not show a collective's reduce operation": ["reduce operations]"],
     "torch 2.6 does not say whether a loss's target is safe to read": ["one fixed batch, and"],
