@@ -236,7 +236,11 @@ def responses(_: int) -> Iterator[Row]:
         yield "%dist_launch returning", f"{timed(kernel.check, launch):.2f} s"
         kernel.check("%dist_step")
         wait_until_quiet(kernel)
-        yield "Paused, all processes together", f"{cpu_share(family_of(kernel), 15):.1%} of a core"
+        family = family_of(kernel)
+        before = gloo_seconds(family)
+        paused = cpu_share(family, 15)
+        gloo = (gloo_seconds(family) - before) / 15
+        yield "Paused, all processes", f"{paused:.1%} of a core, of which gloo's polling {gloo:.1%}"
     with notebook(workloads.FLOOD) as kernel:
         before = kernel.process.memory_info().rss
         seconds = timed(kernel.check, "%dist_continue")
@@ -255,6 +259,16 @@ def cpu_share(family: list[psutil.Process], seconds: float) -> float:
     before = used()
     time.sleep(seconds)
     return (used() - before) / seconds
+
+
+def gloo_seconds(family: list[psutil.Process]) -> float:
+    """The CPU time of the thread that gloo has in each rank, with nbdist or without."""
+    return sum(
+        thread.user_time + thread.system_time
+        for process in family
+        for thread in process.threads()
+        if Path(f"/proc/{thread.id}/comm").read_text().startswith("gloo")
+    )
 
 
 def wait_until_quiet(kernel: Kernel) -> None:

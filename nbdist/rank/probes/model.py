@@ -86,7 +86,7 @@ def model_facts(context: ErrorContext) -> Iterator[ModelFacts]:
     else:
         devices = ()
     yield ModelFacts(
-        type(vars(model)["_modules"].get("module", model)).__name__,
+        type(dict(model._modules.items()).get("module", model)).__name__,
         sum(p.numel() for _, p in parameters),
         sum(p.numel() for _, p in parameters if p.requires_grad),
         tuple(tensor_facts(plain_name(n), p, parameter=True) for n, p in samples.values()),

@@ -1,9 +1,10 @@
 """Where a DataLoader worker was when it died. torch says only that it did."""
 
 import faulthandler
+import signal
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -52,10 +53,18 @@ class WorkerProbe(Probe):
         fetching = context.frame_of("/data/dataloader.py", "_try_get_data")
         if fetching and isinstance(context.error, OSError | EOFError):
             report = _await_report()
+        elif fetching and report:
+            report += _signals_of(fetching.f_locals.get("failed_workers", ()))
         if report:
             stack = next(iter(read_dump(self._file, 0)), None)
             killed = stack is None and ("Killed" in report or "unexpectedly" in report)
             yield WorkerDeath(report, stack, killed and oom_kills() != self._oom_kills)
+
+
+def _signals_of(workers: Iterable[Any]) -> str:
+    """torch names the signal only if its SIGCHLD handler has run before it finds a worker gone."""
+    numbers = (-worker.exitcode for worker in workers if (worker.exitcode or 0) < 0)
+    return "".join(f" It is killed by signal: {signal.strsignal(number)}." for number in numbers)
 
 
 def _await_report() -> str:

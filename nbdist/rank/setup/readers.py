@@ -73,7 +73,7 @@ def model_settings(model: Any) -> Values:
 
 
 def _wrapped_by(model: Any) -> Any:
-    children = vars(model)["_modules"]
+    children = model._modules
     return next((child for name, child in children.items() if not plain_name(name)), None)
 
 

@@ -53,6 +53,7 @@ FAULTS = [
     Fault("thread_then_fail", "user-error", [1], JOINED, "IndexError"),
     Fault("worker_error", "user-error", [1], JOINED, "out of bounds", "num_workers=0"),
     Fault("worker_crash", "native-crash", [1], JOINED, "in __getitem__"),
+    Fault("worker_crash_unsignalled", "native-crash", [1], JOINED, "in __getitem__"),
     Fault("segfault", "native-crash", [1], JOINED, "in decode"),
     Fault("terminated", "external-signal", [1], JOINED, "SIGTERM"),
     Fault("killed", "external-signal", [1], JOINED, "SIGKILL"),

@@ -87,8 +87,11 @@ def without_the_right_to_ptrace():
 
 def test_where_ptrace_is_denied_it_says_what_to_do(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    with started([sys.executable, "-c", NOT_DUMPABLE], RANK="0", WORLD_SIZE="2") as rank:
+    # Under a shell of its own, so that no other test's process could be a rank of the same job.
+    line = 'RANK=0 WORLD_SIZE=2 "$0" -c "$1"; exit'
+    with started(["sh", "-c", line, sys.executable, NOT_DUMPABLE]) as shell:
         until(Path("closed").exists)
+        (rank,) = shell.children()
         done = run_command("inspect", rank.pid, preexec_fn=without_the_right_to_ptrace)
     assert done.returncode == 2
     assert f"process {rank.pid} needs the right to ptrace it" in done.stderr

@@ -110,6 +110,7 @@ def test_only_the_gpu_that_the_script_takes_is_limited(monkeypatch, count, chose
     gpus, patches = StandInCuda(count), {}
     monkeypatch.setattr(cuda, "sys", SimpleNamespace(modules={"torch.cuda": gpus}))
     monkeypatch.setattr(cuda, "started_cuda", lambda: gpus)
+    monkeypatch.setattr("nbdist.rank.introspect.cuda.started_cuda", lambda: gpus)
     rank = SimpleNamespace(
         connected=True,
         plan=SimpleNamespace(watch=Watch(memory_limit=24 * GIB)),
