@@ -40,20 +40,28 @@ class RankSteps:
     had_gradient: bool = False
     had_loss: bool = False
 
-    def add(self, record: StepRecord, room: int) -> None:
-        self.count += 1
-        self.records.append(record)
-        if len(self.records) > room:
-            self._thin(room)
-        self.had_loss |= record.loss != 0
-        if record.grad_norm is not None:
-            self.norms_read += 1
-            self.had_gradient |= record.grad_norm != 0
-        self.highest_lr = max(self.highest_lr, record.lr or 0.0)
-        if record.lr is None or record.lr > NEARLY_ZERO * self.highest_lr:
-            self.zero_lr_since = None
-        elif self.zero_lr_since is None:
-            self.zero_lr_since = record.step
+    def add(self, records: list[StepRecord], room: int) -> None:
+        """What is kept does not depend on how the records were split into events."""
+        self.count += len(records)
+        start = 0
+        while start < len(records):
+            end = start + max(1, room + 1 - len(self.records))
+            self.records += records[start:end]
+            if len(self.records) > room:
+                self._thin(room)
+            start = end
+        norms = [record.grad_norm for record in records if record.grad_norm is not None]
+        self.norms_read += len(norms)
+        self.had_gradient = self.had_gradient or any(norms)
+        self.had_loss = self.had_loss or any(record.loss != 0 for record in records)
+        for record in records:
+            rate = record.lr
+            if rate is not None and rate > self.highest_lr:
+                self.highest_lr = rate
+            if rate is None or rate > NEARLY_ZERO * self.highest_lr:
+                self.zero_lr_since = None
+            elif self.zero_lr_since is None:
+                self.zero_lr_since = record.step
 
     def _thin(self, room: int) -> None:
         first, latest = self.records[: room // 8], self.records[-room // 4 :]
@@ -68,9 +76,10 @@ def _extremes(records: list[StepRecord], width: int) -> list[StepRecord]:
     """Of each `width` steps: the highest and lowest loss, the highest norm and the longest."""
     if width <= EXTREMES:
         return records
-    kept = []
-    for _, grouped in groupby(records, lambda record: record.step // width):
-        bunch = list(grouped)
+    kept, start = [], 0
+    for _, members in groupby([record.step // width for record in records]):
+        bunch = records[start : start + len(list(members))]
+        start += len(bunch)
         if len(bunch) > EXTREMES:
             losses = [record.loss for record in bunch]
             measures = (
@@ -128,6 +137,7 @@ class StepHistory:
         own.learning, own.final = steps.learning or own.learning, steps.final or own.final
         own.resumed_at = steps.resumed_at
         room = max(FEWEST_KEPT, KEPT_BY_ALL_RANKS // world_size)
+        records = []
         for record in steps.records:
             if record.replica is not None:
                 self.replicas.enter(rank, record, groups.get(record.replica.group))
@@ -135,7 +145,8 @@ class StepHistory:
             if record.spike is not None:
                 self._add_spike(rank, record)
                 record = replace(record, spike=None)
-            own.add(record, room)
+            records.append(record)
+        own.add(records, room)
         for step, what in steps.marks:
             self.marks[step, what] = None
         if len(self.marks) > KEPT_MARKS:
