@@ -66,7 +66,7 @@ bench: $(VENV)/.peers simgpu ## Measure nbdist beside torchrun and its peers
 	$(BIN)/python -m benchmarks.deadlock
 	$(call simulated,$(SIM_VENV)) python -m benchmarks.deadlock
 
-soak: install ## Launch 200 times with random kills, stops and interrupts
+soak: install ## Launch 200 times with random kills, interrupts, breakpoints and recordings
 	NBDIST_SOAK_LAUNCHES=200 $(BIN)/pytest --timeout 0 tests/system/soak
 
 test-oldest: ## Run the tests against the oldest supported versions
