@@ -53,7 +53,8 @@ def test_a_hung_job_is_diagnosed_and_then_goes_on_as_it_was(device, tmp_path):
         assert stopped.status() == psutil.STATUS_STOPPED
         stopped.resume()
 
-        with psutil.Popen([BIN / "nbdist", "inspect", "--seconds=600", str(launcher.pid)]) as watch:
+        line = [BIN / "nbdist", "inspect", "--seconds=600", str(launcher.pid)]
+        with psutil.Popen(line, preexec_fn=as_in_a_terminal) as watch:
             spies = until(watch.children)
             watch.send_signal(signal.SIGINT)
             assert watch.wait() == 130
@@ -61,6 +62,11 @@ def test_a_hung_job_is_diagnosed_and_then_goes_on_as_it_was(device, tmp_path):
 
         (tmp_path / "go").touch()
         assert launcher.wait() == 0
+
+
+def as_in_a_terminal():
+    """A test run in a shell's background would pass on that it ignores Ctrl-C."""
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
 
 
 def is_running(process):
