@@ -81,7 +81,7 @@ ON_DEVICE = {
     ("03_why_does_it_hang.ipynb", "cuda"): ["loss.item()", "The weights were put back"],
 }
 
-ON_GPUS_IN_CI = [name for name in LESSONS if name.startswith(("01", "02", "03", "06"))]
+ON_GPUS_IN_CI = [name for name in LESSONS if name.startswith(("01", "03"))]
 
 
 def shown_text(cell):

@@ -27,7 +27,7 @@ def results(folder):
     ("loop", "binding"),
     [
         pytest.param("ddp", "set_device", marks=pytest.mark.exhaustive),
-        ("ddp", "unbound"),
+        pytest.param("ddp", "unbound", marks=pytest.mark.exhaustive),
         pytest.param("trainer", "set_device", marks=pytest.mark.exhaustive),
         ("trainer", "unbound"),
     ],

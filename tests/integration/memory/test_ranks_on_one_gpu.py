@@ -75,6 +75,7 @@ def test_a_cell_is_searched_in_equal_parts(ranks):
     assert 0.9 < limit / (1024 * MIB - CONTEXT) <= 1
 
 
+@pytest.mark.exhaustive
 def test_a_launch_is_searched_in_equal_parts_of_what_limits_leave(ranks):
     assert run(ranks).outcome == "ok"
     search = nbdist.bisect("batch_size=1..16", memory_limit={0: 600 * MIB})

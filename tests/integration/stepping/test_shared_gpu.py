@@ -55,6 +55,7 @@ def test_three_ranks_train_on_one_gpu_and_their_hang_is_explained(tmp_path):
         assert not any("HOSTID" in line for line in verdict.evidence)
 
 
+@pytest.mark.exhaustive
 def test_a_trainer_under_accelerate_needs_no_change(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     script = write_script(tmp_path, TRAINER)

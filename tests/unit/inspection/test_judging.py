@@ -10,8 +10,10 @@ from nbdist.inspection.jobs import _identity
 from nbdist.inspection.watching import _gpu_use
 from nbdist.protocol.records import Collective, Frame, Gpu, GpuProcess, Stack
 
-ITEM = Frame("/work/train.py", 30, "train", "print(loss.item())", user=True)
-ALL_REDUCE = Collective("", 0, "all_reduce", where=Frame("/work/train.py", 29, "train", user=True))
+ITEM = Frame("/project/train.py", 30, "train", "print(loss.item())", user=True)
+ALL_REDUCE = Collective(
+    "", 0, "all_reduce", where=Frame("/project/train.py", 29, "train", user=True)
+)
 
 
 def waiting(rank, **changes):
@@ -65,7 +67,7 @@ def test_a_rank_that_has_died_is_named():
     [("rank != 1", 1), ('os.environ["RANK"] == "2"', 2), ("local_rank == -1 or rank == 0", 0)],
 )
 def test_the_rank_that_an_earlier_if_singles_out_is_named(test, named):
-    branch = Frame("/work/train.py", 20, "train", f"if {test}:", user=True)
+    branch = Frame("/project/train.py", 20, "train", f"if {test}:", user=True)
     assert judged(*(waiting(rank, one_sided=branch) for rank in range(3))).ranks == [named]
 
 
@@ -84,7 +86,7 @@ def test_ras_that_names_every_rank_blames_none():
 
 
 def test_a_wait_for_the_disk_may_be_a_save():
-    save = Stack("MainThread", (Frame("/work/train.py", 50, "save", "os.fsync(fd)", user=True),))
+    save = Stack("MainThread", (Frame("/project/train.py", 50, "save", "os.fsync(fd)", user=True),))
     verdict = judged(waiting(0, stacks=[save], usage=Usage(), waits_for_disk=True), waiting(1))
     assert (verdict.outcome, verdict.confidence) == ("suspect", "unknown")
 
