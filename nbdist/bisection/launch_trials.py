@@ -191,7 +191,7 @@ def _run_steps(cluster: ClusterCore, steps: int, cancelled: threading.Event) -> 
 def _judge(cluster: ClusterCore, value: int, seconds: float) -> Trial:
     usage, verdict = _usage(cluster), cluster.why()
     if verdict.outcome in ("ok", "suspect"):
-        steps = max((rank.step for rank in cluster.state.ranks), default=0)
+        steps = cluster.state.furthest_step
         return Trial(value, "ok", usage, seconds=seconds, steps=steps)
     outcome = "oom" if verdict.cause == "device-oom" else verdict.outcome
     trial = Trial(value, outcome, usage, verdict.stage, verdict.ranks, seconds, verdict=verdict)

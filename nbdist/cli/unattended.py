@@ -88,18 +88,15 @@ def hold(cluster: LiveCore, minutes: float, listen: str | None) -> None:
 def trains_without_its_node(cluster: LiveCore) -> bool:
     """A node may be lost while its ranks live. Then the others go on taking steps."""
 
-    def steps(state: RunState) -> int:
-        return max((rank.step for rank in state.ranks), default=0)
-
     def is_decided(state: RunState) -> bool:
-        return bool(state.failed_ranks or not state.lost_nodes or steps(state) > before + 1)
+        return bool(state.failed_ranks or not state.lost_nodes or state.furthest_step > before + 1)
 
     with cluster.lock:
         state = cluster.state
         if state.stopped or not state.out_of_reach:
             return False
-        before = steps(state)
+        before = state.furthest_step
         cluster.wait_for(is_decided, TO_SHOW_PROGRESS)
         finished = any(rank.phase == "finished" for rank in state.ranks)
-        moved = finished or steps(state) > before + 1
+        moved = finished or state.furthest_step > before + 1
         return bool(state.lost_nodes and moved and not state.failed_ranks)

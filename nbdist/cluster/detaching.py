@@ -18,6 +18,7 @@ from nbdist.launching import LaunchSpec
 from nbdist.launching.environment import LOOPBACK
 from nbdist.launching.spec import decode_spec, encode_spec
 from nbdist.machine.addresses import Endpoint
+from nbdist.machine.lending import own_path
 
 _READY = b"ready"
 _BOOT = (
@@ -27,9 +28,8 @@ _BOOT = (
 
 
 def launch_detached(spec: LaunchSpec, file: Path) -> OpenedCore:
-    path = ":".join(entry for entry in sys.path if Path(entry).is_absolute())
     said = subprocess.run(
-        [sys.executable, "-c", _BOOT, path, str(file)],
+        [sys.executable, "-c", _BOOT, own_path(), str(file)],
         input=encode_spec(spec),
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,

@@ -3,12 +3,18 @@
 import contextlib
 import hashlib
 import os
+import sys
 from collections.abc import Iterable
 from importlib.util import find_spec
 from pathlib import Path
 
 # What a rank imports. The compiled ones load only in the same version of Python.
 RANK_PACKAGES = ("nbdist", "msgspec", "psutil", "cloudpickle")
+
+
+def own_path() -> str:
+    """This process's `sys.path`, for a child that has to import the same nbdist."""
+    return ":".join(entry for entry in sys.path if Path(entry).is_absolute())
 
 
 def link_packages(folder: Path, names: Iterable[str] = RANK_PACKAGES) -> None:

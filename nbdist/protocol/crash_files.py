@@ -63,9 +63,7 @@ def read_collectives(folder: str | Path, rank: int) -> tuple[Collective, ...]:
     calls = {}
     for slot in range(0, len(ring), _SLOT_SIZE):
         body = ring[slot + 2 : slot + 2 + int.from_bytes(ring[slot : slot + 2], "big")]
-        with contextlib.suppress(
-            msgspec.DecodeError, UnicodeError
-        ):  # an empty or half-written slot
+        with contextlib.suppress(msgspec.DecodeError, UnicodeError):  # empty, or half-written
             count, call = msgspec.msgpack.decode(body, type=tuple[int, Collective])
             calls[count] = call
     return tuple(calls[count] for count in sorted(calls))

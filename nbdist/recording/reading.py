@@ -149,7 +149,7 @@ def _header(file: IO[bytes], path: object) -> Header:
 
 def _mark_as_early(state: RunState, why: str) -> None:
     """What had gone wrong by then stays the verdict. That nothing had is no `ok`."""
-    step = max((rank.step for rank in state.ranks), default=0)
+    step = state.furthest_step
     early = f"The recording ends early, after {duration(state.now)} and {step:,} steps"
     verdict = state.verdict
     if verdict is not None and verdict.outcome != "ok":

@@ -261,7 +261,7 @@ def _weight(entry: Entry) -> int:
 
 
 def _masked(entries: list[Entry], secrets: list[str]) -> list[Entry]:
-    if not _has_any(framing.encode(entries), secrets):
+    if not secrets or not _has_any(framing.encode(entries), secrets):
         return entries
     mask = Secrets(secrets).mask_all
     return [entry._replace(event=mask(entry.event)) for entry in entries]

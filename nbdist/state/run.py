@@ -107,6 +107,10 @@ class RunState:
         return "running"
 
     @property
+    def furthest_step(self) -> int:
+        return max((rank.step for rank in self.ranks), default=0)
+
+    @property
     def job_goes_on(self) -> bool:
         return self.job is not None and self.job.code is None
 
@@ -221,7 +225,7 @@ class RunState:
     def _mark_findings(self) -> None:
         found = [self.verdict, *self.verdict.also] if self.verdict else []
         causes = [verdict.cause for verdict in found if verdict.cause]
-        self.steps.note_findings(causes, max((rank.step for rank in self.ranks), default=0))
+        self.steps.note_findings(causes, self.furthest_step)
 
     def _stop(self) -> None:
         self.stopped = True

@@ -86,7 +86,7 @@ def _extremes(records: list[StepRecord], width: int) -> list[StepRecord]:
                 losses,
                 [loss and -loss for loss in losses],
                 [record.grad_norm for record in bunch],
-                [record.times.total if record.times else None for record in bunch],
+                [record.seconds for record in bunch],
             )
             bunch = [bunch[index] for index in sorted(set(map(_highest, measures)))]
         kept += bunch

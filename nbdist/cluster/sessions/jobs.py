@@ -173,7 +173,7 @@ class JobSession(Session):
             return number != self._run
 
     def _end_orphans(self) -> None:
-        """The job's processes are known by their hook, which is in this session's own folder."""
+        """The job's processes are known by their hook, which is in the hub's private folder."""
         super()._end_orphans()
         if not self._engine.killed:
             return

@@ -1,13 +1,12 @@
 """Brings the live rules together into one verdict."""
 
-import signal
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 import msgspec
 
 from nbdist.common.units import duration
-from nbdist.common.wording import name_ranks
+from nbdist.common.wording import name_ranks, signal_name
 from nbdist.diagnose.doctor import with_warnings
 from nbdist.diagnose.live.aborts import abort_warnings, script_was_aborted
 from nbdist.diagnose.live.attached import attached_verdict, with_callers
@@ -222,7 +221,7 @@ def interrupted(so_far: Verdict, signal_number: int, waits: Sequence[str] = ()) 
         outcome="failed",
         cause="external-signal",
         summary="The run was interrupted before it ended.",
-        evidence=[f"nbdist got {signal.Signals(signal_number).name}", *waits],
+        evidence=[f"nbdist got {signal_name(signal_number)}", *waits],
         stages=so_far.stages,
         also=also,
         checked=so_far.checked,

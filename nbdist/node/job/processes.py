@@ -13,7 +13,7 @@ from pathlib import Path
 import msgspec
 import psutil
 
-from nbdist.machine.lending import link_packages
+from nbdist.machine.lending import link_packages, own_path
 from nbdist.protocol.commands import Start
 from nbdist.protocol.jobs import HOOK_VARIABLE, OPTIONS_FILE
 from nbdist.protocol.program import Program
@@ -28,14 +28,10 @@ _CONFINED = (
 def write_hook(folder: Path, options: bytes) -> Path:
     hook = folder / "sitecustomize.py"
     shutil.copyfile(Path(__file__).parents[2] / "rank" / "job_hook.py", hook)
-    (folder / "python").write_text(f"{sys.executable}\n{_own_path()}")
+    (folder / "python").write_text(f"{sys.executable}\n{own_path()}")
     (folder / OPTIONS_FILE).write_bytes(options)
     link_packages(folder / "lent")
     return hook
-
-
-def _own_path() -> str:
-    return ":".join(entry for entry in sys.path if Path(entry).is_absolute())
 
 
 def start_command(
@@ -55,7 +51,7 @@ def start_command(
         words = [interpreter.python, *interpreter.flags, *words]
     if confinement is not None:
         described = msgspec.json.encode(confinement).decode()
-        words = [sys.executable, "-I", "-S", "-c", _CONFINED, _own_path(), described, *words]
+        words = [sys.executable, "-I", "-S", "-c", _CONFINED, own_path(), described, *words]
     return os.posix_spawn(
         shutil.which(words[0], path=env.get("PATH")) or words[0],
         words,

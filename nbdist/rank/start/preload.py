@@ -63,10 +63,11 @@ class Preloader(Observer):
         if root not in self._preloaded or root in sys.stdlib_module_names or root == "nbdist":
             return
         first_time = root not in self._roots
-        if (first_time or self._early) and (changed := self._changed_variables()):
-            self._refuse(f"the script sets {', '.join(changed)} above its import of {root}")
-        if (first_time or self._early) and (hidden := self._hidden_module()):
-            self._refuse(f"the script hides {hidden} above its import of {root}")
+        if first_time or self._early:
+            if changed := self._changed_variables():
+                self._refuse(f"the script sets {', '.join(changed)} above its import of {root}")
+            if hidden := self._hidden_module():
+                self._refuse(f"the script hides {hidden} above its import of {root}")
         if first_time and root in (usual := self.preloaded_roots or ()):
             if self._newcomer:
                 self._refuse(f"the script now imports {self._newcomer} before {root}")

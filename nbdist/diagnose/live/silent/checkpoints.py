@@ -28,14 +28,14 @@ def load_verdicts(state: RunState) -> Iterator[Verdict | None]:
         yield _missed_load(state, missed)
     if unwritten := first_notes(state, NeverInitialised):
         yield _never_initialised(state, unwritten)
-    yield _loaded_onsome_names(state)
+    yield _loaded_on_some(state)
 
 
 def loads_and_first_forwards(state: RunState) -> object:
     return [(r.notes[-1] if r.notes else None, len(r.stages)) for r in state.ranks]
 
 
-def _loaded_onsome_names(state: RunState) -> Verdict | None:
+def _loaded_on_some(state: RunState) -> Verdict | None:
     notes = first_notes(state, LoadedAlone)
     others = [rank.rank for rank in state.ranks if rank.rank not in notes]
     if not notes or not others or "first_forward" not in state.common_stages:
