@@ -72,7 +72,8 @@ def _stuck_on_gpus(state: RunState, hang_timeout: float | None) -> Verdict | Non
         if call is None or call.group not in state.groups:
             continue
         limit = time_limit(state, call.group, hang_timeout)
-        if _stood(state, rank) < limit or _some_rank_is_past(state, call):
+        stood = min(_stood(state, rank), _since_last_call(state, call))
+        if stood < limit or _some_rank_is_past(state, call):
             continue
         summary = (
             f"No rank is missing from {describe_call(state, call)}, yet after {duration(limit)} "
@@ -80,6 +81,15 @@ def _stuck_on_gpus(state: RunState, hang_timeout: float | None) -> Verdict | Non
         )
         return _transport_verdict(state, call, summary, _gpu_positions(state, stuck))
     return None
+
+
+def _since_last_call(state: RunState, call: Collective) -> float:
+    """Until the last member came, the others waited for it and not for the transport."""
+    members = set(state.groups[call.group].ranks)
+    if call.is_message and call.peer is not None:
+        members = {call.peer}
+    calls_at = (rank.last_call_at for rank in state.ranks if rank.rank in members)
+    return state.now - max(calls_at, default=0.0)
 
 
 def _some_rank_is_past(state: RunState, call: Collective) -> bool:

@@ -29,6 +29,6 @@ def outcome_of(cluster):
     return verdict.outcome, verdict.cause, verdict.ranks
 
 
-def outlives_the_watchdog(cluster, rank):
-    time.sleep(WATCHDOG_ACTS_WITHIN)
+def outlives_the_watchdog(cluster, rank, timeout=0):
+    time.sleep(timeout + WATCHDOG_ACTS_WITHIN)
     return cluster.eval("rank", [rank]) == [rank]

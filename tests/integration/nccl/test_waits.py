@@ -69,7 +69,7 @@ assert total.item() == 8
     "every rank sleeps for longer than the timeout": """
 total = connect(timeout=timedelta(seconds=600))
 dist.all_reduce(total, async_op=True).wait()
-time.sleep(3)
+time.sleep(6)
 """,
     "the GIL is held while a peer waits": """
 import ctypes
@@ -85,7 +85,7 @@ ctypes.PyDLL(None).sleep(5 * rank)
 
 @pytest.mark.parametrize("name", HEALTHY)
 def test_a_healthy_run_finishes(run, name):
-    options = {"hang_timeout": 1} if "timeout" in name else {}
+    options = {"hang_timeout": 4} if "timeout" in name else {}
     cluster = run(HEALTHY[name], **options)
     assert (cluster.state.status, cluster.why().outcome) == ("finished", "ok")
 

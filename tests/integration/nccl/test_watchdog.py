@@ -71,29 +71,29 @@ def test_an_error_of_nccls_is_reported_at_once(run):
 def test_a_pause_outlasts_a_timeout_that_was_set_later(run):
     cluster = run("""
         total = connect()
-        dist.distributed_c10d._set_pg_timeout(timedelta(seconds=2))
-        dist.group.WORLD.set_timeout(timedelta(seconds=1))
+        dist.distributed_c10d._set_pg_timeout(timedelta(seconds=3))
+        dist.group.WORLD.set_timeout(timedelta(seconds=4))
         if rank == 1:
             breakpoint()
         dist.all_reduce(total)
         assert total.item() == 4
     """)
-    assert outlives_the_watchdog(cluster, 0)
-    assert timeout_of_the_wait(cluster) == 1
+    assert outlives_the_watchdog(cluster, 0, timeout=4)
+    assert timeout_of_the_wait(cluster) == 4
     cluster.resume()
-    assert cluster.state.status == "finished"
+    assert (cluster.state.status, cluster.why().outcome) == ("finished", "ok")
 
 
 def test_a_split_group_outlasts_a_pause_and_keeps_its_timeout(run):
     cluster = run("""
         total = connect(device_id=device)
-        group = dist.split_group(split_ranks=[[0, 1]], timeout=timedelta(seconds=1))
+        group = dist.split_group(split_ranks=[[0, 1]], timeout=timedelta(seconds=4))
         if rank == 1:
             breakpoint()
         dist.all_reduce(total, group=group)
         assert total.item() == 4
     """)
-    assert outlives_the_watchdog(cluster, 0)
-    assert timeout_of_the_wait(cluster) == 1
+    assert outlives_the_watchdog(cluster, 0, timeout=4)
+    assert timeout_of_the_wait(cluster) == 4
     cluster.resume()
-    assert cluster.state.status == "finished"
+    assert (cluster.state.status, cluster.why().outcome) == ("finished", "ok")

@@ -1,5 +1,7 @@
 """NCCL calls only enqueue, so these ranks have all run on to some later `.item()`."""
 
+import pytest
+
 from nbdist.diagnose.live import Judge
 from nbdist.diagnose.live.hangs import whereabouts
 from nbdist.protocol import events as ev
@@ -15,7 +17,7 @@ def call(group, seq, line, op="all_reduce", **fields):
     return Collective(group, seq, op, where=where, position="training", **fields)
 
 
-def review(*histories, moving=(), suspended=(), seconds=(3,), hang_timeout=None, gpus_at=None):
+def state_of(*histories, moving=(), suspended=(), gpus_at=None):
     ranks = tuple(range(len(histories)))
     state = RunState("train.py", "train.py", "cuda", [RankState(rank) for rank in ranks])
     for rank, calls in enumerate(histories):
@@ -28,7 +30,11 @@ def review(*histories, moving=(), suspended=(), seconds=(3,), hang_timeout=None,
             state.apply(event, 0, rank=rank)
     state.apply(ev.Joined("host", 1, ""), 0)
     state.apply(ev.Sampled(1, 1, dict.fromkeys(ranks, 1), suspended=suspended), 0)
-    judge = Judge(hang_timeout)
+    return state
+
+
+def review(*histories, seconds=(3,), hang_timeout=None, **ranks):
+    state, judge = state_of(*histories, **ranks), Judge(hang_timeout)
     for state.now in seconds:
         waits, verdict = judge.review(state)
     return waits, verdict
@@ -108,6 +114,30 @@ def test_ranks_that_all_joined_suggest_the_transport_while_their_gpus_are_in_the
         assert (verdict.cause, verdict.confidence) == ("nccl-transport", "likely")
         assert verdict.location.line == 10
     assert review(*joined, seconds=(700,), hang_timeout=20)[1] is None
+
+
+@pytest.mark.parametrize(
+    ("first", "second"),
+    [
+        (call("a", 1, 10), call("a", 1, 10)),
+        (call("a", 1, 10, "recv", peer=1), call("a", 1, 11, "send", peer=0)),
+    ],
+)
+@pytest.mark.parametrize("paused", [True, False])
+def test_the_transport_gets_its_whole_timeout_after_a_late_rank_has_joined(first, second, paused):
+    state, judge = state_of([first], [], moving=[1]), Judge()
+    state.apply(ev.RankStatus(ITEM, 5, RankMemory(), (), True, first), 0, rank=0)
+    if paused:
+        state.ranks[1].enter("paused", 0)
+    state.apply(ev.Resumed(), 900, rank=1)
+    before = judge.review(state)[1]
+    assert (before and before.cause) == (None if paused else "collective-timeout")
+
+    state.apply(ev.RankStatus(ITEM, 5, RankMemory(), (second,)), 900, rank=1)
+    after = judge.review(state)[1]
+    assert (after and (after.outcome, after.cause)) == (before and ("suspect", before.cause))
+    state.advance(1501)
+    assert judge.review(state)[1].cause == "nccl-transport"
 
 
 def test_a_rank_that_computes_after_a_completed_call_is_slow_and_not_disconnected():
