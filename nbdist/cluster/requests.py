@@ -1,5 +1,7 @@
 """A command to some ranks, and what comes back for it."""
 
+import itertools
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -10,6 +12,7 @@ from nbdist.common.wording import name_ranks, sentence
 from nbdist.protocol import events as ev
 from nbdist.protocol.records import Error
 from nbdist.protocol.reopening import SentReply, SentRequest
+from nbdist.state import RankState
 from nbdist.state.output import OutputTail
 
 MAX_DISPLAYS = 200
@@ -90,3 +93,44 @@ class Request:
             case ev.Answered():
                 reply.answered, reply.value, reply.error = True, event.value, event.error
                 self.pending.discard(rank)
+
+
+class OpenRequests:
+    """Those that some rank has yet to answer."""
+
+    def __init__(self) -> None:
+        self._ids = itertools.count(1)
+        self._by_id: dict[int, Request] = {}
+
+    def __iter__(self) -> Iterator[Request]:
+        return iter(self._by_id.values())
+
+    def get(self, request_id: int) -> Request | None:
+        return self._by_id.get(request_id)
+
+    def open(self, ranks: set[int]) -> Request:
+        request = Request(next(self._ids), ranks)
+        if ranks:
+            self._by_id[request.id] = request
+        return request
+
+    def hear(self, rank: RankState, event: ev.Event) -> None:
+        """Before the state has the event."""
+        match event:
+            case ev.Exited():
+                self.stop_waiting_for({rank.rank})
+            case ev.Output() if rank.cell in self._by_id:
+                self._by_id[rank.cell].apply(rank.rank, event)
+            case ev.Answered() | ev.Caveat() | ev.Displayed() if request := self.get(event.request):
+                request.apply(rank.rank, event)
+                if not request.pending:
+                    del self._by_id[request.id]
+
+    def stop_waiting_for(self, ranks: set[int]) -> None:
+        for request in self:
+            request.pending -= ranks
+        self._by_id = {request.id: request for request in self if request.pending}
+
+    def drop_all(self) -> None:
+        while self._by_id:
+            self._by_id.popitem()[1].pending.clear()

@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import itertools
 import os
 import signal
 import time
@@ -13,13 +12,12 @@ import msgspec
 import psutil
 
 from nbdist.cluster.preflight import check_beside
-from nbdist.cluster.requests import Request
+from nbdist.cluster.requests import OpenRequests, Request
 from nbdist.cluster.sessions.base import BaseSession, Listener
 from nbdist.cluster.sessions.breaks import Breaks
+from nbdist.cluster.sessions.reviews import DECISIVE, Reviews
 from nbdist.cluster.transport.hub import Arrival, Hub
-from nbdist.common.log import describe_bug, log_bug
-from nbdist.diagnose.live import Judge
-from nbdist.diagnose.live.waits import CERTAIN_AFTER
+from nbdist.common.log import describe_bug
 from nbdist.launching import LaunchSpec, plan_ranks, shared_environment
 from nbdist.launching.engines.base import Engine
 from nbdist.launching.engines.local import LocalEngine
@@ -29,31 +27,12 @@ from nbdist.machine.processes import with_kernel_named
 from nbdist.protocol import commands as cmd
 from nbdist.protocol import events as ev
 from nbdist.protocol import run_events as run
-from nbdist.protocol.jobs import JobEnded, LauncherReached
-from nbdist.protocol.nodes import Unreachable
 from nbdist.protocol.run_events import Entry, NodeEnded
 from nbdist.protocol.verdict import Verdict
 from nbdist.state import new_state
 
-JUDGE_INTERVAL = 0.1
 NODE_SILENCE = 10.0  # a node that waits for its ranks still sends a sample every second
-JUDGE_REST = 30  # times as long as the last review took, where that is longer
-IDLE_INTERVAL = 5.0  # while no rank runs, and only readings of memory come in
 
-# These change what there is to say, so they are judged at once.
-_DECISIVE = (
-    ev.Paused,
-    ev.Holding,
-    ev.Resumed,
-    ev.Finished,
-    ev.Failed,
-    ev.Exited,
-    ev.LaunchFailed,
-    ev.Recovered,
-    JobEnded,
-    LauncherReached,
-    Unreachable,
-)
 # The answers to these stay out of the state. A value goes to the user's own code as it is, and
 # the Source pane masks a file in a way that keeps its code and its lines.
 _UNMASKED = ("evaluate", "listing")
@@ -78,9 +57,7 @@ class Session(BaseSession):
         self._prewarm = prewarm
         self._run = 0
         self._joined = False
-        self._has_news = False  # since the last review
-        self._ids = itertools.count(1)
-        self._requests: dict[int, Request] = {}
+        self._requests = OpenRequests()
         self._goal: cmd.Goal | None = None
         self._held: list[cmd.NodeCommand] = []  # until the node has joined
         self._hub, self._engine = self._connect(spec)
@@ -101,14 +78,12 @@ class Session(BaseSession):
             self._run += 1
             self.spec, self._began, self._goal, self.cleared = spec, time.monotonic(), None, False
             self.masker.begin(spec)
-            self._concluded = False
+            self._reviews, self._concluded = Reviews(spec.options.hang_timeout), False
             self._ending: dict[int, float] | None = None  # awaited nodes, with their last news
             self.record(_run_started(spec))
             self.breaks.begin_run()
             for notice in (*spec.notices, *sharing_notices(spec), *notices):
                 self.tell(notice)
-            self._reported_rules: set[str] = set()
-            self._judge, self._judge_again_at = Judge(spec.options.hang_timeout), 0.0
             self._drop_requests()
             self._launch(spec, warm)
             self.masker.read_files(spec)
@@ -135,13 +110,13 @@ class Session(BaseSession):
         with self.lock:
             masked = self.masker.mask(event, rank)
             if rank is not None and isinstance(masked, ev.Event):
-                self._route(rank, masked)
+                self._requests.hear(self.state.ranks[rank], masked)
             self._commit(masked, node, rank)
             self._mask_earlier_output()
 
     def _commit(self, event: ev.Event | run.RunEvent, node: int, rank: int | None) -> None:
         now = self.now()
-        self._has_news = self._has_news or not isinstance(event, ev.Sampled)
+        self._reviews.hear(event)
         if isinstance(event, run.RunStarted):
             self.state = new_state(event)
         else:
@@ -154,7 +129,7 @@ class Session(BaseSession):
     def _mask_earlier_output(self) -> None:
         for rank, correction in self.masker.corrections(self.state):
             self._commit(correction, 0 if rank is None else self.state.ranks[rank].node, rank)
-            for request in self._requests.values():
+            for request in self._requests:
                 if rank is not None and (reply := request.replies.get(rank)):
                     reply.output.rewrite(self.masker.secrets.mask_known(reply.output.text()))
 
@@ -313,10 +288,7 @@ class Session(BaseSession):
 
     def _open(self, ranks: Iterable[int]) -> Request:
         live = {rank for rank in ranks if self.state.ranks[rank].alive and not self.state.stopped}
-        request = Request(next(self._ids), live)
-        if live:
-            self._requests[request.id] = request
-        return request
+        return self._requests.open(live)
 
     def _by_node(self, ranks: Iterable[int]) -> dict[int, list[int]]:
         members = defaultdict(list)
@@ -335,14 +307,13 @@ class Session(BaseSession):
             self._held.append(command)
 
     def _drop_requests(self) -> None:
-        while self._requests:
-            self._requests.popitem()[1].pending.clear()
+        self._requests.drop_all()
         self.lock.notify_all()
 
     @property
     def moving(self) -> bool:
         """Whether an order to move has yet to reach some rank."""
-        return any(request.moves for request in self._requests.values())
+        return any(request.moves for request in self._requests)
 
     # Events, on the hub's thread
 
@@ -351,22 +322,15 @@ class Session(BaseSession):
             decisive = False
             for arrival in arrivals:
                 self._take(arrival)
-                decisive = decisive or isinstance(arrival.event, _DECISIVE)
+                decisive = decisive or isinstance(arrival.event, DECISIVE)
             if self._hub.bug and not self.lost:
                 self.give_up(self._hub.bug)
             if not arrivals and not self.lost:
                 self._check_node()
-            if decisive or self._review_is_due():
+            if decisive or self._reviews.is_due(self.state, self.now()):
                 self._review()
             self.breaks.review()
             self.lock.notify_all()
-
-    def _review_is_due(self) -> bool:
-        state = self.state
-        idle = state.status == "paused" and not any(rank.busy for rank in state.ranks)
-        if idle and not self._has_news:
-            return self.now() >= self._judge_again_at + IDLE_INTERVAL
-        return self.now() >= self._judge_again_at
 
     def _take(self, arrival: Arrival) -> None:
         node, number, rank, event = arrival
@@ -415,21 +379,6 @@ class Session(BaseSession):
         if rank is not None:
             self.breaks.hear(rank, event)
 
-    def _route(self, rank: int, event: ev.Event) -> None:
-        if isinstance(event, ev.Exited):
-            for request in self._requests.values():
-                request.pending.discard(rank)
-        elif isinstance(event, ev.Answered | ev.Caveat | ev.Displayed | ev.Output):
-            if isinstance(event, ev.Output):
-                asked = self.state.ranks[rank].cell
-            else:
-                asked = event.request
-            if asked in self._requests:
-                self._requests[asked].apply(rank, event)
-        else:
-            return
-        self._requests = {key: open_ for key, open_ in self._requests.items() if open_.pending}
-
     def _start_again_cold(self, reason: str) -> None:
         goal, notices = self._goal, [*self.state.notices, f"Started cold, because {reason}."]
         self.start(self.spec, warm=False, notices=notices)
@@ -457,30 +406,17 @@ class Session(BaseSession):
         if state.stopped or self._concluded or self._ending is not None:
             return
         state.advance(self.now())
-        self._has_news, cpu = False, time.thread_time()
-        waits, verdict = self._judge.review(state)
-        rest = JUDGE_REST * (time.thread_time() - cpu)
-        self._judge_again_at = state.now + max(JUDGE_INTERVAL, rest)
-        for wait in waits:  # look again as soon as it could count as a deadlock
-            stood = (state.ranks[rank].blocked_since or 0 for rank in wait.ranks)
-            if (ripe := max(stood) + CERTAIN_AFTER) > state.now:
-                self._judge_again_at = min(self._judge_again_at, ripe)
-        verdict = self.masker.secrets.mask_all(self._standing(verdict))
-        remarks = self.masker.secrets.mask_all(self._judge.remarks)
-        if (waits, verdict, remarks) != (state.waits, state.verdict, state.remarks):
-            self.record(run.Judged(waits, verdict, remarks))
-        self._report_rule_errors()
+        found = self._reviews.review(state)
+        found = msgspec.structs.replace(found, verdict=self._standing(found.verdict))
+        found = self.masker.secrets.mask_all(found)
+        if found != run.Judged(state.waits, state.verdict, state.remarks):
+            self.record(found)
+        for notice in self._reviews.new_bugs():
+            self.tell(notice)
 
     def _standing(self, verdict: Verdict | None) -> Verdict | None:
         """The verdict that counts, given the latest one."""
         return verdict
-
-    def _report_rule_errors(self) -> None:
-        for rule, error in self._judge.errors.items():
-            if rule not in self._reported_rules:
-                self._reported_rules.add(rule)
-                problem = f"nbdist's rule {rule} raised {error!r}"
-                self.tell(f"{problem}, which is a bug in nbdist. {log_bug(problem, error)}")
 
 
 def _run_started(spec: LaunchSpec) -> run.RunStarted:

@@ -88,9 +88,7 @@ class NetworkedSession(Session):
     def _lose(self, node: int, reason: str) -> None:
         self._out_of_reach.add(node)
         self.record(NodeLost(NodeEnded("unreachable", reason)), node=node)
-        for request in self._requests.values():
-            request.pending -= {rank.rank for rank in self.state.ranks if rank.node == node}
-        self._requests = {key: open_ for key, open_ in self._requests.items() if open_.pending}
+        self._requests.stop_waiting_for({r.rank for r in self.state.ranks if r.node == node})
 
     def returned(self, node: int) -> None:
         """Nothing that it sent meanwhile is lost, so the run goes on."""
