@@ -16,7 +16,7 @@ _NAME_HINTS = (
 _SHAPE_HINTS = (
     *("bearer", "://", "curl", "hf_", "api_org", "ghp_", "gho_", "ghu_", "ghs_", "ghr_", "pat_"),
     *("pat-", "wandb_v1", "sk-", "xox", "pypi-", "akia", "asia", "aiza", "dapi", "eyj", "--begin"),
-    *("hooks", "login", "gsk_", "nvapi-"),
+    *("hooks", "login", "gsk_", "nvapi-", "sshpass", "mysql"),
 )
 # Which of several it is, as in API_KEY_2 and HF_TOKEN_WRITE.
 _VARIANT = r"(?:_?\d+|_(?:prod|production|staging|dev|test|base|read|write|old|backup))?"
@@ -96,7 +96,9 @@ _KNOWN_SHAPES = re.compile(
 _AFTER_A_USER = re.compile(
     r"""://[^\s/:@]*:([^\s/]+)(?=@) | ://([^\s/:@]{20,})(?=@)
       | \bcurl\b.{0,200}?[ ](?:-u|--user)[ ]['"]?[^\s:]+:([^\s'"]+)
-      | \b(?:wandb|docker)[ ]login\b.{0,80}?[ ](?:-p[ ]['"]?([^\s'"$]+) | ['"]?([0-9a-f]{40}))""",
+      | \b(?:wandb|docker)[ ]login\b.{0,80}?[ ](?:-p[ ]['"]?([^\s'"$]+) | ['"]?([0-9a-f]{40}))
+      | \bsshpass[ ]-p[ ]?['"]?([^\s'"$]+)
+      | \bmysql(?:dump|admin)?[ ](?:[^\n;&|]{0,200}?[ ])?-p['"]?([^\s'"$]+)""",
     re.VERBOSE,
 )
 _HOME = re.compile(r"""(/(?:home\d?|Users)/|\\Users\\{1,2})[^\s/\\'":,;)<]+""")

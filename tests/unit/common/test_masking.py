@@ -57,6 +57,8 @@ SECRET = "s3cr3tValue99x"
         "Settings(password=b'{0}', api_key=SecretStr('{0}'))",
         "OPENAI_API_KEY_PROD={}",
         "docker login -u ada -p {}",
+        "sshpass -p '{}' rsync -a data node1:",
+        "mysql -h db -u ada -p{} runs",
     ],
 )
 def test_named_secrets_are_masked(template):
