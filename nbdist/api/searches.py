@@ -113,7 +113,8 @@ def _make_room(*, replace: bool) -> None:
     cluster = runs.latest()
     if cluster is None or not cluster.spec.abilities.can_restart:
         return
-    if cluster.state.status == "running" and cluster.state.ranks[0].step and not replace:
+    training = cluster.state.status == "running" and cluster.state.ranks[0].step
+    if (training or cluster.is_paused_for_later) and not replace:
         raise NbdistError(
             f"{cluster.state.title} is still training; end it with %dist_stop or --replace."
         )

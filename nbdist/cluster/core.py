@@ -161,6 +161,11 @@ class ClusterCore(ABC):
         """The kernel turns to another run, so ranks that depend on it are ended."""
         self.end()
 
+    @property
+    def is_paused_for_later(self) -> bool:
+        """Whether it is a detached or held run that has trained, and may yet be continued."""
+        return False
+
     def can_carry(self, spec: LaunchSpec) -> bool:
         """Whether nodes on other machines have joined that a restart as `spec` would keep."""
         return False

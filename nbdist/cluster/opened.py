@@ -53,6 +53,10 @@ class OpenedCore(ClusterCore):
     def pause_id(self) -> int:
         return self._session.pause_id
 
+    @property
+    def is_paused_for_later(self) -> bool:
+        return self.state.status == "paused" and self.state.furthest_step > 0
+
     def make_way(self) -> None:
         """A run that another notebook drives is not ours to end."""
         with contextlib.suppress(NbdistError):

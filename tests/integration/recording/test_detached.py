@@ -36,6 +36,8 @@ def test_it_is_taken_up_with_everything_working(tmp_path, device, monkeypatch):
         line = f"--record run.nbdist --detach --device {device} -n 2 --env FAULT=endless train.py"
         assert "`nbdist stop " in first.check(f"%dist_launch {line}")
         first.check("%dist_continue --until-step 2")
+        for other in ("%dist_launch train.py", "%dist_bisect env:BATCH=1..8 --memory-limit 1GiB"):
+            assert "--replace" in first.run(other).error
 
         second = nbdist.open_run("run.nbdist")
         assert [rank.step for rank in second.state.ranks] == [2, 2]
