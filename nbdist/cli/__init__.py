@@ -1,9 +1,12 @@
 """The `nbdist` command. Each subcommand is a module here with a `main(words) -> int`."""
 
+import contextlib
+import errno
 import importlib
 import os
 import sys
 from collections.abc import Sequence
+from typing import TextIO
 
 from nbdist.common.wording import did_you_mean
 from nbdist.errors import NbdistError
@@ -41,15 +44,30 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 2
     try:
         status: int = importlib.import_module(f"nbdist.cli.{name}").main(words)
+        sys.stdout.flush()
     except NbdistError as error:
         print(error, file=sys.stderr)
         return 2
     except KeyboardInterrupt:
         return 130
-    except BrokenPipeError:  # as with `| head`; the flush at exit must not fail again
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    except BrokenPipeError:  # as with `| head`
+        _discard(sys.stdout)
         return 141
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+            raise
+        target = error.filename or "the output"
+        with contextlib.suppress(OSError):
+            print(f"Cannot write {target} ({error.strerror}): free some space.", file=sys.stderr)
+        _discard(sys.stdout)
+        _discard(sys.stderr)
+        return 2
     return status
+
+
+def _discard(stream: TextIO) -> None:
+    """The flush at exit must not fail again."""
+    os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
 
 
 def _usage() -> str:

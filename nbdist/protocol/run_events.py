@@ -139,6 +139,7 @@ class InJob(RunEvent, frozen=True):
     """The run is part of a command that is run as it is."""
 
     title: str
+    command: str
     output: str  # so far
 
 

@@ -192,7 +192,7 @@ class RunState:
             case run.OrphanKilled() if rank is not None:
                 self.ranks[rank].exit = ev.Exited(-signal.SIGKILL)
             case run.InJob():
-                self.job = JobState(event.title)
+                self.job = JobState(event.title, event.command)
                 self.job.output.write(event.output)
             case run.LaunchRefused() if self.job is not None:
                 self.job.refusal = event.verdict

@@ -48,7 +48,7 @@ class JobSession(Session):
                 self._begin(spec, None, warm, notices)
                 return
             self._warm, self._job_files, self._job_began = warm, job_files(spec), self._run + 1
-            self._begin(as_job(spec), JobState(spec.title), warm, notices)
+            self._begin(as_job(spec), JobState(spec.title, spec.command), warm, notices)
 
     def _start_ranks_again(self, spec: LaunchSpec, warm: bool, notices: Iterable[str]) -> None:
         """A job that still waits for its launcher gets the output and the status of these."""
@@ -66,8 +66,8 @@ class JobSession(Session):
         super().start(spec, warm=warm, notices=notices)
 
     def _launch(self, spec: LaunchSpec, warm: bool) -> None:
-        if self._job is not None:
-            self.record(run.InJob(self._job.title, self._job.output.text()))
+        if (job := self._job) is not None:
+            self.record(run.InJob(job.title, job.command, job.output.text()))
         if not spec.is_job:
             super()._launch(spec, warm)
             return

@@ -112,9 +112,10 @@ class OpenedSession(BaseSession):
         return bool(self._returned[number] or number in self._progress or not self.connected)
 
     def why_not(self) -> str:
+        command = (self.state.job or self.state).command
         return (
             f"This is the recording {self.file.name}, which has no ranks to ask or to move. "
-            f"`%dist_launch {self.state.command}` starts the run again."
+            f"`%dist_launch {command}` starts the run again."
         )
 
     def _tell(self, notice: str) -> None:

@@ -3,6 +3,7 @@
 import gzip
 import os
 import pickle
+import subprocess
 from pathlib import Path
 
 import pytest
@@ -22,6 +23,7 @@ from nbdist.recording.reading import read_recording
 from nbdist.recording.writing import Recorder
 from nbdist.views import html
 from tests.replay import contents
+from tests.support import BIN
 from tests.unit.recording.runs import WHERE, healthy_run, record
 
 seeded = settings(derandomize=True, database=None, deadline=None, max_examples=60)
@@ -227,3 +229,19 @@ def test_its_text_stays_text(tmp_path):
     page = "".join(html.sections(core_of(nbdist.open_run(tmp_path / markup)).state).values())
     assert "<img" not in page
     assert page.count("&lt;img") > 4
+
+
+def test_a_jobs_recording_names_the_job_and_not_its_launcher(tmp_path):
+    in_job = run.Entry(2, 0, None, run.InJob("train.sh", "bash train.sh", ""))
+    record(tmp_path / "a", [*healthy_run(4), in_job])
+    with pytest.raises(nbdist.NbdistError, match=r"`%dist_launch bash train\.sh` starts"):
+        nbdist.open_run(tmp_path / "a").resume()
+
+
+def test_a_verdict_that_meets_a_full_disk_says_so(tmp_path):
+    record(tmp_path / "a", healthy_run(4))
+    with Path("/dev/full").open("w") as full:
+        line = [BIN / "nbdist", "open", tmp_path / "a"]
+        done = subprocess.run(line, stdout=full, stderr=subprocess.PIPE, text=True, check=False)
+    assert done.returncode == 2
+    assert done.stderr.endswith("(No space left on device): free some space.\n")
