@@ -40,10 +40,8 @@ def _patterns(spec: LaunchSpec, state: RunState) -> list[str]:
         folder = (folder / program.target).parent
     files = (file for depth in ("*.py", "*/*.py", "*/*/*.py") for file in folder.glob(depth))
     sources = [_read(file) for file in itertools.islice(files, _MAX_SOURCES)]
-    cell_source = ""
     if program.kind == "cell":
-        cell_source = program.target
-    sources.append(cell_source)
+        sources.append(program.target)
     written = [name for text in sources if "nbdist" in text for name in _CUSTOM_STAGE.findall(text)]
     added = [re.sub(r"\{.*?\}", "*", name) or "*" for name in written]
     seen = [stage for rank in state.ranks for stage in rank.completed]

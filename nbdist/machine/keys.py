@@ -9,6 +9,7 @@ import stat
 import tempfile
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from nbdist.common.paths import expanded
 from nbdist.errors import NbdistError
@@ -27,6 +28,11 @@ class Keys:
     file: Path
     notebook: KeyPair
     node: KeyPair
+
+    def secure_client(self, socket: Any) -> None:
+        """Make a ZeroMQ socket encrypt, and accept only a listener that has the same key."""
+        socket.curve_serverkey = self.notebook.public
+        socket.curve_publickey, socket.curve_secretkey = self.node.public, self.node.secret
 
 
 def key_file() -> Path:

@@ -1,18 +1,19 @@
 """Ties a process's lifetime to its parent or children. Does nothing outside Linux."""
 
-import ctypes
 import signal
-import sys
+
+from nbdist.machine.syscalls import call
 
 _SET_PARENT_DEATH_SIGNAL = 1
 _SET_CHILD_SUBREAPER = 36
 
 
 def _prctl(option: int, value: int) -> bool:
-    if sys.platform != "linux":
+    try:
+        call("prctl", option, value, 0, 0, 0)
+    except OSError:
         return False
-    arguments = map(ctypes.c_ulong, (value, 0, 0, 0))
-    return bool(ctypes.CDLL(None).prctl(option, *arguments) == 0)
+    return True
 
 
 def die_with_parent() -> None:

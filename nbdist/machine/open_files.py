@@ -1,4 +1,4 @@
-"""The files that a process has open for writing. Outside Linux, none are found."""
+"""The files that a process has open. Outside Linux, none are found."""
 
 import contextlib
 import os
@@ -20,19 +20,27 @@ class OpenFile(NamedTuple):
 def open_for_writing(pid: int, outside: Iterable[Path | str]) -> list[OpenFile]:
     ignored = (*_NOT_ON_DISK, *(f"{os.path.realpath(folder)}/" for folder in outside))
     found = []
-    with contextlib.suppress(OSError), os.scandir(f"/proc/{pid}/fd") as descriptors:
-        for descriptor in descriptors:
-            with contextlib.suppress(OSError):  # it was closed meanwhile
-                path = os.readlink(descriptor)  # noqa: PTH115 (this is in every restart)
-                if not path.startswith("/") or path.startswith(ignored):
-                    continue
-                flags = _flags(pid, descriptor.name)
-                if flags & (os.O_WRONLY | os.O_RDWR):
-                    status = descriptor.stat()
-                    if stat.S_ISREG(status.st_mode) and status.st_nlink:
-                        appending = bool(flags & os.O_APPEND)
-                        found.append(OpenFile(path, status.st_size, status.st_mtime, appending))
+    for descriptor, path in descriptors_of(pid).items():
+        if not path.startswith("/") or path.startswith(ignored):
+            continue
+        with contextlib.suppress(OSError):  # it was closed meanwhile
+            flags = _flags(pid, descriptor)
+            if flags & (os.O_WRONLY | os.O_RDWR):
+                status = Path(f"/proc/{pid}/fd/{descriptor}").stat()
+                if stat.S_ISREG(status.st_mode) and status.st_nlink:
+                    appending = bool(flags & os.O_APPEND)
+                    found.append(OpenFile(path, status.st_size, status.st_mtime, appending))
     return found
+
+
+def descriptors_of(pid: int) -> dict[str, str]:
+    """What each refers to: a path, or a name such as `socket:[123]`."""
+    targets = {}
+    with contextlib.suppress(OSError), os.scandir(f"/proc/{pid}/fd") as entries:
+        for entry in entries:
+            with contextlib.suppress(OSError):
+                targets[entry.name] = os.readlink(entry)  # noqa: PTH115 (this is in every restart)
+    return targets
 
 
 def _flags(pid: int, descriptor: str) -> int:

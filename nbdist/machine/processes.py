@@ -6,11 +6,11 @@ import shlex
 import sys
 from collections.abc import Sequence, Set
 from dataclasses import dataclass
-from pathlib import Path
 
 import psutil
 from msgspec.structs import replace
 
+from nbdist.machine.open_files import descriptors_of
 from nbdist.protocol.records import KERNEL, Gpu, GpuProcess
 
 _NODE_MODULE = "nbdist.node.main"
@@ -76,9 +76,4 @@ def _resident(process: psutil.Process) -> int:
 
 def _uses_cuda(process: psutil.Process) -> bool:
     """CUDA opens /dev/nvidia-uvm, and NVML alone, as in a node, does not."""
-    with contextlib.suppress(OSError):
-        for descriptor in Path(f"/proc/{process.pid}/fd").iterdir():
-            with contextlib.suppress(OSError):
-                if str(descriptor.readlink()) == "/dev/nvidia-uvm":
-                    return True
-    return False
+    return "/dev/nvidia-uvm" in descriptors_of(process.pid).values()

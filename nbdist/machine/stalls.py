@@ -2,10 +2,11 @@
 
 import contextlib
 import ipaddress
-import os
 import struct
 from collections.abc import Iterable, Iterator
 from pathlib import Path
+
+from nbdist.machine.open_files import descriptors_of
 
 RETRIES = 5  # on a local network, TCP has then been trying for about 6 s
 
@@ -15,10 +16,9 @@ _ESTABLISHED, _RETRANSMITTING = "01", "01:"
 def stalled_peers(pids: Iterable[int]) -> tuple[str, ...]:
     """The addresses to which these processes send in vain. Only Linux says."""
     stalled = dict(_stalled_sockets())
-    if stalled:
-        held = {target for pid in pids for target in _open_files(pid)}
-    else:
-        held = set()
+    if not stalled:
+        return ()
+    held = {target for pid in pids for target in descriptors_of(pid).values()}
     return tuple(sorted({peer for inode, peer in stalled.items() if f"socket:[{inode}]" in held}))
 
 
@@ -36,10 +36,3 @@ def _address(words: str) -> str:
     packed = b"".join(struct.pack("=I", int(words[i : i + 8], 16)) for i in range(0, len(words), 8))
     address = ipaddress.ip_address(packed)
     return str(getattr(address, "ipv4_mapped", None) or address)
-
-
-def _open_files(pid: int) -> Iterator[str]:
-    with contextlib.suppress(OSError):
-        for entry in os.scandir(f"/proc/{pid}/fd"):
-            with contextlib.suppress(OSError):
-                yield str(Path(entry).readlink())

@@ -4,13 +4,13 @@ import contextlib
 import os
 import re
 import socket
-from collections import deque
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import msgspec
 import zmq
 
+from nbdist.machine.oom import RecentOomKills
 from nbdist.machine.peers import peer_of
 from nbdist.node import postmortem
 from nbdist.node.loop import NodeLoop
@@ -41,7 +41,7 @@ class AttachNode(NodeLoop[AttachedProcess]):
         self._listener, self._ending = listener, ending
         self._attached: list[AttachedProcess] = []
         self._dump_offsets: dict[int, int] = {}
-        self._oom_kills = deque([postmortem.oom_kills()], maxlen=20)
+        self._oom_kills = RecentOomKills()
 
     def wind_up(self) -> None:
         unanswered = [attached.link for attached in self._attached if attached.rank is None]
@@ -90,7 +90,7 @@ class AttachNode(NodeLoop[AttachedProcess]):
                     by_rank[rank].send(command.command)
             case cmd.DumpStacks():
                 asked = {rank: by_rank[rank] for rank in by_rank.keys() & command.ranks}
-                pids = {rank: g.pid for rank, g in asked.items() if _answers_dump_signal(g)}
+                pids = {rank: p.pid for rank, p in asked.items() if _answers_dump_signal(p)}
                 stacks = postmortem.dump_stacks(self._folder, pids, self._dump_offsets)
                 for rank in asked:
                     self._emit(rank, ev.Answered(command.request, stacks.get(rank)))
@@ -100,7 +100,7 @@ class AttachNode(NodeLoop[AttachedProcess]):
         for file in self._folder.glob(f"rank{rank}.*"):  # an earlier job's
             file.unlink()
         self._dump_offsets.pop(rank, None)
-        attached = next((g for g in self._attached if g.pid == admit.pid and g.rank is None), None)
+        attached = next((p for p in self._attached if p.pid == admit.pid and p.rank is None), None)
         if attached is None:
             self._emit(rank, ev.Exited(0))
             return
@@ -110,10 +110,7 @@ class AttachNode(NodeLoop[AttachedProcess]):
 
     def _see_off(self, attached: AttachedProcess, rank: int) -> None:
         self._sampler.pids.pop(rank, None)
-        start, oom_kill = (
-            self._dump_offsets.get(rank, 0),
-            postmortem.oom_kills() != self._oom_kills[0],
-        )
+        start, oom_kill = self._dump_offsets.get(rank, 0), self._oom_kills.any()
         for event in postmortem.examine_unowned(
             self._folder, rank, start, oom_kill, reported=attached.leaving
         ):
@@ -124,7 +121,7 @@ class AttachNode(NodeLoop[AttachedProcess]):
         sample = msgspec.structs.replace(sample, resident=resident)
         super()._pass_on(sample)
         self._answer_for_silent_ranks(self._folder, sample)
-        self._oom_kills.append(postmortem.oom_kills())
+        self._oom_kills.sample()
 
 
 def _answers_dump_signal(attached: AttachedProcess) -> bool:
@@ -134,9 +131,10 @@ def _answers_dump_signal(attached: AttachedProcess) -> bool:
     except OSError:
         return False
     caught = re.search(r"^SigCgt:\s*(\w+)", status, re.MULTILINE)
-    return not attached.leaving and bool(
-        caught and int(caught[1], 16) >> crash_files.DUMP_SIGNAL - 1 & 1
-    )
+    if attached.leaving or caught is None:
+        return False
+    bit = 1 << (crash_files.DUMP_SIGNAL - 1)
+    return bool(int(caught[1], 16) & bit)
 
 
 def turn_away(listener: socket.socket, unanswered: Sequence[socket.socket], why: str) -> None:

@@ -18,6 +18,7 @@ from nbdist.protocol.nodes import SCRIPT, Survey, Surveyed
 from nbdist.protocol.program import Program
 
 _LIBRARIES = (*MAIN, "deepspeed", "nvidia-nccl-cu12", "nvidia-nccl-cu13")
+_OF_NCCL = ("NCCL_", "TORCH_NCCL_")
 
 
 def describe_machine(
@@ -28,11 +29,13 @@ def describe_machine(
     else:
         package = []
     interpreter = inspect_interpreter(python.python, python.env, *package)
-    for name in {"nbdist", "torch"} - interpreter.packages.keys():
-        raise NbdistError(f"{name} is not installed for {python.python}: install it there.")
+    for name in ("nbdist", "torch"):
+        if name not in interpreter.packages:
+            raise NbdistError(f"{name} is not installed for {python.python}: install it there.")
     hardware = survey(interpreter, python.env, cpu_chosen=order.cpu_chosen)
     usable = hardware.torch.cuda and not hardware.visible.hidden_on_purpose
-    facts = _versions(hardware) | {k: v for k, v in python.env.items() if "NCCL_" in k[:11]}
+    facts = _versions(hardware)
+    facts |= {name: value for name, value in python.env.items() if name.startswith(_OF_NCCL)}
     if usable and hardware.visible.count:
         facts["the number of visible GPUs"] = str(hardware.visible.count)
     if digest := _digest(order.program, Path(python.cwd), interpreter):

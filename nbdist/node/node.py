@@ -212,7 +212,7 @@ class Node(NodeLoop[RankProcess]):
     def _pass_on(self, sample: ev.Sampled) -> None:
         super()._pass_on(sample)
         if self._supervisor is not None:
-            self._supervisor.count_oom_kills()
+            self._supervisor.oom_kills.sample()
             for process in self._processes():
                 process.activity.count_writes(process.pid)
             self._answer_for_silent_ranks(self._supervisor.folder, sample)

@@ -8,7 +8,6 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
-from nbdist.machine.oom import oom_kills as oom_kills
 from nbdist.protocol import crash_files
 from nbdist.protocol.events import Event, Exited
 from nbdist.protocol.nodes import ExitedUnobserved

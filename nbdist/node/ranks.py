@@ -6,7 +6,6 @@ import functools
 import os
 import socket
 import time
-from collections import deque
 from collections.abc import Callable, Iterator, Set
 from pathlib import Path
 
@@ -14,6 +13,7 @@ import msgspec
 import psutil
 
 from nbdist.machine.network import port_holder
+from nbdist.machine.oom import RecentOomKills
 from nbdist.node import postmortem
 from nbdist.node.fork_server import CannotFork, ForkServerClient
 from nbdist.node.process import RankProcess
@@ -41,7 +41,7 @@ class RankSupervisor:
         self.spare_output: tuple[int, int] | None = None
         self._confinement = confinement
         self._dump_offsets: dict[int, int] = {}
-        self._oom_kills = deque([postmortem.oom_kills()], maxlen=20)
+        self.oom_kills = RecentOomKills()
 
     @property
     def has_every_rank(self) -> bool:
@@ -121,7 +121,7 @@ class RankSupervisor:
         """Only a process's parent gets its `status`."""
         process.exited = True
         yield from process.read()
-        oom_kill = postmortem.oom_kills() != self._oom_kills[0]
+        oom_kill = self.oom_kills.any()
         folder, rank, start = self.folder, process.rank, self._dump_offsets.get(process.rank, 0)
         if status is None:
             reported = process.activity.phase == "ended"
@@ -130,10 +130,6 @@ class RankSupervisor:
             yield postmortem.examine(
                 folder, rank, os.waitstatus_to_exitcode(status), start, oom_kill
             )
-
-    def count_oom_kills(self) -> None:
-        """Only a kill within the last few samples is evidence about a rank that dies now."""
-        self._oom_kills.append(postmortem.oom_kills())
 
     def dump_stacks(self, ranks: tuple[int, ...]) -> dict[int, list[Stack]]:
         live = [rank for rank in ranks if rank in self.ranks and not self.ranks[rank].exited]

@@ -53,8 +53,7 @@ class Uplink:
         self._inner.bind("inproc://uplink")
         self.socket.connect("inproc://uplink")
         dealer = self._dealer = self._context.socket(zmq.DEALER)
-        dealer.curve_serverkey = keys.notebook.public
-        dealer.curve_publickey, dealer.curve_secretkey = keys.node.public, keys.node.secret
+        keys.secure_client(dealer)
         dealer.identity, dealer.ipv6 = uuid.uuid4().hex.encode(), ":" in number.host
         dealer.sndhwm, dealer.immediate, dealer.maxmsgsize = 0, True, wire.MAX_FRAME
         dealer.reconnect_ivl_max, dealer.connect_timeout = 1000, 5000

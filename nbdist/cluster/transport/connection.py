@@ -24,8 +24,7 @@ class Connection(SocketThread[None]):
         super().__init__(zmq.DEALER, "nbdist-connection")
         self._receive = receive
         dealer = self._socket
-        dealer.curve_serverkey = keys.notebook.public
-        dealer.curve_publickey, dealer.curve_secretkey = keys.node.public, keys.node.secret
+        keys.secure_client(dealer)
         dealer.ipv6, dealer.sndhwm, dealer.rcvhwm = ":" in number.host, 0, 0
         dealer.reconnect_ivl, dealer.connect_timeout = -1, CONNECT_TIMEOUT_MS
         dealer.handshake_ivl = CONNECT_TIMEOUT_MS
