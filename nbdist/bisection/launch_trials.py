@@ -30,7 +30,7 @@ from nbdist.protocol.zero import SkippedStep
 
 Answer = TypeVar("Answer")
 
-GLANCE = 0.2  # seconds between looks at whether the search was stopped
+POLL_INTERVAL = 0.2  # seconds between looks at whether the search was stopped
 
 _IN_A_STEP = ("first_forward", "first_backward", "optimizer_step", "training")
 _OPENED = "This is a trial, so it saves and logs nothing; %dist_launch starts the real run."
@@ -159,7 +159,7 @@ class Relaunches:
             self._cluster.restart(spec=spec, wait=False)
         cluster = self._cluster
         try:
-            while (notices := cluster.first_notices(GLANCE)) is None:
+            while (notices := cluster.first_notices(POLL_INTERVAL)) is None:
                 if cancelled.is_set():
                     return None
             self.tell(notices)  # how the files are protected, before the script's first line
@@ -177,7 +177,7 @@ def _run_steps(cluster: ClusterCore, steps: int, cancelled: threading.Event) -> 
     last = steps
     while True:
         cluster.resume(until_step=last, wait=False)
-        while not cluster.wait(GLANCE):
+        while not cluster.wait(POLL_INTERVAL):
             if cancelled.is_set():
                 return False
         with cluster.lock:

@@ -26,7 +26,7 @@ from nbdist.views.report import check_report_path, write_report
 from nbdist.views.terminal import Progress
 from nbdist.views.text import verdict_text
 
-GLANCE = 0.25
+POLL_INTERVAL = 0.25
 LAST_EVENTS_DEADLINE = 3.0
 
 
@@ -85,7 +85,7 @@ def _watch_here(command: list[str], options: argparse.Namespace) -> Verdict:
         signal.signal(signal.SIGTERM, lambda number, _: job.send_signal(number))
         told = None
         while job.poll() is None:
-            cluster.wait_for(lambda _: job.poll() is not None, GLANCE)
+            cluster.wait_for(lambda _: job.poll() is not None, POLL_INTERVAL)
             verdict = cluster.why()
             if verdict.outcome == "hung" and verdict.summary != told:
                 told = verdict.summary

@@ -74,11 +74,10 @@ def estimate(
 
 
 def _bytes(size: int | str) -> int:
+    count = 0
     if isinstance(size, str) or (type(size) is int and size > 0):
         count = parse_size(size)
-    else:
-        count = size
-    if not isinstance(count, int) or count < 1:
+    if count < 1:
         raise NbdistError(f"--gpu-memory must be a size such as 48GiB, not {size!r}.")
     return count
 
@@ -126,10 +125,10 @@ def _simulate(workload: Workload) -> Peak:
                 "of reach, give the model's config.json."
             ) from None
         if not answer.exists():
-            last_words = process.stderr.decode(errors="replace").strip().rpartition("\n")[2]
+            last_line = process.stderr.decode(errors="replace").strip().rpartition("\n")[2]
             raise NbdistError(
                 f"{workload.model} does not train on fake tensors "
-                f"({last_words or f'exit status {process.returncode}'}); "
+                f"({last_line or f'exit status {process.returncode}'}); "
                 "bisect the real run instead."
             )
         found: Peak | str = msgspec.json.decode(answer.read_bytes(), type=Peak | str)

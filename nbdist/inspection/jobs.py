@@ -141,9 +141,11 @@ def _ranks_among(candidates: list[psutil.Process]) -> Iterator[tuple[psutil.Proc
     identities = {process: _identity(environment(process)) for process in candidates}
     parents = {p: parent for p in candidates if (parent := _parent(p)) and parent in identities}
     # A worker inherits the variables of its rank, and so does a rank that mp.spawn has started.
-    heirs = [p for p in parents if _number(identities[p]) == _number(identities[parents[p]])]
-    unnamed = [p for p in heirs if (inherited := identities[p]) is None or inherited.by_scheduler]
-    identities |= dict.fromkeys(heirs) | _spawned(unnamed)
+    inheriting = [p for p in parents if _number(identities[p]) == _number(identities[parents[p]])]
+    unnamed = [
+        p for p in inheriting if (inherited := identities[p]) is None or inherited.by_scheduler
+    ]
+    identities |= dict.fromkeys(inheriting) | _spawned(unnamed)
     starters = {parents.get(process) for process, identity in identities.items() if identity}
     for process, identity in identities.items():
         if identity is not None and process not in starters:

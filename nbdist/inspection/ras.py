@@ -8,6 +8,7 @@ from collections.abc import Collection, Mapping
 from pathlib import Path
 
 from nbdist.diagnose.outside.readings import RasReading
+from nbdist.machine.open_files import descriptors_of
 
 DEFAULT_PORT = 28028
 TIME_LIMIT = 1.4  # seconds for one report; RAS is told to wait 1 s for a silent rank
@@ -28,7 +29,8 @@ def read_ras(pids: Collection[int], variables: Mapping[str, str], pause: float) 
     port = DEFAULT_PORT
     if given := re.search(r":(\d{1,5})$", variables.get("NCCL_RAS_ADDR", "")):
         port = int(given[1])
-    listeners, own = _listeners(port), _sockets_of(pids)
+    listeners = _listeners(port)
+    own = {target for pid in pids for target in descriptors_of(pid).values()}
     if own.isdisjoint(listeners):
         return RasReading()
     if not own.issuperset(listeners):  # the kernel would hand the connection to either job
@@ -87,13 +89,3 @@ def _listeners(port: int) -> dict[str, str]:
                 if fields[3] == _LISTENING and int(number, 16) == port:
                     found[f"socket:[{fields[9]}]"] = address
     return found
-
-
-def _sockets_of(pids: Collection[int]) -> set[str]:
-    names = set()
-    for pid in pids:
-        with contextlib.suppress(OSError):
-            for descriptor in Path(f"/proc/{pid}/fd").iterdir():
-                with contextlib.suppress(OSError):
-                    names.add(str(descriptor.readlink()))
-    return names

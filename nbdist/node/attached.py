@@ -43,9 +43,9 @@ class AttachNode(NodeLoop[AttachedProcess]):
         self._dump_offsets: dict[int, int] = {}
         self._oom_kills = RecentOomKills()
 
-    def wind_up(self) -> None:
+    def clean_up(self) -> None:
         unanswered = [attached.link for attached in self._attached if attached.rank is None]
-        turn_away(
+        refuse_all(
             self._listener, unanswered, self._ending() or "The notebook has stopped watching."
         )
         for attached in self._attached:
@@ -68,7 +68,7 @@ class AttachNode(NodeLoop[AttachedProcess]):
         for attached in [attached for attached in self._attached if not attached.readable()]:
             self._attached.remove(attached)
             if attached.rank is not None:
-                self._see_off(attached, attached.rank)
+                self._report_exit(attached, attached.rank)
 
     def _from_rank(self, process: AttachedProcess, event: ev.Event) -> None:
         if isinstance(event, AttachRequested):
@@ -108,7 +108,7 @@ class AttachNode(NodeLoop[AttachedProcess]):
         attached.send(Admission(cmd.Assignment(admit.plan, str(self._folder))))
         self._sampler.sample_soon()
 
-    def _see_off(self, attached: AttachedProcess, rank: int) -> None:
+    def _report_exit(self, attached: AttachedProcess, rank: int) -> None:
         self._sampler.pids.pop(rank, None)
         start, oom_kill = self._dump_offsets.get(rank, 0), self._oom_kills.any()
         for event in postmortem.examine_unowned(
@@ -137,7 +137,7 @@ def _answers_dump_signal(attached: AttachedProcess) -> bool:
     return bool(int(caught[1], 16) & bit)
 
 
-def turn_away(listener: socket.socket, unanswered: Sequence[socket.socket], why: str) -> None:
+def refuse_all(listener: socket.socket, unanswered: Sequence[socket.socket], why: str) -> None:
     """Tell each process that asked to attach why it will not be watched."""
     links = list(unanswered)
     listener.setblocking(False)

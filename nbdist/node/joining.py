@@ -11,7 +11,7 @@ import msgspec
 
 from nbdist.errors import NbdistError
 from nbdist.machine.addresses import Endpoint, parse_endpoint
-from nbdist.node.attached import AttachNode, turn_away
+from nbdist.node.attached import AttachNode, refuse_all
 from nbdist.node.loop import ABANDONED, NodeLoop
 from nbdist.node.main import live
 from nbdist.node.remote import RemoteNode
@@ -62,7 +62,7 @@ def watch_processes() -> NoReturn:
         hello = Hello(socket.gethostname(), os.getpid(), attaching=True)
         uplink = Uplink(parse_endpoint(sys.argv[1]), hello, WATCHERS_PATIENCE)
     except NbdistError as error:
-        turn_away(listener, [], str(error))
+        refuse_all(listener, [], str(error))
         os._exit(2)
     folder = Path(tempfile.mkdtemp(prefix="nbdist-"))
     watcher = AttachNode(uplink.socket, folder, listener, lambda: uplink.ending)
@@ -72,8 +72,8 @@ def watch_processes() -> NoReturn:
 
 def _serve(node: NodeLoop[Any], folder: Path, uplink: Uplink) -> str | None:
     ending = live(node, folder, uplink.start)
-    farewell = msgspec.Raw(framing.encode(NodeExiting(ending or "it was told to quit")))
-    uplink.close(framing.encode([framing.Report(0, None, farewell)]))
+    exiting = msgspec.Raw(framing.encode(NodeExiting(ending or "it was told to quit")))
+    uplink.close(framing.encode([framing.Report(0, None, exiting)]))
     return uplink.ending or (ending and f"This node leaves: {ending}.")
 
 

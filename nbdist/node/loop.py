@@ -90,13 +90,13 @@ class NodeLoop(Generic[Process]):
         raise NotImplementedError
 
     def pass_signal_on(self, number: int) -> None:
-        """The node was signalled from outside, or has lost its kernel. `wind_up` follows."""
+        """The node was signalled from outside, or has lost its kernel. `clean_up` follows."""
 
     def go_on_alone(self) -> int:
         """See an unattended run's training to its end. Returns its exit status."""
         raise NotImplementedError
 
-    def wind_up(self) -> None:
+    def clean_up(self) -> None:
         """The node is about to exit."""
         raise NotImplementedError
 

@@ -64,7 +64,7 @@ def live(node: NodeLoop[Any], folder: Path, begin: Callable[[], None]) -> str | 
         if received is not None:
             node.pass_signal_on(received)
     finally:
-        node.wind_up()
+        node.clean_up()
         shutil.rmtree(folder, ignore_errors=True)
     return ending
 
@@ -75,7 +75,7 @@ def _finish_alone(node: NodeLoop[Any], folder: Path) -> NoReturn:
     try:
         status = node.go_on_alone()
     finally:
-        node.wind_up()
+        node.clean_up()
         shutil.rmtree(folder, ignore_errors=True)
     os._exit(status)
 

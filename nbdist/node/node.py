@@ -77,7 +77,7 @@ class Node(NodeLoop[RankProcess]):
     def _tell(self, notice: str) -> None:
         self._emit(None, ev.Notice(notice))
 
-    def wind_up(self) -> None:
+    def clean_up(self) -> None:
         end_descendants()
         self._close_sandbox()
 
@@ -200,12 +200,12 @@ class Node(NodeLoop[RankProcess]):
             self._source.discard()
         for process in self._processes():
             if process.pid == pid and not process.exited:
-                self._see_off(process, status)
+                self._report_exit(process, status)
 
-    def _see_off(self, process: RankProcess, status: int | None) -> None:
+    def _report_exit(self, process: RankProcess, status: int | None) -> None:
         assert self._supervisor is not None
         self._sampler.pids.pop(process.rank, None)
-        for event in self._supervisor.last_words(process, status):
+        for event in self._supervisor.exit_events(process, status):
             self._from_rank(process, event)
         self._sampler.memory.pop(process.rank, None)
 

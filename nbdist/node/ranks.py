@@ -117,7 +117,7 @@ class RankSupervisor:
         args = (*program.args[:launchers_own], *request.args_without_overlay)
         return msgspec.structs.replace(program, args=args)
 
-    def last_words(self, process: RankProcess, status: int | None) -> Iterator[ev.Event]:
+    def exit_events(self, process: RankProcess, status: int | None) -> Iterator[ev.Event]:
         """Only a process's parent gets its `status`."""
         process.exited = True
         yield from process.read()

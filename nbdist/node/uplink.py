@@ -19,7 +19,7 @@ from nbdist.protocol.version import __version__
 
 MOST_BACKLOG = 8 * 2**20  # beyond it, a flood of output waits in the ranks' pipes
 HANDSHAKE_TRIES = 3
-LAST_WORDS_DEADLINE = 2.0
+CLOSE_DEADLINE = 2.0
 
 _HANDSHAKE_FAILED = (
     zmq.EVENT_HANDSHAKE_FAILED_NO_DETAIL
@@ -66,11 +66,11 @@ class Uplink:
     def start(self) -> None:
         self._thread.start()
 
-    def close(self, last_words: bytes) -> None:
+    def close(self, last_message: bytes) -> None:
         """Call on the thread that uses `socket`."""
-        self._last_words = last_words
+        self._last_message = last_message
         self._closing.set()
-        self._thread.join(LAST_WORDS_DEADLINE + 1)
+        self._thread.join(CLOSE_DEADLINE + 1)
 
     def _run(self) -> None:
         beaten = time.monotonic()
@@ -81,11 +81,11 @@ class Uplink:
                 self._beat(min(elapsed, 2 * wire.BEAT))  # the job may have been suspended
         while self._inner.poll(0):
             self._send(self._line.wrap(self._inner.recv()))
-        self._send(self._line.wrap(self._last_words))
+        self._send(self._line.wrap(self._last_message))
         if self.ending:
             linger_ms = 0
         else:
-            linger_ms = int(LAST_WORDS_DEADLINE * 1000)
+            linger_ms = int(CLOSE_DEADLINE * 1000)
         self._context.destroy(linger=linger_ms)
 
     def _relay(self) -> None:

@@ -137,10 +137,10 @@ def _failure(rank: RankState, *, victim: bool) -> tuple[Tone, str, str]:
     death = f"died ({exit_text(rank.exit.code)})"
     if victim:
         return "quiet", f"{death} as a result, {place}", ""
-    return "bad", f"{death} {place}", "\n".join(_last_words(rank))
+    return "bad", f"{death} {place}", "\n".join(_last_stack_or_output(rank))
 
 
-def _last_words(rank: RankState) -> Iterator[str]:
+def _last_stack_or_output(rank: RankState) -> Iterator[str]:
     if rank.exit and rank.exit.stacks:
         yield "Stack (most recent call last):"
         yield from frame_lines(rank.exit.stacks[0].frames)

@@ -49,7 +49,7 @@ class AttachedSession(NetworkedSession):
         self.record(run.NodesAwaited([], lines))
         self._grow(spec.nproc)
         for node in self._present:
-            self._enrol(node)
+            self._add_node(node)
 
     def _grow(self, count: int) -> None:
         if count > len(self.state.ranks):
@@ -86,16 +86,16 @@ class AttachedSession(NetworkedSession):
                 calls = tuple(map(self._rank_map.translate, event.collectives))
                 return replace(event, collectives=calls)
             case GroupPosition():
-                self._seat(rank, event)
+                self._map_group(rank, event)
             case Caller() if notice := thread_notice(event):
                 self.tell(notice)
             case ExitedUnobserved():
                 self.tell(_VANISHED.format(rank=rank.rank))
         return event
 
-    def _seat(self, rank: RankState, seated: GroupPosition) -> None:
-        group, unseen = self._rank_map.seat(rank.rank, seated)
-        mapped = run.GroupMapped(group, unseen, seated.earlier_calls)
+    def _map_group(self, rank: RankState, member: GroupPosition) -> None:
+        group, unseen = self._rank_map.add(rank.rank, member)
+        mapped = run.GroupMapped(group, unseen, member.earlier_calls)
         self.record(mapped, node=rank.node, rank=rank.rank)
 
     def _note_gpu(self) -> None:

@@ -11,12 +11,12 @@ class GroupRankMap:
         self._members: dict[str, dict[int, int]] = {}  # by group: the rank at each position
         self._roots: dict[tuple[str, int], int] = {}
 
-    def seat(self, rank: int, seated: GroupPosition) -> tuple[Group, tuple[int, ...]]:
+    def add(self, rank: int, member: GroupPosition) -> tuple[Group, tuple[int, ...]]:
         """The group as far as it is known, and the positions at which nobody has attached."""
-        members = self._members.setdefault(seated.group.key, {})
-        members[seated.position] = rank
-        group = replace(seated.group, ranks=tuple(members[place] for place in sorted(members)))
-        return group, tuple(place for place in range(seated.size) if place not in members)
+        members = self._members.setdefault(member.group.key, {})
+        members[member.position] = rank
+        group = replace(member.group, ranks=tuple(members[place] for place in sorted(members)))
+        return group, tuple(place for place in range(member.size) if place not in members)
 
     def translate(self, call: Collective) -> Collective:
         """A peer that has not attached gets a negative number, which is no rank's."""

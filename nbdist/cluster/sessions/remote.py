@@ -55,30 +55,30 @@ class RemoteSession(NetworkedSession):
         self._started = False
         self._clearing: set[int] = set()
         self._out_of_reach.clear()
-        self._deal_ranks(spec)
+        self._place_ranks(spec)
         self.record(run.Listening(str(self.address), remote.machines, remote.join_timeout))
         self._queue: str | None = None
-        self._call_roll()
+        self._record_awaited()
         for node in sorted(self._present):
             if len(self._present) < remote.machines:
                 self._send(node, cmd.Clear())  # or the last run's ranks would live on meanwhile
-            self._enrol(node)
+            self._add_node(node)
 
-    def _deal_ranks(self, spec: LaunchSpec) -> None:
+    def _place_ranks(self, spec: LaunchSpec) -> None:
         self.spec = spec
         self.record(run.RanksPlaced(spec.device, spec.nproc, spec.machines, bool(spec.shared_gpus)))
 
     # Gathering
 
-    def _enrol(self, node: int) -> None:
-        self._call_roll()
-        super()._enrol(node)
+    def _add_node(self, node: int) -> None:
+        self._record_awaited()
+        super()._add_node(node)
         if self._surveys is None and len(self.state.nodes) == self._remote.machines:
             self._surveys, survey = {}, self._survey()
             for index in self._present:
                 self._send(index, msgspec.structs.replace(survey, serves_store=index == 0))
 
-    def _call_roll(self) -> None:
+    def _record_awaited(self) -> None:
         awaited = [node for node in range(self._remote.machines) if node not in self._present]
         self.record(run.NodesAwaited(awaited, self._engine.instructions(awaited)))
 
@@ -86,13 +86,13 @@ class RemoteSession(NetworkedSession):
         if self._surveys is None:
             self.record(run.NodeLeft(), node=node)
             self.tell(f"Node {node} ({self._hellos[node].host}) left again: {reason}.")
-            self._call_roll()
+            self._record_awaited()
         else:
             super()._lose(node, reason)
 
     def _regain(self, node: int) -> None:
         if self._surveys is None:
-            self._enrol(node)
+            self._add_node(node)
         else:
             super()._regain(node)
 
@@ -159,7 +159,7 @@ class RemoteSession(NetworkedSession):
 
     def _settle(self, surveys: dict[int, Surveyed]) -> None:
         gpus = [survey.gpus for survey in surveys.values()]
-        self._deal_ranks(settled(self.spec, gpus))
+        self._place_ranks(settled(self.spec, gpus))
         for notice in (*sharing_notices(self.spec), *harmless_differences(self.state)):
             self.tell(notice)
         if (self.spec.device, self._remote.device) == ("cpu", "auto") and surveys[0].obstacle:

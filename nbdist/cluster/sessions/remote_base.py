@@ -13,7 +13,7 @@ from nbdist.protocol.nodes import Hello
 from nbdist.protocol.run_events import NodeEnded, NodeLost, NodeReturned
 from nbdist.protocol.version import __version__
 
-FAREWELL_DEADLINE = 15.0
+QUIT_DEADLINE = 15.0
 MOST_REFUSALS = 5  # that are shown, so that a port scan cannot fill the dashboard
 
 
@@ -50,7 +50,7 @@ class NetworkedSession(Session):
         with self.lock:
             for node in self._hellos:
                 self._hub.send(node, cmd.Quit())
-            self.lock.wait_for(lambda: not self._present, FAREWELL_DEADLINE + self._grace_left())
+            self.lock.wait_for(lambda: not self._present, QUIT_DEADLINE + self._grace_left())
         super().close()
 
     def _grace_left(self) -> float:
@@ -68,12 +68,12 @@ class NetworkedSession(Session):
             self._present.add(node)
             self._out_of_reach.discard(node)
             if not self.state.stopped and node not in self.state.lost_nodes:
-                self._enrol(node)
+                self._add_node(node)
             if self.state.verdict is not None:  # it may name this node as missing
                 self._review()
             self.lock.notify_all()
 
-    def _enrol(self, node: int) -> None:
+    def _add_node(self, node: int) -> None:
         hello = self._hellos[node]
         self._apply(node, None, ev.Joined(hello.host, hello.pid, __version__))
 

@@ -44,13 +44,13 @@ class Peer:
 
 class NetworkHub(Hub):
     def __init__(
-        self, receive: Callable[[list[Arrival]], None], host: Host, seats: int | None
+        self, receive: Callable[[list[Arrival]], None], host: Host, node_count: int | None
     ) -> None:
-        """`seats` is the number of nodes to expect, or None where processes attach."""
+        """`node_count` is the number of nodes to expect, or None where processes attach."""
         super().__init__(receive)
-        self._host, self._seats = host, seats
+        self._host, self._node_count = host, node_count
         self._peers: dict[bytes, Peer] = {}
-        self._seated: dict[int, Peer] = {}
+        self._by_index: dict[int, Peer] = {}
         self._beaten = self._due = time.monotonic()
 
     def listen(self, endpoint: Endpoint) -> Endpoint:
@@ -62,7 +62,7 @@ class NetworkHub(Hub):
         return self._listener.address
 
     def _transmit(self, node: int, body: bytes) -> None:
-        if peer := self._seated.get(node):
+        if peer := self._by_index.get(node):
             self._say(peer, peer.line.wrap(body))
 
     def _say(self, peer: Peer, frames: list[bytes]) -> None:
@@ -95,20 +95,20 @@ class NetworkHub(Hub):
             arrivals = []
         self._receive(arrivals)
         for node, _, _, event in arrivals:
-            if isinstance(event, NodeExiting) and (peer := self._seated.pop(node, None)):
+            if isinstance(event, NodeExiting) and (peer := self._by_index.pop(node, None)):
                 self._lose(peer, event.reason)
                 del self._peers[peer.identity]
         if time.monotonic() >= self._due:
             self._beat()
-        if arrivals and len(self._seated) > 8:
-            time.sleep(min(MOST_REST, REST_PER_NODE * len(self._seated)))
+        if arrivals and len(self._by_index) > 8:
+            time.sleep(min(MOST_REST, REST_PER_NODE * len(self._by_index)))
 
     def _beat(self) -> None:
         """Time for which the kernel itself stood still does not count as a node's silence."""
         now = time.monotonic()
         listened = min(now - self._beaten, 2 * wire.BEAT)
         self._beaten, self._due = now, now + wire.BEAT
-        for peer in self._seated.values():
+        for peer in self._by_index.values():
             self._say(peer, peer.line.beat())
             peer.silent += listened
             if peer.silent > SILENCE:
@@ -155,42 +155,44 @@ class NetworkHub(Hub):
             raise wire.Malformed("it is not a hello")
         if (version := frames[1].decode(errors="replace")[:40]) != __version__:
             why = f"it has nbdist {version} and the notebook {__version__}, so install the same"
-            return self._turn_away(identity, "A node", why)
+            return self._refuse(identity, "A node", why)
         hello = msgspec.msgpack.decode(frames[2], type=Hello)
         if identity not in self._peers:
-            seat = self._seat_for(hello)
-            if isinstance(seat, str):
-                return self._turn_away(identity, f"A node on {hello.host}", seat)
-            if earlier := self._seated.get(seat):
+            index = self._index_for(hello)
+            if isinstance(index, str):
+                return self._refuse(identity, f"A node on {hello.host}", index)
+            if earlier := self._by_index.get(index):
                 del self._peers[earlier.identity]
-            self._peers[identity] = self._seated[seat] = Peer(identity, seat, hello)
-            self._host.came(seat, hello)
+            self._peers[identity] = self._by_index[index] = Peer(identity, index, hello)
+            self._host.came(index, hello)
         peer = self._peers[identity]
         for message in ([wire.WELCOME, b"%d" % peer.index], *peer.line.again()):
             self._put(identity, message)
         return None
 
-    def _turn_away(self, identity: bytes, who: str, why: str) -> None:
+    def _refuse(self, identity: bytes, who: str, why: str) -> None:
         self._put(identity, [wire.REFUSED, why.encode()])
         self._host.refused(f"{who} was refused: {why}.")
 
-    def _seat_for(self, hello: Hello) -> int | str:
+    def _index_for(self, hello: Hello) -> int | str:
         """The node's index, or why it has none."""
         if hello.returning:
             return "it belongs to an earlier launch, or another node has taken its place"
-        if self._seats is None:
+        if self._node_count is None:
             if not hello.attaching:
                 return "the notebook waits for processes to attach, and launches nothing"
-            return next(i for i in itertools.count(len(self._seated)) if i not in self._seated)
+            return next(i for i in itertools.count(len(self._by_index)) if i not in self._by_index)
         if hello.attaching:
             return "the notebook has a launch of its own, so run %dist_attach there first"
-        free = [i for i in range(self._seats) if i not in self._seated or self._seated[i].gone]
+        free = [
+            i for i in range(self._node_count) if i not in self._by_index or self._by_index[i].gone
+        ]
         if hello.index is None:
             if free:
                 return free[0]
             return "every node of this launch has joined"
         if hello.index in free:
             return hello.index
-        if hello.index in self._seated:
-            return f"node rank {hello.index} is taken by {self._seated[hello.index].hello.host}"
-        return f"its node rank is {hello.index}, but this launch has 0 to {self._seats - 1}"
+        if hello.index in self._by_index:
+            return f"node rank {hello.index} is taken by {self._by_index[hello.index].hello.host}"
+        return f"its node rank is {hello.index}, but this launch has 0 to {self._node_count - 1}"

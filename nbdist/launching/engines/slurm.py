@@ -136,9 +136,9 @@ def explain_ending(said: str, code: int | None) -> NodeEnded | None:
         return NodeEnded("cancelled", f"Slurm cancelled {what}{due}.")
     if code is None:
         return None
-    last_words = " ".join(list(dict.fromkeys(said.strip().splitlines()))[-4:])[-1000:]
-    if last_words:
-        reason = f": {last_words}"
+    last_lines = " ".join(list(dict.fromkeys(said.strip().splitlines()))[-4:])[-1000:]
+    if last_lines:
+        reason = f": {last_lines}"
     else:
         reason = "."
     return NodeEnded("exited", f"srun has exited with status {code}{reason}")

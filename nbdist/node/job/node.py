@@ -106,7 +106,7 @@ class JobNode(Node):
         super()._attend(ready)
         for process in exited:
             if not process.exited:
-                self._see_off(process, None)
+                self._report_exit(process, None)
         if exited:
             job.check()
 

@@ -32,8 +32,8 @@ class Caller:
         self._unfinished[rank, output.stream] = text[end:]
         self._tasks.put(functools.partial(self._write, output.stream, text[:end]))
 
-    def close(self, status: int | None = None, last_words: str = "") -> None:
-        for (_, stream), text in [*self._unfinished.items(), ((0, "stderr"), last_words)]:
+    def close(self, status: int | None = None, error_text: str = "") -> None:
+        for (_, stream), text in [*self._unfinished.items(), ((0, "stderr"), error_text)]:
             self._tasks.put(functools.partial(self._write, stream, text))
         self._tasks.put(functools.partial(self._close, status))
         self._tasks.put(None)

@@ -26,21 +26,21 @@ class Layer:
         self.training_began = math.inf
         self._copies = self._copied_bytes = 0
 
-    def twin(self, path: Path) -> Path:
+    def upper(self, path: Path) -> Path:
         return self._files.joinpath(*path.parts[1:])
 
     def add_folder(self, path: Path) -> Path:
-        twin = self.twin(path)
-        if not twin.is_dir():
+        upper = self.upper(path)
+        if not upper.is_dir():
             self.add_folder(path.parent)
-            twin.mkdir()
+            upper.mkdir()
             with contextlib.suppress(OSError):  # only an earlier rerun may have had it
-                twin.chmod(path.stat().st_mode | stat.S_IRWXU)
-        return twin
+                upper.chmod(path.stat().st_mode | stat.S_IRWXU)
+        return upper
 
     def add_copy(self, file: Path) -> bool:
         """False if the file is too large for that, or one too many."""
-        if self.twin(file).exists():
+        if self.upper(file).exists():
             return True
         size = file.stat().st_size
         if self._copies >= MOST_COPIES or self._copied_bytes + size > MOST_COPIED_BYTES:
@@ -56,13 +56,13 @@ class Layer:
         The others may get checkpoints too, so they are kept as they were before training.
         """
         for cache in sorted({*libraries, *others}):
-            filled = earlier.twin(cache)
+            filled = earlier.upper(cache)
             with contextlib.suppress(OSError):
                 if filled.is_dir() and filled.resolve() == filled:  # a link would lead outside
                     if not is_within(cache, libraries):
-                        _remove_newer(filled, earlier.training_began, map(earlier.twin, libraries))
+                        _remove_newer(filled, earlier.training_began, map(earlier.upper, libraries))
                     self.add_folder(cache.parent)
-                    filled.rename(self.twin(cache))
+                    filled.rename(self.upper(cache))
 
     def adopt(self, named: Iterable[Path]) -> None:
         """Make writable what belongs to another user or group, at and below these paths.

@@ -33,7 +33,7 @@ class Tree:
         ns.mount("", ROOT, ns.PRIVATE | ns.RECURSIVE)
         self._try_an_overlay()
         self._root.mkdir()
-        ns.mount(self._layer.twin(ROOT), self._root, ns.BIND)
+        ns.mount(self._layer.upper(ROOT), self._root, ns.BIND)
         ns.mount("", self._root, ns.UNBINDABLE)  # or it would be copied into itself
         self._rebuild(ROOT)
         for path in self._real:
@@ -79,12 +79,12 @@ class Tree:
         entries = self._entries(folder)
         covered = self._to_cover(entries)
         for path, status in entries.items():
-            twin = self._layer.twin(path)
+            upper = self._layer.upper(path)
             with contextlib.suppress(FileNotFoundError, FileExistsError, PermissionError):
                 if stat.S_ISLNK(status.st_mode):
-                    twin.symlink_to(path.readlink())
+                    upper.symlink_to(path.readlink())
                 elif stat.S_ISDIR(status.st_mode):
-                    twin.mkdir(exist_ok=True)
+                    upper.mkdir(exist_ok=True)
                     if path in covered:
                         self._cover(path)
                     elif path in KERNELS_OWN:
@@ -92,7 +92,7 @@ class Tree:
                     else:
                         self._show_read_only(path)
                 elif not (_is_writable_file(path, status) and self._layer.add_copy(path)):
-                    twin.touch()
+                    upper.touch()
                     self._show_read_only(path)
 
     def _entries(self, folder: Path) -> dict[Path, os.stat_result]:

@@ -72,7 +72,7 @@ def _build(
             node.recv(4096)
         if os.geteuid() != 0:
             layer.adopt(named)
-        root = layer.twin(ROOT).stat()
+        root = layer.upper(ROOT).stat()
         Tree(layer, named, real).build()
         ns.join(["/proc/self/ns/mnt"])
         if not os.path.samestat(root, ROOT.stat()):

@@ -59,7 +59,7 @@ class AttachedGroups(Groups):
                     rendezvous = method.partition("?")[0]
                 token = f"{rendezvous}/{size}"
                 timeout = _seconds(given.get("timeout"), str(given.get("backend")))
-                meeting = self._seat("init", token, position, size, "", timeout)
+                meeting = self._report_position("init", token, position, size, "", timeout)
                 self._collectives.record_meeting(meeting, "init_process_group")
         return call(*args, **kwargs)
 
@@ -71,7 +71,7 @@ class AttachedGroups(Groups):
         if position is not None and backend != "fake":
             name, timeout = given["group_name"], _seconds(given.get("timeout"), backend)
             store = sys.modules[C10D].PrefixStore(f"{name}/", given["store"])  # as torch will
-            group = self._seat(
+            group = self._report_position(
                 name, _token(store, name), position, given["group_size"], backend, timeout
             )
             self.by_name[name] = Membership(group)
@@ -85,14 +85,14 @@ class AttachedGroups(Groups):
                 backend, store = sys.modules[C10D]._world.pg_map[group]
                 earlier, timeout = _calls_so_far(group), _seconds(_timeout_of(group), str(backend))
                 token, place = _token(store, name), (group.rank(), group.size())
-                seated = self._seat(name, token, *place, str(backend), timeout, earlier)
-                self._collectives.count_from(seated, earlier)
-                self.by_name[name] = Membership(seated)
+                known = self._report_position(name, token, *place, str(backend), timeout, earlier)
+                self._collectives.count_from(known, earlier)
+                self.by_name[name] = Membership(known)
         except (KeyError, ValueError, RuntimeError):  # made by hand, unknown to torch.distributed
             return None
         return self.by_name[name]
 
-    def _seat(
+    def _report_position(
         self,
         name: str,
         token: str,

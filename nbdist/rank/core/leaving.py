@@ -11,7 +11,7 @@ from typing import NoReturn
 
 from nbdist.rank.core.pausing import PauseController
 
-GLANCE = 0.2
+POLL_INTERVAL = 0.2
 
 
 class SpareOutput:
@@ -40,7 +40,7 @@ def keep_moving(pauses: PauseController) -> NoReturn:
             pauses.resume_freely()
         elif place is not None and pauses.submit(functools.partial(_exit, place.error)):
             threading.Event().wait()
-        time.sleep(GLANCE)
+        time.sleep(POLL_INTERVAL)
 
 
 def _exit(error: BaseException | None) -> NoReturn:

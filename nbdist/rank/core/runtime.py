@@ -132,7 +132,7 @@ class Runtime(Context):
         if self.plan.program.kind == "idle":
             self.pauses.stop(place, ev.Paused("stage", None))
         self.notify("finished")
-        script.wind_up(self.assignment.folder)
+        script.run_exit_handlers(self.assignment.folder)
         where = None
         if place.error:
             where = innermost_user_frame(describe_error(place.error).frames)

@@ -85,7 +85,7 @@ def _run_file(
     exec(prepare(compile(Path(path).read_bytes(), path, "exec", dont_inherit=True)), vars(main))
 
 
-def wind_up(own_folder: str) -> None:
+def run_exit_handlers(own_folder: str) -> None:
     """Do what the interpreter would do at exit, since the rank stays alive until it is killed."""
     if threading.current_thread() is threading.main_thread():  # another would wait for that one
         threading._shutdown()  # type: ignore[attr-defined]

@@ -68,7 +68,7 @@ class Ending(Observer):
             try:
                 handler(number, main_frame())
             except (SystemExit, KeyboardInterrupt):
-                self._wind_up(at_exit=True)
+                self._run_exit_handlers(at_exit=True)
                 return False
             except Exception:
                 traceback.print_exc()
@@ -80,22 +80,22 @@ class Ending(Observer):
     def exit_script(self, at_exit: bool) -> bool:
         """The script has finished or failed. With `at_exit`, its threads and `atexit` run too."""
         with self._in_handler:
-            self._wind_up(at_exit)
+            self._run_exit_handlers(at_exit)
         if not self._open_files():
             return False
         # A C library holds them, as HDF5 does, and only a real exit makes it close them.
         return self.runtime.pauses.submit(self._exit)
 
-    def _wind_up(self, at_exit: bool) -> None:
+    def _run_exit_handlers(self, at_exit: bool) -> None:
         folder = self.runtime.assignment.folder
         if at_exit:
-            script.wind_up(folder)
+            script.run_exit_handlers(folder)
         else:
             close_files(folder)
 
     def _exit(self) -> None:
         """The frames that were kept for cells would keep the script's variables alive."""
-        self._wind_up(at_exit=True)
+        self._run_exit_handlers(at_exit=True)
         place = self.runtime.pauses.place
         if place is not None and place.error is not None:
             traceback.clear_frames(place.error.__traceback__)

@@ -36,7 +36,7 @@ if TYPE_CHECKING:
     from nbdist.cluster import ClusterCore
     from nbdist.views.widget import DashboardWidget
 
-GLANCE = 0.25  # seconds between looks at whether anything is due
+POLL_INTERVAL = 0.25  # seconds between looks at whether anything is due
 LIVE_LINES, SAVED_LINES = 200, 20
 
 
@@ -164,7 +164,7 @@ class Dashboard:
         """When that is due, or when something has happened that cannot wait."""
         began, due, seen = time.monotonic(), 0.0, None
         while not self._ended:
-            woken = self._wake.wait(GLANCE)
+            woken = self._wake.wait(POLL_INTERVAL)
             self._wake.clear()
             now = time.monotonic()
             state = self._run.state
@@ -300,7 +300,7 @@ def _rest(state: RunState, cost: float) -> float:
     waiting = state.waiting
     moving = [rank for rank in state.ranks if rank.busy and rank.rank not in waiting]
     if any(rank.step <= STEADY_AFTER for rank in moving):
-        return max(GLANCE, 30 * cost)
+        return max(POLL_INTERVAL, 30 * cost)
     if moving or waiting:
         return max(1, 100 * cost)
     return max(2, 200 * cost)

@@ -31,8 +31,8 @@ def culprits(state: RunState) -> list[Case]:
 def _own_failure(state: RunState, rank: RankState) -> Case | None:
     if rank.failure is not None:
         return _raised(state, rank, rank.failure.error, rank.failure.position)
-    last_words = [note for note in rank.noted(AboutToExit) if note.how != "destroy_process_group"]
-    if last_words and (note := last_words[-1]).error is not None:
+    exits = [note for note in rank.noted(AboutToExit) if note.how != "destroy_process_group"]
+    if exits and (note := exits[-1]).error is not None:
         return _raised(state, rank, note.error, note.position, f"It then called {note.how}")
     death = Case(state, rank, None, rank.position)
     aborted = rank.exit is not None and rank.exit.code == -signal.SIGABRT
