@@ -5,6 +5,7 @@ import pytest
 
 from nbdist.common.wording import counted
 from nbdist.launching.sharing import SHARE_VARIABLE
+from tests import ports
 from tests.oldest import why_too_old
 from tests.standins.nvml import nvml
 from tests.standins.torch_build import cuda_torch
@@ -13,6 +14,8 @@ from tests.support import gpu_count
 __all__ = ["cuda_torch", "nvml"]
 
 SIMULATED = "SIMGPU_GPUS" in os.environ
+
+ports.use_for_kernels()
 
 
 @pytest.fixture(

@@ -1,7 +1,6 @@
 """The parts of the check that involve real ranks, and its front ends."""
 
 import json
-import socket
 
 import pytest
 from IPython.core.interactiveshell import InteractiveShell
@@ -14,6 +13,7 @@ from nbdist.launching.resolution import draft
 from nbdist.operations import collectives_check
 from nbdist.operations.collectives_check import check_collectives
 from nbdist.protocol.verdict import Verdict
+from tests.ports import free_port
 from tests.standins.nvml import GIB, UNKNOWN, FakeGpu
 from tests.support import run_command
 
@@ -77,11 +77,9 @@ def test_an_all_reduce_over_nccl():
 
 def test_warnings_beside_a_launch(project, nvml):
     (project / "train.py").write_text('raise ValueError("Your setup doesn\'t support bf16/gpu.")')
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
     nvml.stage(FakeGpu(), init=UNKNOWN)
 
-    with core_of(nbdist.launch(f"MASTER_PORT={port} train.py", nproc=1)) as cluster:
+    with core_of(nbdist.launch(f"MASTER_PORT={free_port()} train.py", nproc=1)) as cluster:
         cluster.resume()
         cluster.wait_for(lambda state: state.verdict.cause == "driver-unavailable", timeout=60)
         assert [warning.cause for warning in cluster.state.warnings] == ["driver-unavailable"]

@@ -4,7 +4,6 @@ import ctypes
 import json
 import os
 import signal
-import socket
 import sys
 from pathlib import Path
 
@@ -15,15 +14,11 @@ from IPython.core.interactiveshell import InteractiveShell
 import nbdist
 from nbdist.magics.inspect import InspectMagics
 from tests.integration.inspection.conftest import JOBS, Job, on_the_cpu, started, until
+from tests.ports import free_port
 from tests.support import BIN, TORCHRUN, marked_line, run_command
 
 ROOT = Path(__file__).parents[3]
 NOT_DUMPABLE = "import ctypes; ctypes.CDLL(None).prctl(4, 0); open('closed', 'w'); input()"
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return listener.getsockname()[1]
 
 
 def test_a_hung_job_is_diagnosed_and_then_goes_on_as_it_was(device, tmp_path):

@@ -1,5 +1,6 @@
 import pytest
 
+from tests.ports import free_port
 from tests.support import CHOOSE_DEVICE, write_script
 
 TRAIN = f"""\
@@ -64,9 +65,7 @@ def worker(rank, args):
     train(args, rank=rank, world_size=2, init_method=f"tcp://127.0.0.1:{os.environ['PORT']}")
 
 if __name__ == "__main__":
-    import socket
-    with socket.create_server(("127.0.0.1", 0)) as free, open("parent.txt", "a") as log:
-        os.environ["PORT"] = str(free.getsockname()[1])
+    with open("parent.txt", "a") as log:
         print("started", file=log)
     mp.spawn(worker, args=(parse(),), nprocs=2)
 """
@@ -78,4 +77,5 @@ def folder(tmp_path, monkeypatch):
     for name, source in {"train.py": TRAIN, "train.sh": SHELL, "spawn.py": SPAWN}.items():
         write_script(tmp_path, source, name)
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("PORT", str(free_port()))
     return tmp_path

@@ -1,8 +1,7 @@
 """Jobs that start their ranks with no launcher."""
 
-import socket
-
 from tests.integration.jobs.test_launchers import run, start
+from tests.ports import free_port
 from tests.support import marked_line
 
 
@@ -36,8 +35,7 @@ def test_a_spawn_that_the_source_does_not_show_is_noticed_as_it_happens(folder):
 
 
 def test_a_shell_loop_is_freed_from_a_deadlock(folder):
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        store = f"MASTER_ADDR=127.0.0.1 MASTER_PORT={free.getsockname()[1]}"
+    store = f"MASTER_ADDR=127.0.0.1 MASTER_PORT={free_port()}"
     line = (
         f"export {store} WORLD_SIZE=2; for i in 0 1; do RANK=$i python train.py --fault skip & done"
     )

@@ -67,7 +67,7 @@ UNTIL_TOLD = f"""
         time.sleep(600)
     if os.environ.get("FAULT") == "crash" and rank == 1:
         raise ValueError("a bad batch")
-    dist.all_reduce(flag)
+    dist.all_reduce(flag)  # <- last
     flag.item()
     print(f"rank {{rank}} has saved its weights")
     dist.destroy_process_group()

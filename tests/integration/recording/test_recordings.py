@@ -100,6 +100,7 @@ def test_each_save_has_the_latest_variables_and_a_dead_rank_keeps_its_own(tmp_pa
 
     with nbdist.launch([script], nproc=2, device="cpu", record="all") as live:
         live.resume()
+        core_of(live).wait_for(lambda state: state.status == "paused")  # a rank may start late
         assert counts(live.save("first")) == [["1"], ["1"]]
         live.execute("count = 2")
         assert counts(live.save("second")) == [["2"], ["2"]]

@@ -1,6 +1,5 @@
 """`nbdist run --record` in a batch job, when things go wrong around the training."""
 
-import os
 import re
 import signal
 import subprocess
@@ -12,7 +11,8 @@ import pytest
 import nbdist
 from nbdist.api.cluster import core_of
 from tests.integration.recording.scripts import UNTIL_TOLD, start_run
-from tests.support import BIN, TORCHRUN, run_command, write_script
+from tests.ports import free_port
+from tests.support import BIN, TORCHRUN, marked_line, run_command, write_script
 from tests.system.multinode.drills import PATIENCE, eventually
 
 RECORDED = ("--record", "run.nbdist")
@@ -111,7 +111,14 @@ def test_a_time_limit_leaves_a_whole_recording_with_who_waited_where(job):
     run = job.start(*RECORDED, *words, before=[BIN / "python", "-c", soon])
     ranks, node = job.training()
     job.touch("go")
-    eventually(lambda: all(nbdist.open_run("run.nbdist").stacks().values()))
+    last_call = marked_line(job.folder / "train.py", "# <- last")
+
+    def has_recorded_the_last_wait():  # a long wait at the start gets its stacks too
+        stacks = nbdist.open_run("run.nbdist").stacks()
+        frames = (frame for stack in stacks.get(0, ()) for frame in stack.frames)
+        return all(stacks.values()) and any(f.user and f.line == last_call for f in frames)
+
+    eventually(has_recorded_the_last_wait)
     for process in (*ranks, node, run):  # as Slurm does
         process.terminate()
     assert run.wait(PATIENCE) == 1
@@ -238,7 +245,7 @@ def test_a_restart_that_the_notebook_does_not_finish_leaves_the_job_failed(job, 
 def test_torchrun_starts_the_line_twice_and_nobody_comes_for_the_held_ranks(job):
     """Each of two torchruns stands for a machine."""
     job.touch("go")
-    port = str(20_000 + os.getpid() % 9000)
+    port = free_port()
     runs = []
     for index in (1, 0):
         place = ["--nnodes=2", f"--node-rank={index}", "--master-addr=127.0.0.1"]

@@ -12,6 +12,7 @@ import pytest
 
 import nbdist
 from tests.integration.stepping.conftest import TRAINING
+from tests.ports import free_port
 from tests.support import launch, write_script
 
 WITH_A_CHILD = """
@@ -85,8 +86,8 @@ def test_two_clusters_run_side_by_side(tmp_path):
 @pytest.mark.parametrize("held", [False, True])
 def test_the_users_own_port_is_used_or_reported_busy(tmp_path, held):
     script = write_script(tmp_path, "import os; port = os.environ['MASTER_PORT']")
-    with socket.create_server(("127.0.0.1", 0)) as holder:
-        port = holder.getsockname()[1]
+    port = free_port()
+    with socket.create_server(("127.0.0.1", port)) as holder:
         if not held:
             holder.close()
         line = ["torchrun", "--nproc-per-node", "2", "--master-port", str(port), str(script)]

@@ -15,6 +15,8 @@ from pathlib import Path
 
 import nbformat
 
+from tests import ports
+
 PATIENCE_MS = 180_000  # a wait ends when its condition holds; this only bounds a failure
 
 CHROMIUM_NAMES = ("chromium", "chromium-browser", "google-chrome")
@@ -55,6 +57,9 @@ def serve(folder, home, python=sys.executable):
         file = home / "settings" / f"{name}.jupyterlab-settings"
         file.parent.mkdir(parents=True, exist_ok=True)
         file.write_text(json.dumps(values))
+    config = home / "jupyter_config_dir" / "jupyter_server_config.py"
+    config.parent.mkdir()
+    config.write_text(f"import runpy\nrunpy.run_path({ports.__file__!r})['use_for_kernels']()\n")
     token = secrets.token_hex(16)
     places = ("JUPYTER_CONFIG_DIR", "JUPYTER_DATA_DIR", "JUPYTER_RUNTIME_DIR", "IPYTHONDIR")
     environment = {
