@@ -34,6 +34,7 @@ def sample(prompts):
 
 
 torch.manual_seed(dist.get_rank())
+dist.barrier()  # the ranks begin together, however long each took to build its model
 for step in range(3):
     completions = sample(torch.randint(1, 64, (2, 6), device=device))
     loss = model(completions, labels=completions).loss
