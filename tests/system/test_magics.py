@@ -102,8 +102,13 @@ if rank == 0:
     work = dist.all_reduce(torch.tensor(100), async_op=True)
     open("waiting", "w").close()
     work.wait()
+open("sleeping", "w").close()
 time.sleep(1000)"""
-    assert "Interrupted" in kernel.run(slow, interrupt_on=(folder / "waiting").exists).error
+
+    def both_are_inside():
+        return (folder / "waiting").exists() and (folder / "sleeping").exists()
+
+    assert "Interrupted" in kernel.run(slow, interrupt_on=both_are_inside).error
     assert kernel.check(total) == "[ranks 0-1]\n(3, 2)\n"
     assert kernel.check("import nbdist; nbdist.current().eval('kept')") == "[0, 1]\n"
 

@@ -14,6 +14,7 @@ def test_own_files_are_kept_as_they_were_loaded_and_without_secrets(tmp_path):
     loaded = script.read_text()
     with launch(script) as cluster:
         cluster.resume()
+        cluster.wait_for(lambda state: state.status == "paused")  # a rank may start late
         script.write_text("edited while it is paused\n")
         cluster.resume()
         assert cluster.state.sources == {

@@ -101,7 +101,11 @@ RACES = {
             json.dump([1], file)
         dist.barrier()
         if rank == 1:
-            json.load(open(out / "plan.json"))  # <- here
+            try:
+                json.load(open(out / "plan.json"))  # <- here
+            finally:
+                end_turn()
+        take_turn(1)  # the end of the script closes the file
         """,
         "Close the file",
         ("dump([1], file)", "dump([1], file); file.close()"),

@@ -43,10 +43,17 @@ def test_a_cell_that_would_wait_for_the_gpu_is_refused(run):
 
 def test_a_cell_that_gets_stuck_all_the_same_is_freed(run):
     cluster = run(UNEVEN.format(""))
-    code = "torch.cuda.default_stream().synchronize()"
+    code = """
+for _ in range(2):  # the interrupt may come before the cell is stuck
+    try:
+        print("inside")
+        torch.cuda.default_stream().synchronize()
+    except KeyboardInterrupt:
+        pass
+"""
     asking = threading.Thread(target=cluster.execute, args=[code, [1]], daemon=True)
     asking.start()
-    assert cluster.wait_for(lambda state: state.ranks[1].cell, 10)
+    cluster.wait_for(lambda state: "inside" in state.ranks[1].output.lines())
     cluster.interrupt()
     asking.join()
     assert cluster.eval(SUM) == [3, 3]

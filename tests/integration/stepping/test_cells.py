@@ -122,7 +122,8 @@ def test_stacks_merge_even_while_native_code_holds_the_gil(start):
         main()
     """)
     cluster.resume(wait=False)
-    cluster.wait_for(lambda state: state.waits and state.ranks[1].output.lines())
+    cluster.wait_for(lambda state: any(wait.call.op == "barrier" for wait in state.waits))
+    cluster.wait_for(lambda state: state.ranks[1].output.lines())
     tree = stacks_text(cluster.stacks())
     assert tree.count("in <module>:  main()") == 1
     assert tree.index("─ rank 0") < tree.index("dist.barrier()") < tree.index("─ rank 1")

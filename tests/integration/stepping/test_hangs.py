@@ -287,7 +287,12 @@ def test_a_wait_that_outlasts_a_timeout_blames_the_slow_rank(start, tmp_path, ow
     source += SLOW.replace("barrier()", "barrier(barrier)")
     timeout, options = (2, {}) if own_timeout else (600, {"hang_timeout": 2})
     cluster = start(source, tmp_path / "go", timeout, **options)
-    verdict = verdict_of(cluster)
+    cluster.resume(wait=False)
+    # A wait for a rank that starts late is overdue too.
+    cluster.wait_for(
+        lambda state: state.status == "hung" and any(w.call.op == "barrier" for w in state.waits)
+    )
+    verdict = cluster.why()
     assert (verdict.outcome, verdict.cause, verdict.ranks) == ("hung", "collective-timeout", [1])
     assert verdict.location.line == marked_line(cluster.spec.program.target)
     assert ("under torchrun" in verdict.summary) == own_timeout
@@ -314,6 +319,7 @@ received, sent = torch.ones(2 + 2 * rank, device=device), torch.ones(3, device=d
 dist.all_to_all_single(received, sent, [1 + rank] * 2, [1, 2])
 """,
     "a recv whose timeout is caught, from a rank that has finished": """
+dist.barrier()  # or a rank that starts late would outlast the new group's timeout
 on_cpu = dist.new_group(backend="gloo", timeout=timedelta(seconds=1.5))
 if rank == 0:
     try:
@@ -408,7 +414,13 @@ def test_a_call_left_behind_by_a_cell_never_pairs_with_a_later_one(start):
 
 
 def test_recovery_with_a_dead_rank_says_so_and_offers_a_restart(start):
-    cluster = start(START + "if rank == 2: os.abort()\ndist.recv(t, 1 - rank)", nproc=3)
+    source = """
+dist.barrier()  # or rank 2 may die while the others are still connecting to it
+if rank == 2:
+    os.abort()
+dist.recv(t, 1 - rank)
+"""
+    cluster = start(START + source, nproc=3)
     cluster.resume()
     cluster.wait_for(lambda state: state.waiting == {0, 1})
     with pytest.raises(

@@ -189,6 +189,7 @@ def test_a_pause_is_no_part_of_a_stages_time(start):
         whole = time.monotonic() - began
     """)
     cluster.resume()
+    cluster.wait_for(lambda state: state.status == "paused")  # a rank may come late
     cluster.eval("time.sleep(0.3)")
     cluster.resume()
     seconds = handle_for(cluster).state.ranks[0].stages[-1].seconds

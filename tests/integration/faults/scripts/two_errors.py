@@ -7,6 +7,7 @@ from placement import backend
 
 dist.init_process_group(backend)
 rank = dist.get_rank()
+dist.barrier()  # or rank 1 may leave while rank 0 is still connecting
 if rank == 1:
     try:
         {}["lr"]  # <- here
