@@ -11,9 +11,9 @@ from jupyter_client.connect import LocalPortCache
 
 
 def free_port():
-    """Below the ports that the system hands out to whoever asks for any."""
+    """Below the ports that the system hands out to whoever asks for any, and nbdist's own."""
     while True:
-        port = random.SystemRandom().randrange(20_000, 29_000)
+        port = random.SystemRandom().randrange(11_000, 20_000)
         with contextlib.suppress(OSError), socket.socket() as probe:
             probe.bind(("127.0.0.1", port))
             return port

@@ -68,9 +68,7 @@ class RunState:
     sources: dict[str, str] = field(default_factory=dict)  # all of `SourceFiles.files`
     source_checksums: dict[str, int] = field(default_factory=dict)  # of those too large for that
     settings: dict[str, dict[str, str]] = field(default_factory=dict)  # rank 0's, by section
-    failed_ranks: list[int] = field(
-        default_factory=list
-    )  # failed and dead ranks, first failure first
+    failed_ranks: list[int] = field(default_factory=list)  # dead ones too, the earliest first
     now: float = 0.0  # seconds since the launch
     version: int = 0  # grows with every change
     stopped: bool = False

@@ -113,9 +113,7 @@ def height(value: float | None) -> float:
 class StepHistory:
     ranks: dict[int, RankSteps] = field(default_factory=dict)  # those that have stepped
     spikes: list[tuple[int, StepRecord]] = field(default_factory=list)  # with the rank
-    marks: dict[tuple[int, str], None] = field(
-        default_factory=dict
-    )  # "eval" or "save" after a step
+    marks: dict[tuple[int, str], None] = field(default_factory=dict)  # a step, "eval" or "save"
     replicas: ReplicaMatcher = field(default_factory=ReplicaMatcher)
     findings: dict[str, int] = field(default_factory=dict)  # the step at which a cause was found
     version: int = 0

@@ -109,9 +109,6 @@ class Cells(Hooks):
         ask, aside = self._asks[thread]
         place = self.place.outer(up)
         extras = {"_stage": self._stages.objects, "display": self._display}
-        self._context.link.send(
-            ev.CellBegan(ask.request)
-        )  # nothing is judged on it, so no report first
         with contextlib.ExitStack() as stack:
             if not aside:
                 stack.callback(self._stdout.flush)
@@ -121,6 +118,8 @@ class Cells(Hooks):
             namespace = stack.enter_context(place.namespace(extras))
             stack.callback(self._pauses.cell_threads.discard, thread)
             self._pauses.cell_threads.add(thread)
+            # Last, since the kernel may answer it with an interrupt. No status has to precede it.
+            self._context.link.send(ev.CellBegan(ask.request))
             yield namespace
 
     def execute(self, code: str, namespace: dict[str, Any]) -> Any:
