@@ -8,6 +8,7 @@ SAMPLED_ROWS = 2048  # about this many rows of a dataset are followed, however l
 EPOCHS_PER_LOADER = 4
 
 ACCELERATE = "accelerator.prepare()"  # the name of the sampler that stands for its sharding
+SUBSET = "Subset"
 
 
 def stride_for(size: int) -> int:
@@ -16,7 +17,7 @@ def stride_for(size: int) -> int:
 
 
 class Sampler(Record, frozen=True):
-    """One of the objects that choose a loader's rows: a sampler, or an iterable dataset."""
+    """One of the objects that choose a loader's rows: a sampler, Subset or iterable dataset."""
 
     name: str
     shards: int | None = None  # it says that it yields one of this many parts

@@ -5,6 +5,8 @@ from typing import Literal
 from nbdist.protocol.events import Note
 from nbdist.protocol.records import Frame, Record
 
+LOADED_STATE = "state=loaded"  # in the `settings` of a first step, if the optimizer had a state
+
 
 class BatchFingerprint(Record, frozen=True, array_like=True):
     """Fingerprints of what led to one backward. None where nothing could be seen."""

@@ -44,6 +44,7 @@ class Coverage:
         runtime.patch(loaders, "DataLoader.__init__", self._make, FEATURE)
         runtime.patch(loaders, "DataLoader.__len__", self._measure, FEATURE)
         runtime.patch(samplers, "DistributedSampler.__init__", self._make, FEATURE)
+        runtime.patch("torch.utils.data.dataset", "Subset.__init__", self._make, FEATURE)
 
     def _make(self, call: Callable[..., Any], /, made: Any, *args: Any, **kwargs: Any) -> None:
         call(made, *args, **kwargs)

@@ -23,14 +23,15 @@ def is_streamed(dataset: Any) -> bool:
 
 
 def links_of(loader: Any) -> list[Any]:
-    """Its samplers or its iterable datasets, each wrapped in the one before."""
+    """Its samplers and Subset, or its iterable datasets, each wrapped in the one before."""
     if is_streamed(loader.dataset):
         outermost = loader.dataset
     elif loader.batch_sampler is not None:
         outermost = loader.batch_sampler
     else:
         outermost = loader.sampler
-    return list(_nested(outermost))
+    is_subset = type(loader.dataset) is sys.modules["torch"].utils.data.Subset
+    return [*_nested(outermost), *([loader.dataset] if is_subset else [])]
 
 
 def attributes(value: Any) -> dict[str, Any]:

@@ -72,7 +72,9 @@ class FirstStepsWatch(Observer):
         group = self._wrappers.ddp_group or self._traffic.gradient_group
         if group is None:
             return None, set()
-        return group.key, {id(entry.tensor()) for entry in self._replicated()}
+        # What has moved without averaging was compared in full, and may be a rank's own.
+        shared = (e for e in self._replicated() if not (e.moved and self._is_unsynced(e)))
+        return group.key, {id(entry.tensor()) for entry in shared}
 
     def held_by_any_optimizer(self) -> set[int]:
         """The parameters' ids. An optimizer that has not stepped yet counts too."""

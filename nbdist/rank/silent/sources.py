@@ -1,5 +1,6 @@
 """Lines of the user's source that may explain what the first steps showed."""
 
+import ast
 import functools
 import linecache
 import re
@@ -8,18 +9,20 @@ from typing import Any
 
 from nbdist.protocol.records import Frame
 from nbdist.protocol.user_code import frame_at
-from nbdist.rank.introspect.syntax import depends_on_rank, mentions_rank
+from nbdist.rank.introspect.syntax import around, depends_on_rank, mentions_rank
 
 _NO_SYNC = re.compile(r"\bno_sync\b|require_backward_grad_sync")
 _SEED = re.compile(r"\b(manual_seed|set_seed|seed_everything)\(")
 _TUNING = re.compile(
     r"(?i)(\b|_)(lr|learning_rate|weight_decay|momentum)\b['\"\]]*\s*[-+*/]?=[^=]|sched\w*\.step\("
+    r"|opt\w*\.load_state_dict\("
 )
 _EDITING = re.compile(
     r"\b(?!requires_grad_)[a-z]\w*[a-z]_\(|load_state_dict\("
     r"|(\.(data|grad|weight|bias)|^(p|param))\b(\[.*\])?\s*[-+*/]?=[^=]"
     r"|\b(p|param|grad|weight|bias)\b(\[.*\])?\s*[-+*/]=[^=]"
 )
+_RESETTING = re.compile(r"\breset_parameters\(|\binit\.\w+_\(|\.apply\([\w.]*(init|reset)")
 _ADDING = re.compile(r"\.requires_grad(\s*=(?!=|\s*False)|_\((?!False))|^\w+\s*=.*\bParameter\(")
 _RETUNING = re.compile(r"""\[['"]lr['"]\]\s*[-+*/]?=[^=]|sched\w*\.step\(""")
 _SETTING_UP = re.compile(r"\bself\.|\binit\.|\bgrad\b|_grad_norm_")
@@ -29,6 +32,7 @@ _CHECKPOINTING = re.compile(r"gradient_checkpointing(_enable\(|\s*=\s*True)|\bch
 _NOT_REENTRANT = re.compile(r"use_reentrant\W+False")
 _DISABLING = re.compile(r"\b(merge_adapter|disable_adapter_layers|disable_adapters)\(")
 _DETACHING = re.compile(r"\.detach\(\)(?!\.(item|cpu|float|clone))|\.data\b|\bno_grad\b")
+_LEAVING_TORCH = re.compile(r"\.(tolist|numpy|detach)\(\)")
 _HALF = re.compile(r"^(?!.*autocast).*(\.(half|bfloat16)\(\)|\btorch\.b?float16\b)")
 _ABOUT_MODEL = re.compile(r"(?i)model|net\b|nn\.|dtype")
 _READS_GRADIENTS = re.compile(r"\.grad\b")
@@ -45,18 +49,22 @@ def suspects(files: tuple[str, ...]) -> dict[str, Any]:
     lines = list(_code(files))
     by_rank = [line for line in lines if _about_rank(*line)]
     in_loop = [line for line in lines if not _SETTING_UP.search(line[2])]
+    training = [line for line in lines if _RESETTING.search(line[2]) and _in_training_loop(*line)]
+    forward = [line for line in lines if _LEAVING_TORCH.search(line[2]) and _in_forward(*line)]
     return {
         "no_sync": _only(_NO_SYNC, lines),
         "seed": _only(_SEED, lines),
         "tuning": _only(_TUNING, by_rank),
         "retuning": _only(_RETUNING, lines),
-        "editing": _only(_EDITING, by_rank) or _only(_EDITING, in_loop),
+        "editing": _only(_EDITING, by_rank)
+        or _only(_RESETTING, training)
+        or _only(_EDITING, in_loop),
         "skipping": _only(_STEPPING, by_rank),
         "unwrapping": _only(_UNWRAPPING, lines),
         "checkpointing": None if _first(_NOT_REENTRANT, lines) else _first(_CHECKPOINTING, lines),
         "disabling": _first(_DISABLING, lines),
         "addition": _only(_ADDING, lines),
-        "detaching": _only(_DETACHING, lines),
+        "detaching": _only(_LEAVING_TORCH, forward) or _only(_DETACHING, lines),
         "precision": _first(_HALF, [line for line in lines if _ABOUT_MODEL.search(line[2])]),
     }
 
@@ -83,6 +91,15 @@ def _code(files: Iterable[str]) -> Iterator[tuple[str, int, str]]:
 def _about_rank(file: str, number: int, text: str) -> bool:
     telling = any(pattern.search(text) for pattern in (_TUNING, _EDITING, _STEPPING))
     return telling and (mentions_rank(file, number, text) or depends_on_rank(file, number))
+
+
+def _in_training_loop(file: str, number: int, _: str) -> bool:
+    loops = (node for node in around(file, number) if isinstance(node, ast.For | ast.While))
+    return any(_STEPPING.search(ast.unparse(loop)) for loop in loops)
+
+
+def _in_forward(file: str, number: int, _: str) -> bool:
+    return any(getattr(node, "name", "") == "forward" for node in around(file, number))
 
 
 def _first(pattern: re.Pattern[str], lines: list[tuple[str, int, str]]) -> Frame | None:

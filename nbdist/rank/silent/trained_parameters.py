@@ -103,7 +103,7 @@ class TrainedParameters:
         for tensor in tensors:
             if self.find(tensor) is None:
                 declared = isinstance(tensor, sys.modules["torch"].nn.Parameter)
-                self._enter(f"a {list(tensor.shape)} tensor", tensor, 0, declared)
+                self._enter(f"a {list(tensor.shape) or 'scalar'} tensor", tensor, 0, declared)
 
     def note_step(self, optimizer: Any, held: OptimizerRecord) -> None:
         parameters = parameters_of(optimizer)

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
-from nbdist.protocol.silent import Update
+from nbdist.protocol.silent import LOADED_STATE, Update
 from nbdist.rank.silent.async_reader import AsyncReader
 from nbdist.rank.silent.fingerprints import checksum
 from nbdist.rank.silent.trained_parameters import Entry, OptimizerRecord, TrainedParameters
@@ -76,10 +76,11 @@ class Updates:
     def step_begins(self, optimizer: Any, held: OptimizerRecord, backwards: int) -> None:
         settings = _settings(optimizer, optimizer.param_groups)
         usual = held.settings or _settings(optimizer, [getattr(optimizer, "defaults", {})])
+        loaded = held.settings is None and getattr(optimizer, "state", None)
         held.settings = settings
         facts = self._facts = {
             "backwards": backwards,
-            "settings": settings,
+            "settings": f"{settings} {LOADED_STATE}" if loaded else settings,
             "retuned": settings != usual,
             "edited_gradients": self._gradients != self._gradient_versions(),
         }

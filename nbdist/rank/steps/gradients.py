@@ -85,7 +85,10 @@ class GradientWatch:
         tensors = [t for ref in self._without if (t := ref()) is not None and t.requires_grad]
         if not tensors:
             return None
-        found = [names.get(id(tensor), f"a {list(tensor.shape)} tensor") for tensor in tensors]
+        found = [
+            names.get(id(tensor), f"a {list(tensor.shape) or 'scalar'} tensor")
+            for tensor in tensors
+        ]
         found.sort(key=lambda name: not _ADAPTER.search(name))
         trainable = [t for ref in self._trainable if (t := ref()) is not None and t.requires_grad]
         adapters = set(filter(_ADAPTER.search, found))

@@ -92,6 +92,7 @@ class ReplicaWatch:
     def read(self, held: Held, optimizer: Any, then: Callable[[ReplicaReading], object]) -> None:
         """After a step. The first steps have a closer watch, which says what is a replica."""
         if not self._first_steps.replicas_should_be_equal:
+            self._updates += self.averaged  # a rank with steps of its own leaves that watch sooner
             return
         if held not in self._known:
             self._known[held] = self._replicas_in(held, optimizer)

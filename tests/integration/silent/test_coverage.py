@@ -78,8 +78,8 @@ FAULTS = {
         *("[rank::world]", "", "only once"),
     ),
     "a split that differs by rank": Fault(
-        "data, _ = td.random_split(data, [80, 16], {})\n"
-        "sampler = DistributedSampler(data)\n" + FROM_SAMPLER + "  # <- here",
+        "data, _ = td.random_split(data, [80, 16], {})  # <- here\n"
+        "sampler = DistributedSampler(data)\n" + FROM_SAMPLER,
         *("generator", "torch.Generator().manual_seed(0)", "`random_split`"),
     ),
     "a dataset whose order differs by rank": Fault(
@@ -106,6 +106,12 @@ FAULTS = {
         "loader = DataLoader(data, 8, sampler=DistributedSampler(data))\n"
         "batches = islice({}(loader), 12)  # <- here",
         *("cycle", "epochs", "In place of itertools.cycle"),
+    ),
+    "a new iterator for each step": Fault(
+        "loader = DataLoader(data, 4, sampler=DistributedSampler(data, shuffle=False))\n"
+        "once = iter(loader)\n"
+        "batches = (next({}) for _ in range(8))  # <- here",
+        *("iter(loader)", "once", "Make the iterator once"),
     ),
     "each worker repeats a stream": Fault(
         "batches = DataLoader(Stream(table[rank::world], {}), 8, num_workers=2)  # <- here",

@@ -145,6 +145,18 @@ FAULTS = {
             "before": "",
         },
     ),
+    "an optimizer's state loaded on one rank": diverged(
+        [0],
+        "optimizer.load_state_dict() on every rank",
+        {
+            "optimizer": """
+                optimizer = torch.optim.SGD(net.parameters(), lr=0.05, momentum=0.9)
+                saved = optimizer.state_dict() | {"state": {1: {"momentum_buffer": torch.ones(16)}}}
+            """,
+            "before": "if rank == 0:\n    optimizer.load_state_dict(saved)" + HERE,
+        },
+        {"before": "optimizer.load_state_dict(saved)"},
+    ),
     "one rank clips": diverged(
         [0],
         "Clip and scale",

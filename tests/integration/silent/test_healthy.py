@@ -262,7 +262,25 @@ HEALTHY = {
             x = x + delta.detach()
         """
     ),
+    "rank 0 trains a probe of its own among the first steps": script(
+        steps=16,
+        before="probe = nn.Linear(8, 4).to(device); tuner = torch.optim.SGD(probe.parameters())",
+        prepare="""
+            if rank == 0 and step in (0, 3, 12): probe(x).sum().backward(); tuner.step()
+            optimizer.zero_grad()
+        """,
+        end="dist.barrier()",
+    ),
+    "each rank tries a learning rate of its own": script(
+        wrap=BARE,
+        optimizer="optimizer = torch.optim.SGD(model.parameters(), lr=0.01 * (1 + rank))",
+        data="""
+            data = TensorDataset(*torch.randn(48, 12).split(8, 1))
+            batches = DataLoader(data, 6, shuffle=True, generator=generator)
+        """,
+    ),
     "a head of its own size on each rank": script(
+        steps=12,
         wrap="model = nn.Sequential(DDP(net), nn.Linear(4, 3 + rank).to(device))",
         forward="loss = model(x).square().mean()",
     ),

@@ -163,6 +163,16 @@ FAULTS = {
         },
         {"after": "if step == 13: net[2].bias.data.zero_()"},
     ),
+    "a layer is reset with each rank's own seed": diverged(
+        [0, 1],
+        "after step 15",
+        "in the same way on every rank",
+        {
+            "before": "torch.manual_seed(rank)",
+            "after": f"if step == 13:\n    net[2].reset_parameters(){HERE}",
+        },
+        {"before": ""},
+    ),
     "one weight of many is edited": diverged(
         [0, 1],
         "at the end of the run",
@@ -200,6 +210,21 @@ FAULTS = {
         "use_reentrant=False",
         {"model": ADAPTED.format(CHECKPOINTED.format(True) + f"{HERE}\n    "), "wrap": FIND_UNUSED},
         {"model": ADAPTED.format(CHECKPOINTED.format(False))},
+    ),
+    "an adapter's output passes through a list": ineffective(
+        "2 of the 6 trainable tensors never get a gradient",
+        "in the loss's graph",
+        {
+            "model": ADAPTED.format(f"x.new_tensor(self.block(x).tolist()){HERE}\n    "),
+            "wrap": FIND_UNUSED,
+        },
+        {"model": ADAPTED.format("self.block(x)")},
+    ),
+    "the loss is cut off from the whole model": ineffective(
+        "4 of the 4 trainable tensors never get a gradient",
+        "outside torch.no_grad()",
+        {"forward": f"with torch.no_grad(): z = model(x){HERE}\nloss = z.sum().requires_grad_()"},
+        {"forward": "loss = F.mse_loss(model(x), y)"},
     ),
     "an adapter that starts at zero": ineffective(
         "never get a gradient",

@@ -23,9 +23,9 @@ from nbdist.diagnose.live.silent.overlap import (
     repeated_by_workers,
     rows_drawn_twice,
 )
-from nbdist.diagnose.live.silent.replicas import first_steps_reports, is_one_job
+from nbdist.diagnose.live.silent.replicas import first_steps_reports, is_a_sweep, is_one_job
 from nbdist.diagnose.live.silent.shared_batches import splits_the_model
-from nbdist.protocol.loaders import ACCELERATE, Epoch, Loader, Sampler
+from nbdist.protocol.loaders import ACCELERATE, EPOCHS_PER_LOADER, SUBSET, Epoch, Loader, Sampler
 from nbdist.protocol.records import Frame
 from nbdist.protocol.verdict import Confidence, Verdict
 from nbdist.state import RunState
@@ -33,6 +33,7 @@ from nbdist.state import RunState
 TELLING_ORDER = 10  # rows; two shuffles of fewer may agree by chance
 
 _CYCLE = re.compile(r"\bcycle\(")
+_RESTART = re.compile(r"\bnext\(\s*iter\(")
 
 
 class Fault(NamedTuple):
@@ -45,7 +46,7 @@ class Fault(NamedTuple):
 def coverage_verdicts(state: RunState) -> Iterator[Verdict]:
     """Ranks that draw the very same batches are left to the rule of `duplicate-data`."""
     reports = first_steps_reports(state)
-    if not reports or not is_one_job(state):
+    if not reports or not is_one_job(state) or is_a_sweep(reports):
         return
     if lone_verdict(state, reports) or duplicates_verdict(state, reports):
         return
@@ -74,6 +75,8 @@ def coverage_reads(state: RunState) -> object:
 
 
 def coverage_checked(state: RunState) -> list[str]:
+    if is_a_sweep(first_steps_reports(state)):
+        return []
     epochs = {first_of(drawn).loader.where: first_of(drawn) for drawn in epochs_of(state)}
     sentences = []
     for where, last in epochs.items():
@@ -106,7 +109,7 @@ def _faults(state: RunState, splits_model: bool) -> Iterator[tuple[Drawn, Fault 
     for drawn in epochs:
         own = [other for other in epochs if _made_at(other) == _made_at(drawn)]
         if drawn is own[0]:
-            yield drawn, _same_order(own) or _cycled(state, own)
+            yield drawn, _restarted(own) or _same_order(own) or _cycled(state, own)
 
 
 def _made_at(drawn: Drawn) -> Frame | None:
@@ -230,11 +233,12 @@ def _overlap(drawn: Drawn, splits_model: bool) -> Fault | None:
     if twice is None:
         return None
     if len({epoch.loader.dataset for epoch in parts.values()}) > 1:
+        split = next((s.where for s in loader.samplers if s.name == SUBSET), None)
         return Fault(
             f"{summary}: the ranks hold different Subsets of one dataset.",
             "Split the dataset in the same way on every rank: give `random_split`, or the shuffle "
             "that picks the indices, a generator with the same seed. Then shard it once.",
-            loader.rank_slice or loader.where,
+            loader.rank_slice or split or loader.where,
         )
     if all(epoch.rows > 0.9 * loader.dataset.length for epoch in parts.values()):
         return Fault(
@@ -316,6 +320,23 @@ def _repeated_stream(drawn: Drawn, splits_model: bool) -> Fault | None:
 
 
 # The order
+
+
+def _restarted(epochs: list[Drawn]) -> Fault | None:
+    """A fixed batch for previews is taken in the same way, but not before every step."""
+    first, last = first_of(epochs[0]), first_of(epochs[-1])
+    if len(epochs) < EPOCHS_PER_LOADER or last.step - first.step >= len(epochs) or last.complete:
+        return None
+    if last.loop is None or not _RESTART.search(last.loop.code):
+        return None
+    if not all(_repeats(*pair) for pair in pairwise(epochs)):
+        return None
+    return Fault(
+        f"Every step trains on the same batch: `next(iter(...))`{at(last.loop)} starts the "
+        "DataLoader over each time.",
+        "Make the iterator once, before the loop, and call only next() on it in the loop.",
+        last.loop,
+    )
 
 
 def _same_order(epochs: list[Drawn]) -> Fault | None:

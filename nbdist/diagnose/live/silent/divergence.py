@@ -1,8 +1,11 @@
 """Replicas whose weights differ, and what made them differ."""
 
+import zlib
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
+
+from msgspec.structs import replace
 
 from nbdist.common.grouping import group_by_value
 from nbdist.common.wording import listed, name_ranks
@@ -11,7 +14,7 @@ from nbdist.diagnose.live.findings import finding
 from nbdist.diagnose.live.silent.replicas import Reports, replica_sets, step_stage
 from nbdist.diagnose.shared.minority import minority
 from nbdist.protocol.records import Frame
-from nbdist.protocol.silent import FirstSteps, Update
+from nbdist.protocol.silent import LOADED_STATE, FirstSteps, Update
 from nbdist.protocol.verdict import Verdict
 from nbdist.state import RunState
 
@@ -74,6 +77,7 @@ def _first_split(reports: Reports) -> Split | None:
     shared -= _private(reports)
     names = [name for name in next(iter(layouts.values()), []) if name in shared]
     places = {key: _places(layout, names) for key, layout in layouts.items()}
+    reports = {rank: _without_own_steps(r, places.get(r.names)) for rank, r in reports.items()}
     first = None
     for step in range(1, max(len(report.updates) for report in reports.values()) + 1):
         weights = {
@@ -86,6 +90,15 @@ def _first_split(reports: Reports) -> Split | None:
         elif first is not None and len(weights) > 1:
             return None  # something brings them together again, as local SGD does
     return first
+
+
+def _without_own_steps(report: FirstSteps, shared: list[int] | None) -> FirstSteps:
+    """One rank may also train something of its own, such as a probe for an evaluation."""
+    if shared is None or not report.wrapper:
+        return report
+    weights = [_picked(update.checksums, shared) for update in report.updates]
+    steps = zip(report.updates, weights, weights[:1] + weights, strict=False)
+    return replace(report, updates=tuple(u for u, now, old in steps if u.averaged or now != old))
 
 
 def _private(reports: Reports) -> set[str]:
@@ -242,6 +255,20 @@ def _edited_weights(split: Split) -> Reason | None:
     )
 
 
+def _loaded_state(split: Split) -> Reason | None:
+    strays = split.ranks_whose(lambda update: LOADED_STATE in update.settings)
+    if not 0 < len(strays) < len(split.weights):
+        return None
+    lines = split.reports[strays[0]].lines
+    return Reason(
+        f"only {name_ranks(strays)} loaded the optimizer's state",
+        "Call optimizer.load_state_dict() on every rank: a wrapper broadcasts the weights, but "
+        "not the optimizer's state.",
+        lines.tuning or lines.optimizer,
+        strays,
+    )
+
+
 def _other_settings(split: Split) -> Reason | None:
     settings = group_by_value({rank: update.settings for rank, update in split.updates.items()})
     if len(settings) < 2:
@@ -308,6 +335,7 @@ _EXPLANATIONS = (
     _unaveraged,
     _left_out,
     _different_start,
+    _loaded_state,
     _other_settings,
     _edited_weights,
     _skipped_step,
@@ -340,6 +368,8 @@ def _never_averaged(state: RunState, reports: Reports) -> Verdict | None:
     first = reports[min(reports)]
     if any(r.joined or r.wrapper != "DDP" or not r.updates for r in reports.values()):
         return None
+    if first.lines.bypass is None and zlib.crc32(first.updates[-1].checksums) == first.start:
+        return None  # no weight has changed, so there may have been no gradient to average
     reason = why_unaveraged(first, [])
     assert reason is not None
     summary = f"nothing keeps the replicas' weights equal, because {reason.because}."

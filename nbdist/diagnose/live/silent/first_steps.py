@@ -8,7 +8,12 @@ from nbdist.diagnose.live.silent.ineffective_training import (
     lone_verdict,
     neglect_verdict,
 )
-from nbdist.diagnose.live.silent.replicas import first_steps_reports, is_one_job, may_yet_average
+from nbdist.diagnose.live.silent.replicas import (
+    first_steps_reports,
+    is_a_sweep,
+    is_one_job,
+    may_yet_average,
+)
 from nbdist.diagnose.live.silent.shared_batches import split_batch_verdict
 from nbdist.protocol.verdict import Verdict
 from nbdist.state import RunState
@@ -17,6 +22,9 @@ from nbdist.state import RunState
 def first_steps_verdicts(state: RunState) -> Iterator[Verdict | None]:
     reports = first_steps_reports(state)
     if not reports or not is_one_job(state):
+        return
+    if is_a_sweep(reports):
+        yield neglect_verdict(state, reports, None)
         return
     yield split_batch_verdict(state, reports)
     lone = divergence = None
@@ -38,6 +46,8 @@ def first_steps_checked(state: RunState) -> Iterator[str]:
         yield "Not checked: replicas, batches and the optimizer, since the ranks are not one job"
         return
     backwards = min(len(report.feeds) for report in reports.values())
-    if len(reports) > 1 and backwards:
+    if is_a_sweep(reports):
+        yield "Not checked: replicas and data, since each rank trains alone, with its own settings"
+    elif len(reports) > 1 and backwards:
         yield f"The ranks' batches were compared for backwards 1 to {backwards}"
     yield "The optimizer was checked to hold the parameters that get gradients in the first steps"

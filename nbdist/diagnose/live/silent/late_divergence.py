@@ -20,6 +20,7 @@ from nbdist.diagnose.live.silent.divergence import (
 from nbdist.diagnose.live.silent.replicas import (
     Reports,
     first_steps_reports,
+    is_a_sweep,
     is_one_job,
     may_yet_average,
 )
@@ -232,7 +233,7 @@ def _final_verdict(
 
 def replicas_checked(state: RunState) -> Iterator[str]:
     reports = first_steps_reports(state)
-    if len(reports) < 2:
+    if len(reports) < 2 or is_a_sweep(reports):
         return
     matcher = state.steps.replicas
     first = min(len(report.updates) for report in reports.values())

@@ -125,7 +125,10 @@ def _rate_stuck_at_zero(training: Training) -> Verdict | None:
         )
     elif calls_per_step > 1:
         fix = "Call scheduler.step() once for each optimizer step, not for each micro-batch."
-    summary = f"the learning rate reached 0 at step {own.zero_lr_since:,}, and has stayed there."
+    zero = "almost 0" if own.records[-1].lr else "0"
+    summary = (
+        f"the learning rate reached {zero} at step {own.zero_lr_since:,}, and has stayed there."
+    )
     return training.finding(summary, evidence, fix, where)
 
 

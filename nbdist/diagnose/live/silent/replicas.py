@@ -30,6 +30,14 @@ def first_steps_reports(state: RunState) -> Reports:
     return reports
 
 
+def is_a_sweep(reports: Reports) -> bool:
+    """Ranks that exchange nothing, and differ in their optimizers, train apart on purpose."""
+    if any(report.joined or report.wrapper for report in reports.values()):
+        return False
+    steps = zip(*(report.updates[:2] for report in reports.values()), strict=False)
+    return any(len({update.settings for update in updates}) > 1 for updates in steps)
+
+
 def may_yet_average(state: RunState, reports: Reports) -> bool:
     return any(r.may_average and state.ranks[rank].step < PATIENCE for rank, r in reports.items())
 
