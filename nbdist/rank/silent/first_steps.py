@@ -94,7 +94,8 @@ class FirstStepsWatch(Observer):
         held = self._parameters.optimizers.get(optimizer)
         if held is None:
             earlier = frozenset(entry for entry in self._parameters.entries if entry.had_gradient)
-            held = OptimizerRecord(users_line(), len(self.runtime.stages.completed), earlier)
+            stages = len(self.runtime.stages.completed)
+            held = OptimizerRecord(users_line(), stages, earlier, temporary=self._steps > 0)
             self._parameters.optimizers[optimizer] = held
         return held
 
@@ -192,8 +193,10 @@ class FirstStepsWatch(Observer):
         self._steps += 1
         if not self._watching:
             return
+        averaged = self._traffic.averaged_over is not None
+        self._held(optimizer).averaged |= averaged
         with unobserved():
-            self._updates.step_ended(averaged=self._traffic.averaged_over is not None)
+            self._updates.step_ended(averaged)
         self._backwards_at_step = self._backwards
         if self._steps == 1:
             self._last_compared = max(WINDOW, self._backwards + AFTER_FIRST_STEP)
@@ -346,7 +349,10 @@ class FirstStepsWatch(Observer):
         whole = (e for e in weights if not (e.sharded or e.exchanged))
         if self._traffic.model_parallel:
             return [entry for entry in whole if entry in self._wrappers.under_ddp]
-        return [e for e in whole if e in self._wrappers.under_ddp or e.optimizers or e.moved]
+        covered = self._wrappers.under_ddp
+        return [
+            e for e in whole if e in covered or ((e.optimizers or e.moved) and not e.is_scratch)
+        ]
 
     def _is_unsynced(self, entry: Entry) -> bool:
         if self._wrappers.kind:

@@ -34,6 +34,13 @@ class Entry:
     reduced: bool = False  # its gradient was given to a collective by hand
     optimizers: set["OptimizerRecord"] = field(default_factory=set)
 
+    @property
+    def is_scratch(self) -> bool:
+        """Fitted on the side by one rank, as in the inner loop of meta-learning."""
+        return bool(self.optimizers) and all(
+            h.temporary and not h.averaged for h in self.optimizers
+        )
+
     def note_gradient(self, gradient: Any) -> None:
         seen, version = self.gradient_seen, gradient._version
         if seen is None or seen[0]() is not gradient or seen[1] != version:
@@ -48,7 +55,9 @@ class OptimizerRecord:
     made_at: Frame | None
     stages_before: int
     earlier: frozenset[Entry]  # had gradients before it was made, perhaps in another experiment
+    temporary: bool  # made after the first step, or dropped among the first steps
     stepped: bool = False
+    averaged: bool = False  # gradients were exchanged for one of its steps
     had_gradients: bool = False  # at some step
     holds_strays: bool = False  # parameters that are in no model and get no gradient
     holds_copies: bool = False  # in no model either, but with gradients: master weights, perhaps
@@ -115,6 +124,9 @@ class TrainedParameters:
         held.had_gradients |= is_deepspeed_optimizer(optimizer)  # it takes them off the parameters
         self.add_loose(parameter for parameter in outside if parameter.grad is not None)
         self.note_optimizers()
+        known_optimizers = {other for entry in self.entries for other in entry.optimizers}
+        for dropped in known_optimizers.difference(self.optimizers.values()):
+            dropped.temporary = True
         for entry, tensor in self.alive():
             if not entry.optimizers and tensor.grad is not None:
                 entry.note_gradient(tensor.grad)

@@ -185,6 +185,16 @@ FAULTS = {
         {"wrap": "model = DDP(net)\nnet.extra = nn.Linear(4, 4).to(device)" + HERE},
         {"wrap": "net.extra = nn.Linear(4, 4).to(device)\nmodel = DDP(net)"},
     ),
+    "a second model is not wrapped": diverged(
+        [0, 1],
+        "or wrap its own",
+        {
+            "optimizer": lines(SGD, "critic = nn.Linear(4, 1).to(device)" + HERE),
+            "before": "first = torch.optim.SGD(critic.parameters())",
+            "prepare": "critic(y).sum().backward(); first.step(); optimizer.zero_grad()",
+        },
+        {"before": "critic = DDP(critic); first = torch.optim.SGD(critic.parameters())"},
+    ),
     "a layer unfrozen after wrapping": diverged(
         [0, 1],
         "unfreeze 0.weight",

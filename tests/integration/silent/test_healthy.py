@@ -271,6 +271,22 @@ HEALTHY = {
         """,
         end="dist.barrier()",
     ),
+    "rank 0 fits a new probe for each evaluation": script(
+        steps=14,
+        after="""
+            if rank == 0 and step % 4 == 1:
+                probe = nn.Linear(8, 4).to(device); tuner = torch.optim.SGD(probe.parameters())
+                probe(x).sum().backward(); tuner.step()
+        """,
+    ),
+    "each rank fits a copy to its own batch, as in meta-learning": script(
+        steps=6,
+        prepare="""
+            fast = copy.deepcopy(net); inner = torch.optim.SGD(fast.parameters(), lr=0.1)
+            F.mse_loss(fast(x), y).backward(); inner.step()
+            optimizer.zero_grad()
+        """,
+    ),
     "each rank tries a learning rate of its own": script(
         wrap=BARE,
         optimizer="optimizer = torch.optim.SGD(model.parameters(), lr=0.01 * (1 + rank))",

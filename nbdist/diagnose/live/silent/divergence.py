@@ -77,7 +77,8 @@ def _first_split(reports: Reports) -> Split | None:
     shared -= _private(reports)
     names = [name for name in next(iter(layouts.values()), []) if name in shared]
     places = {key: _places(layout, names) for key, layout in layouts.items()}
-    reports = {rank: _without_own_steps(r, places.get(r.names)) for rank, r in reports.items()}
+    if _out_of_step(reports):
+        reports = {rank: _without_own_steps(r, places.get(r.names)) for rank, r in reports.items()}
     first = None
     for step in range(1, max(len(report.updates) for report in reports.values()) + 1):
         weights = {
@@ -92,10 +93,14 @@ def _first_split(reports: Reports) -> Split | None:
     return first
 
 
+def _out_of_step(reports: Reports) -> bool:
+    """A wrapper averages on all ranks at once, so their steps are not the same steps."""
+    steps = zip(*(report.updates for report in reports.values() if report.wrapper), strict=False)
+    return any(len({update.averaged for update in updates}) > 1 for updates in steps)
+
+
 def _without_own_steps(report: FirstSteps, shared: list[int] | None) -> FirstSteps:
     """One rank may also train something of its own, such as a probe for an evaluation."""
-    if shared is None or not report.wrapper:
-        return report
     weights = [_picked(update.checksums, shared) for update in report.updates]
     steps = zip(report.updates, weights, weights[:1] + weights, strict=False)
     return replace(report, updates=tuple(u for u, now, old in steps if u.averaged or now != old))
@@ -164,6 +169,8 @@ def whose_weights_differ(ranks: list[int], everyone: list[int]) -> str:
 
 
 def _unaveraged(split: Split) -> Reason | None:
+    if split.first.wrapper and split.names[0] in split.first.unsynced:
+        return None  # the wrapper's own tensors come first, so they are equal
     if strays := split.ranks_whose(lambda update: not update.averaged):
         return why_unaveraged(split.reports[strays[0]], strays)
     return None
@@ -220,8 +227,9 @@ def _left_out(split: Split) -> Reason | None:
         return _missed_by_hand(names, report)
     return Reason(
         f"{report.wrapper} does not cover {listed(names)}",
-        f"Add or unfreeze {names[0]} before the model is wrapped, and make it part of that model: "
-        f"{report.wrapper} averages only the trainable parameters that it was given.",
+        f"Add or unfreeze {names[0]} before the model is wrapped, and make it part of that model "
+        f"or wrap its own: {report.wrapper} averages only the trainable parameters that it was "
+        "given.",
         report.lines.addition or report.lines.optimizer,
     )
 
