@@ -16,6 +16,7 @@ from nbdist.rank.core.hooks import Hooks
 from nbdist.rank.core.link import Link
 from nbdist.rank.core.patching import ImportWatcher, wrap
 from nbdist.rank.introspect.device import Device, is_sticky
+from nbdist.rank.introspect.frames import is_from_signal_handler
 from nbdist.rank.introspect.tracing import is_tracing
 
 
@@ -84,10 +85,13 @@ class Context(abc.ABC):
             try:
                 getattr(observer, hook)(*args)
             except Exception as error:
-                self.listeners[hook] = [o for o in self.listeners[hook] if o is not observer]
                 self.switch_off(f"{type(observer).__name__}.{hook}", error)
+                self.listeners[hook] = [o for o in self.listeners[hook] if o is not observer]
 
     def switch_off(self, feature: str, error: Exception) -> None:
+        """Call it before turning the feature off: it raises an error that is the script's."""
+        if is_from_signal_handler(error):  # as for a timeout, or a DataLoader worker's death
+            raise error
         if is_sticky(error):  # the script's own error, which it is about to meet as well
             return
         notice = describe_bug(f"{feature} is switched off on this run", error)

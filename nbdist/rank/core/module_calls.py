@@ -142,8 +142,8 @@ class ModuleCalls(Hooks):
         try:
             follower(module, caller)
         except Exception as error:
-            self._stop_following()
             self._context.switch_off(FEATURE, error)
+            self._stop_following()
 
     def __reduce__(self) -> tuple[type, tuple[()]]:
         """cloudpickle sends a script's classes by value, with their attributes."""

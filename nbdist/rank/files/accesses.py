@@ -125,8 +125,8 @@ class FileWatch(Observer):
         try:
             return method(*args)
         except Exception as error:
-            self._off = True
             self.runtime.switch_off(FEATURE, error)
+            self._off = True
             return []
 
     def _before(self, describe: Describe, args: Any, kwargs: Any) -> list[FileAccess]:

@@ -1,6 +1,7 @@
 """Live frames and exceptions, as records."""
 
 import re
+import signal
 import sys
 import threading
 import traceback
@@ -24,6 +25,15 @@ def outwards(frame: FrameType | None) -> Iterator[FrameType]:
         if not is_plumbing(frame.f_code.co_filename):
             yield frame
         frame = frame.f_back
+
+
+def is_from_signal_handler(error: BaseException) -> bool:
+    """Python runs a handler wherever the main thread is, and so also within nbdist's hooks."""
+    handlers = [signal.getsignal(number) for number in signal.valid_signals()]
+    functions = [getattr(handler, "func", handler) for handler in handlers]  # of a partial
+    codes = [getattr(function, "__code__", None) for function in functions]
+    raised_through = (frame.f_code for frame, _ in traceback.walk_tb(error.__traceback__))
+    return any(code in codes and not is_plumbing(code.co_filename) for code in raised_through)
 
 
 def user_frame(frame: FrameType | None) -> FrameType | None:

@@ -44,8 +44,8 @@ class LoaderWatch(Observer):
         try:
             function(*args)
         except Exception as error:
-            self._broken = True
             self.runtime.switch_off(FEATURE, error)
+            self._broken = True
 
     def _begin(
         self, call: Callable[..., Any], /, iterator: Any, loader: Any, *args: Any, **kwargs: Any

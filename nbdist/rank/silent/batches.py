@@ -72,8 +72,8 @@ class BatchWatch:
         try:
             self.enter(module, args, kwargs)
         except Exception as error:  # inputs are the user's own, and may be anything
-            self.stop()
             self._runtime.switch_off("Comparing the ranks' batches", error)
+            self.stop()
 
     def enter(self, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         self._traffic.phase, self._entered = "forward", True

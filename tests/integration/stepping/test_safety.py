@@ -97,3 +97,33 @@ def test_the_users_own_port_is_used_or_reported_busy(tmp_path, held):
                 assert cluster.why().cause == "port-in-use"
             else:
                 assert cluster.eval("port") == [str(port)] * 2
+
+
+@pytest.mark.exhaustive
+def test_a_signal_handlers_error_reaches_the_script_from_within_a_hook(start):
+    cluster = start(
+        """
+        import signal
+        from nbdist.rank.core.runtime import Runtime
+
+        class Alarm:
+            def before_backward(self, tensors):
+                signal.raise_signal(signal.SIGALRM)
+
+        def time_is_up(*_):
+            raise TimeoutError
+
+        signal.signal(signal.SIGALRM, time_is_up)
+        Runtime.current.listeners["before_backward"].append(Alarm())
+        caught = 0
+        for _ in range(2):
+            try:
+                torch.ones(1, requires_grad=True).sum().backward()
+            except TimeoutError:
+                caught += 1
+        """,
+        nproc=1,
+    )
+    cluster.resume()
+    assert cluster.eval("caught") == [2]
+    assert not any("switched off" in notice for notice in cluster.state.notices)
