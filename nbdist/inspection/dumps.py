@@ -13,7 +13,7 @@ from nbdist.common.wording import counted
 from nbdist.diagnose.outside.dumps import RankDump, judge_dumps
 from nbdist.errors import NbdistError
 from nbdist.inspection.jobs import MOST_RANKS
-from nbdist.inspection.sources import PARSING, Sources
+from nbdist.inspection.sources import Sources
 from nbdist.machine.isolated import NoAnswer, ask_fresh_process
 from nbdist.protocol.events import RankStatus
 from nbdist.protocol.flight_recorder import Dump, Entry
@@ -72,8 +72,7 @@ def explain_dumps(paths: Sequence[Path]) -> Verdict:
     state = RunState("", "", "cpu", ranks, groups=groups, routes=sources.routes)
     found = {}
     for rank, dump in dumps.items():
-        with PARSING:
-            calls = list(_calls(dump, groups, sources))
+        calls = list(_calls(dump, groups, sources))
         status = RankStatus(None, 0, RankMemory(), tuple(call for call, _ in calls), False)
         state.apply(status, 0.0, rank=rank)
         unfinished = [(call, entry) for call, entry in calls if not entry.has_ended]

@@ -4,7 +4,6 @@ import ast
 import linecache
 import os
 import re
-import threading
 from collections.abc import Iterable, Iterator
 from itertools import takewhile
 from pathlib import Path
@@ -20,9 +19,6 @@ LARGEST_SOURCE = 2 * 2**20  # bytes
 DEEPEST_CALL = 4  # functions, through which the source is followed to a collective
 UNNAMED = "collective"  # the `op` of a call that native code makes
 NO_STAGE = "unknown"  # a call with no position would count as a cell's
-
-# Hold it while using a `Sources`: in Python 3.11, `ast.parse` may raise if two threads are in it.
-PARSING = threading.Lock()
 
 _C10D = "/torch/distributed/distributed_c10d.py"
 _WAITS_FOR_PEERS = re.compile(r"/torch/(distributed/(?!checkpoint/)|nn/parallel/|autograd/)")

@@ -17,7 +17,7 @@ from nbdist.inspection import py_spy, threads
 from nbdist.inspection.counters import Counters, read_counters, sleep_left, usage_between
 from nbdist.inspection.jobs import Job, environment, find_job
 from nbdist.inspection.ras import read_ras
-from nbdist.inspection.sources import PARSING, Frames, Sources
+from nbdist.inspection.sources import Frames, Sources
 from nbdist.machine.inventory import take_inventory
 from nbdist.protocol.records import Frame, Gpu, Stack, innermost_user_frame
 from nbdist.protocol.verdict import Verdict
@@ -92,8 +92,7 @@ class _Watch:
         alive = {rank: p for rank, p in sorted(job.ranks.items()) if _is_alive(p.pid)}
         if not alive:
             raise NbdistError("The job has just ended. `nbdist explain` reads its log.")
-        with PARSING:
-            ranks = [self._rank(rank, process) for rank, process in alive.items()]
+        ranks = [self._rank(rank, process) for rank, process in alive.items()]
         ended = tuple(sorted({*job.local, *job.ranks} - alive.keys()))
         return JobReading(ranks, seconds, job.world_size, ended, self._sources.routes, ras)
 

@@ -12,6 +12,7 @@ from pathlib import Path
 from nbdist.launching.environment import ON_THE_CPU, inherited_environment
 from nbdist.launching.spec import LaunchSpec, Stamps
 from nbdist.machine.imports import always_run
+from nbdist.machine.parsing import parse_python
 from nbdist.protocol.jobs import HOOK_VARIABLE
 from nbdist.protocol.program import Program
 
@@ -82,9 +83,9 @@ def starts_own_ranks(program: Program) -> bool:
     """Whether its source shows that it does so always. Otherwise that is found out as it runs."""
     try:
         if program.kind == "cell":
-            tree = ast.parse(program.target)
+            tree = parse_python(program.target)
         else:
-            tree = ast.parse(Path(program.target).read_bytes())
+            tree = parse_python(Path(program.target).read_bytes())
     except (OSError, SyntaxError, ValueError, RecursionError):
         return False
     nodes = list(ast.walk(tree))

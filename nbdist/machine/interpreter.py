@@ -6,8 +6,10 @@ import subprocess
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from nbdist.errors import NbdistError
+from nbdist.machine.parsing import parse_python
 
 _TIME_LIMIT = 60
 # It runs in any Python 3, whether or not nbdist is installed there.
@@ -51,8 +53,9 @@ def inspect_interpreter(python: str, env: Mapping[str, str], *names: str) -> Int
             reason = "it does not answer"
         raise NbdistError(f"{python} cannot be run ({reason}): check its path.") from None
     try:
-        packages, search_path = ast.literal_eval(done.stdout.splitlines()[-1].decode())
-    except (IndexError, SyntaxError, TypeError, ValueError):
+        answer: Any = parse_python(done.stdout.splitlines()[-1]).body[0]
+        packages, search_path = ast.literal_eval(answer.value)
+    except (AttributeError, IndexError, SyntaxError, TypeError, ValueError):
         said = done.stderr.decode(errors="replace").strip().rpartition("\n")[2] or "no output"
         raise NbdistError(f"{python} does not start as Python 3 ({said}): check it.") from None
     return Interpreter(python, packages, search_path)

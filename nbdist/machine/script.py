@@ -7,6 +7,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
+from nbdist.machine.parsing import parse_python
+
 _MOST_FILES = 200
 # Code under such a condition was written with other versions in mind.
 _VERSION_TEST = re.compile(
@@ -56,9 +58,9 @@ def _parse(text: str | bytes) -> ast.Module:
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # such as those about a bad escape in the script
-            return ast.parse(text)
+            return parse_python(text)
     except (SyntaxError, ValueError, RecursionError):  # its interpreter may be newer than ours
-        return ast.parse("")
+        return parse_python("")
 
 
 def _asks_for_bf16(node: ast.AST) -> bool:

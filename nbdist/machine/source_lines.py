@@ -10,6 +10,7 @@ from pathlib import Path
 from types import CodeType
 
 from nbdist.errors import NbdistError
+from nbdist.machine.parsing import parse_python
 from nbdist.protocol.breakpoints import Line
 
 Function = ast.FunctionDef | ast.AsyncFunctionDef
@@ -86,7 +87,7 @@ def locate(file: str, line: int) -> Line:
 def statements_by_line(source: str) -> dict[int, ast.stmt]:
     """Of a compound statement, only the lines of its header count."""
     table: dict[int, ast.stmt] = {}
-    for node in ast.walk(ast.parse(source)):
+    for node in ast.walk(parse_python(source)):
         if isinstance(node, ast.stmt) and not is_inert(node):
             for line in _own_lines(node):
                 table.setdefault(line, node)

@@ -16,6 +16,7 @@ from collections.abc import Callable
 from types import CodeType, FrameType, FunctionType, GeneratorType
 from typing import Any, TypeVar
 
+from nbdist.machine.parsing import parse_python
 from nbdist.machine.source_lines import Function, canonical, codes_in, first_line, is_inert
 from nbdist.rank.breaks.running_frames import switch_callers_code
 from nbdist.rank.breaks.statements import Lines, lines_in
@@ -125,7 +126,7 @@ def _replace_constant(code: CodeType, index: int, value: CodeType) -> None:
 def _with_calls(code: CodeType) -> CodeType | None:
     """None if the source is no longer what this code was compiled from."""
     file = code.co_filename
-    tree = ast.parse("".join(linecache.getlines(file)))
+    tree = parse_python("".join(linecache.getlines(file)))
     plain = _counterpart(code, tree)
     # A notebook compiles a cell piece by piece, into other instructions. Nobody edits that source.
     if plain is None or (_essence(plain) != _essence(code) and not file.startswith("<")):

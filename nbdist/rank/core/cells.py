@@ -12,6 +12,7 @@ from collections.abc import Iterator
 from types import ModuleType
 from typing import Any
 
+from nbdist.machine.parsing import parse_python
 from nbdist.protocol import events as ev
 from nbdist.protocol.commands import Ask
 from nbdist.protocol.records import Stack
@@ -128,7 +129,7 @@ class Cells(Hooks):
         linecache.cache[name] = (len(code), None, code.splitlines(keepends=True), name)
         scripts_error = sys.exc_info()[1]  # a failed rank runs its cells while handling that
         try:
-            tree: Any = compile(code, name, "exec", ast.PyCF_ONLY_AST)
+            tree: Any = parse_python(code, name)
             last = None
             if tree.body and isinstance(tree.body[-1], ast.Expr):
                 last = tree.body.pop()

@@ -5,6 +5,8 @@ import functools
 import linecache
 import re
 
+from nbdist.machine.parsing import parse_python
+
 # What may stand beside `rank` in a name for the process's own. `lora_rank` is a matrix's.
 _QUALIFIERS = frozenset(
     """
@@ -24,7 +26,7 @@ _NAMES = re.compile(r"[\w.]+")
 @functools.lru_cache(maxsize=64)
 def statements(file: str) -> list[ast.stmt]:
     try:
-        tree = ast.parse("".join(linecache.getlines(file)))
+        tree = parse_python("".join(linecache.getlines(file)))
     except (SyntaxError, ValueError):  # edited since it was loaded
         return []
     return [node for node in ast.walk(tree) if isinstance(node, ast.stmt)]

@@ -10,6 +10,7 @@ from itertools import islice
 from types import FrameType, FunctionType, ModuleType
 from typing import Any, NamedTuple
 
+from nbdist.machine.parsing import parse_python
 from nbdist.protocol.records import Frame
 from nbdist.protocol.user_code import frame_at, is_users
 from nbdist.rank.introspect.frames import user_frames
@@ -60,7 +61,7 @@ def _files(frames: list[FrameType]) -> list[str]:
 @functools.cache
 def _additions(file: str) -> dict[str, Frame]:
     try:
-        tree = ast.parse("".join(linecache.getlines(file)))
+        tree = parse_python("".join(linecache.getlines(file)))
     except (SyntaxError, ValueError):
         return {}
     found = [(node.lineno, name) for node in ast.walk(tree) for name in _added_to(node)]  # type: ignore[attr-defined]

@@ -1,0 +1,23 @@
+"""Parses Python source, on any thread."""
+
+import ast
+import gc
+import threading
+
+_lock = threading.RLock()
+
+
+def parse_python(source: str | bytes, file: str = "<unknown>") -> ast.Module:
+    """In Python 3.11, `ast.parse` raises SystemError if another thread parses meanwhile.
+
+    Only a garbage collection can let another thread run in the middle of it.
+    """
+    with _lock:
+        collecting = gc.isenabled()
+        gc.disable()
+        try:
+            tree: ast.Module = compile(source, file, "exec", ast.PyCF_ONLY_AST)  # type: ignore[assignment]
+            return tree
+        finally:
+            if collecting:
+                gc.enable()
