@@ -7,10 +7,11 @@ from collections.abc import Iterator, Mapping
 from itertools import takewhile
 from typing import NamedTuple
 
-from nbdist.diagnose.live.decisions import Decision, Fork, decisions_at, guards_on
+from nbdist.diagnose.live.decisions import POSSIBLE, Decision, Fork, decisions_at, guards_on
 from nbdist.diagnose.shared.minority import minority
 from nbdist.protocol.records import MEETINGS, Collective
 from nbdist.state import RunState
+from nbdist.state.rank import lane
 
 Calls = Mapping[int, Collective | None]  # by rank; None for one that has made no further call
 Pair = tuple[Collective, Collective]
@@ -26,8 +27,10 @@ class Parting(NamedTuple):
 def find_parting(state: RunState, blocked: Calls) -> Parting | None:
     """None if the ranks took the same path to the `blocked` calls, which cannot complete."""
     made = [call for call in blocked.values() if call is not None]
-    if not all(call.position and _is_collective(call) for call in made):
+    if not all(call.position and call.op not in MEETINGS for call in made):
         return None
+    if any(call.is_message for call in made):
+        return _parting_of_stages(state, blocked)
     if len({bool(call.route) for call in made}) > 1 and not any(call.guarded for call in made):
         return None  # every statement would seem to lead to the call whose route is known
     usual = _usual_rank(blocked)
@@ -45,6 +48,33 @@ def find_parting(state: RunState, blocked: Calls) -> Parting | None:
     taken = purpose(decisions[0].call if decisions else fork.calls[0] or fork.calls[1])
     inside = sorted(rank for rank, call in calls.items() if purpose(call) == taken)
     return Parting(calls, decisions, inside, sorted(calls.keys() - set(inside)))
+
+
+def _parting_of_stages(state: RunState, blocked: Calls) -> Parting | None:
+    """A rank waits in a send or recv for a peer that has left their loop, as in a pipeline."""
+    waiting = {rank: call for rank, call in blocked.items() if call and call.is_message}
+    for rank, call in waiting.items():
+        if call.peer is None or call.peer in waiting or call.peer not in blocked:
+            continue
+        fork = Fork((rank, call.peer), (call, blocked[call.peer]), _exchanged(state, rank, call))
+        # Stages take different branches by right, so only a jump or a loop's end tells.
+        decisions = [
+            d._replace(trains=True)  # a schedule calls backward out of sight
+            for d in decisions_at(state, fork)
+            if d.call is call and d.guard.kind not in ("if", "else") and d.weight > POSSIBLE
+        ]
+        if fork.history and decisions:
+            return Parting(blocked, decisions, sorted(waiting), [call.peer])
+    return None
+
+
+def _exchanged(state: RunState, rank: int, last: Collective) -> list[Pair]:
+    """The messages before `last` that went the same way, each with the peer's call for it."""
+    assert last.peer is not None
+    mirror = (last.group, "recv" if last.op == "send" else "send", rank, last.tag)
+    theirs = {c.seq: c for c in state.ranks[last.peer].collectives if lane(c) == mirror}
+    ours = (c for c in state.ranks[rank].collectives if lane(c) == lane(last))
+    return [(call, theirs[call.seq]) for call in ours if call.seq in theirs]
 
 
 def purpose(call: Collective | None) -> tuple[object, ...]:

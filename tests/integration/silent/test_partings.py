@@ -183,6 +183,21 @@ FAULTS = {
         """,
         *("rank == 0", "True", [0], "only rank 0 goes on to the all_reduce", "out of its `if`"),
     ),
+    "a pipeline's last stage stops early": Fault(
+        PIPELINE,
+        """
+        for step, x in enumerate(DataLoader(rows, 8)):
+            if rank == 0:
+                schedule.step(x.to(device))
+            else:
+                schedule.step(target=x.to(device))
+            converged = (step, rank) == (1, 1)
+            if {}:  # <- here
+                break
+        dist.barrier()
+        """,
+        *("converged", "on_any_rank(converged)", [1], "rank 1 leaves the", "Stop early on all"),
+    ),
     "a pipeline's short last batch": Fault(
         PIPELINE,
         """
