@@ -36,13 +36,17 @@ class _Path(NamedTuple):
 class FileRaces:
     def __init__(self) -> None:
         self.found: dict[Hashable, Race] = {}  # the first for each pair of lines, oldest first
+        self.ranks: dict[Hashable, set[int]] = {}  # of all the races with that key, as `other`
         self.latest: dict[int, deque[Access]] = {}  # by rank
         self._paths: dict[tuple[int, str], _Path] = {}  # by node, the least recently used first
 
     def enter(self, access: Access) -> None:
         for race in self.unordered_with(access):
-            if len(self.found) < MOST_RACES and _is_a_fault(race):
-                self.found.setdefault(frozenset(side.event.where for side in race), race)
+            key = frozenset(side.event.where for side in race)
+            if (key in self.found or len(self.found) < MOST_RACES) and _is_a_fault(race):
+                first = self.found.setdefault(key, race).other.event
+                if (race.other.event.where, race.other.event.action) == (first.where, first.action):
+                    self.ranks.setdefault(key, set()).add(race.other.rank)
         self.latest.setdefault(access.rank, deque(maxlen=KEPT_PER_RANK)).append(access)
         self._use(access.node, access.event.path).at.append(access)
         for folder in _folders_above(access.event.path):

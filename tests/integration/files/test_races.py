@@ -94,6 +94,17 @@ RACES = {
         (2,),
         nproc=3,
     ),
+    "each of three ranks saves one file": Fault(
+        """
+        take_turn(rank)
+        torch.save(1, path)  # <- here
+        end_turn()
+        """,
+        "on rank 0 only",
+        ("torch.save(1, path)", "if rank == 0: torch.save(1, path)"),
+        (0, 1, 2),
+        nproc=3,
+    ),
     "a file that is still open": Fault(
         """
         if rank == 0:

@@ -31,29 +31,32 @@ class Telling(NamedTuple):
 
 
 def races_found(state: RunState) -> object:
-    return len(state.file_races.found), is_one_job(state)
+    return [len(ranks) for ranks in state.file_races.ranks.values()], is_one_job(state)
 
 
 def stale_read_verdicts(state: RunState) -> Iterator[Verdict]:
     """These come before the checks of training, since ranks that read different things part."""
-    return (_verdict(state, r) for r in _races(state) if r.other.event.action not in CHANGES)
+    return _verdicts(state, of_changes=False)
 
 
 def file_race_verdicts(state: RunState) -> Iterator[Verdict]:
-    return (_verdict(state, r) for r in _races(state) if r.other.event.action in CHANGES)
+    return _verdicts(state, of_changes=True)
 
 
-def _races(state: RunState) -> list[Race]:
-    return list(state.file_races.found.values()) if is_one_job(state) else []
+def _verdicts(state: RunState, of_changes: bool) -> Iterator[Verdict]:
+    races = state.file_races
+    for key, race in races.found.items() if is_one_job(state) else ():
+        if (race.other.event.action in CHANGES) == of_changes:
+            yield _verdict(state, race, races.ranks[key])
 
 
-def _verdict(state: RunState, race: Race) -> Verdict:
+def _verdict(state: RunState, race: Race, alike: set[int]) -> Verdict:
     ranks, what, evidence, fix = tell(race)
     return finding(
         state,
         "suspect",
         "file-race",
-        ranks,
+        sorted({*ranks, *alike}),
         f"{what}, and nothing makes one wait for the other.",
         evidence=evidence,
         fixes=[fix],
