@@ -78,7 +78,7 @@ class FirstSteps(Note, frozen=True):
     averages_weights: bool  # weights were seen to pass between ranks, as in local SGD
     names: str  # one a line: the parameters that must be equal on its replicas
     unsynced: dict[str, tuple[int, ...]]  # the shapes of those whose gradients are not averaged
-    start: int  # a fingerprint of them before the first update
+    start: int  # a fingerprint of them at first; if none, of those ahead of the split layers
     updates: tuple[Update, ...]
     feeds: tuple[BatchFingerprint, ...]
     sampler: str  # of the DataLoader, if there is one

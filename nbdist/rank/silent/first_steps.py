@@ -319,7 +319,7 @@ class FirstStepsWatch(Observer):
             averages_weights=exchanged,
             names="\n".join(entry.name for entry in compared),
             unsynced={entry.name: entry.shape for entry in unsynced},
-            start=self._updates.start_of(compared),
+            start=self._updates.start_of(compared or self._ahead_of_split_layers()),
             updates=self._updates.of(compared),
             feeds=tuple(self._feeding.feeds),
             sampler=self._origins.sampler,
@@ -353,6 +353,11 @@ class FirstStepsWatch(Observer):
         return [
             e for e in whole if e in covered or ((e.optimizers or e.moved) and not e.is_scratch)
         ]
+
+    def _ahead_of_split_layers(self) -> list[Entry]:
+        """They make the input of those layers. A later one may be split by hand, as experts are."""
+        entries = [entry for entry in self._parameters.entries if entry.model]
+        return entries[: next((place for place, e in enumerate(entries) if e.sharded), 0)]
 
     def _is_unsynced(self, entry: Entry) -> bool:
         if self._wrappers.kind:

@@ -1,4 +1,4 @@
-"""Tensor parallel (2 ranks), a pipeline (2 ranks), or FSDP2 over tensor parallel (4 ranks)."""
+"""Tensor parallel (2 ranks), pipelines (2 ranks each), or FSDP2 over tensor parallel (4)."""
 
 import argparse
 import os
@@ -17,7 +17,10 @@ parser.add_argument("mode", choices=["tp", "pp", "2d"])
 parser.add_argument(
     "--fault",
     default="none",
-    choices=["none", "log", "own-data", "same-data", "microbatches", "crash", "split-batch"],
+    choices=[
+        *("none", "log", "own-data", "same-data", "microbatches", "crash", "split-batch"),
+        *("own-seed", "unaveraged"),
+    ],
 )
 args = parser.parse_args()
 device, backend = torch.device("cpu"), "gloo"
@@ -26,13 +29,14 @@ if torch.cuda.is_available():
     torch.cuda.set_device(device)
 dist.init_process_group(backend)
 rank, world = dist.get_rank(), dist.get_world_size()
-torch.manual_seed(0)
+torch.manual_seed(rank if args.fault == "own-seed" else 0)
 model = nn.Sequential(nn.Linear(8, 32), nn.Tanh(), nn.Linear(32, 8)).to(device)
 if args.mode == "pp":
     microbatches = 2 if args.fault == "microbatches" and rank == 1 else 4
-    stage = PipelineStage(model, rank, world, device)
+    mesh = init_device_mesh(device.type, (world // 2, 2), mesh_dim_names=("dp", "pp"))
+    stage = PipelineStage(model, rank % 2, 2, device, group=mesh["pp"].get_group())
     schedule = Schedule1F1B(stage, microbatches, loss_fn=nn.functional.mse_loss)
-    seed = 0
+    seed = rank // 2
 else:
     mesh = init_device_mesh(device.type, (world // 2, 2), mesh_dim_names=("dp", "tp"))
     plan = {"0": ColwiseParallel(), "2": RowwiseParallel()}
@@ -42,6 +46,8 @@ else:
             "2": RowwiseParallel(output_layouts=Shard(0)),
         }
     parallelize_module(model, mesh["tp"], plan)
+    if args.mode == "tp" and args.fault in ("none", "own-seed"):
+        model = nn.Sequential(nn.Linear(8, 8).to(device), model)  # a layer that is not split
     if args.mode == "2d":
         fully_shard(model, mesh=mesh["dp"])
     # Ranks of one tp group must share a batch, and ranks of one dp group must not.
@@ -58,10 +64,13 @@ for step in range(12):
     if args.mode != "pp":
         loss = nn.functional.mse_loss(model(inputs), inputs)
         loss.backward()
-    elif rank == 0:
+    elif rank % 2 == 0:
         schedule.step(inputs)  # <- here
     else:
         schedule.step(target=inputs)
+    if args.mode == "pp" and world > 2 and args.fault != "unaveraged":
+        for parameter in model.parameters():
+            dist.all_reduce(parameter.grad, group=mesh["dp"].get_group())
     optimizer.step()
     if args.fault == "log" and rank == 0 and step == 3:
         print(model[0].weight.full_tensor().norm())  # a collective in disguise

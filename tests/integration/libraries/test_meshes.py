@@ -19,8 +19,8 @@ def cluster_on():
 
 @pytest.fixture
 def run(cluster_on, device):
-    def run(mode, fault="none"):
-        nproc = 4 if mode == "2d" else 2
+    def run(mode, fault="none", nproc=2):
+        nproc = 4 if mode == "2d" else nproc
         return rerun(cluster_on(device), SCRIPT, mode, "--fault", fault, nproc=nproc)
 
     return run
@@ -61,6 +61,19 @@ def test_advice_on_data_uses_the_data_parallel_rank(run, mode, fault, cause):
     assert (verdict.outcome, verdict.cause, verdict.also) == ("suspect", cause, [])
     assert "by the data-parallel rank" in verdict.fixes[0]
     assert ('mesh["dp"].get_local_rank()' in verdict.fixes[0]) == (mode == "2d")
+
+
+def test_a_layer_that_is_not_split_starts_with_different_weights(run):
+    verdict = run("tp", "own-seed")
+    assert (verdict.cause, verdict.ranks) == ("replicas-diverged", [0, 1]), verdict
+    assert "the same seed" in verdict.fixes[0]
+
+
+def test_pipelines_that_share_no_gradients(run):
+    verdict = run("pp", "unaveraged", nproc=4)
+    assert (verdict.cause, verdict.ranks) == ("replicas-diverged", [0, 1, 2, 3]), verdict
+    assert verdict.location.line == marked_line(SCRIPT, "optimizer.step()")
+    assert run("pp", nproc=4).outcome == "ok"
 
 
 def test_the_error_that_a_pipeline_wraps_is_shown(run):

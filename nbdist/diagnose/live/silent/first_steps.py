@@ -15,6 +15,7 @@ from nbdist.diagnose.live.silent.replicas import (
     may_yet_average,
 )
 from nbdist.diagnose.live.silent.shared_batches import split_batch_verdict
+from nbdist.diagnose.live.silent.split_replicas import split_replicas_verdict
 from nbdist.protocol.verdict import Verdict
 from nbdist.state import RunState
 
@@ -32,6 +33,7 @@ def first_steps_verdicts(state: RunState) -> Iterator[Verdict | None]:
         lone = lone_verdict(state, reports)
         if not lone:
             divergence = divergence_verdict(state, reports)
+            yield None if divergence else split_replicas_verdict(state, reports)
     yield from (lone, divergence, neglect_verdict(state, reports, divergence))
     if not lone:
         yield duplicates_verdict(state, reports)
