@@ -10,6 +10,7 @@ from typing import Any
 from nbdist.common.weight_names import same_but_for_nesting, unwrapped
 from nbdist.protocol.files import LoadedAlone, LoadMissed
 from nbdist.protocol.records import Collective, Frame
+from nbdist.protocol.zero import GATHER
 from nbdist.rank.core.observer import Observer
 from nbdist.rank.core.patching import arguments_of
 from nbdist.rank.core.tensor_files import READERS
@@ -129,9 +130,12 @@ class LoadWatch(Observer):
     def _note_if_alone(self, model: Any) -> None:
         if not self.runtime.stages.step and is_guarded(sys._getframe()):
             self._alone = (weakref.ref(model), users_line())
+        elif self._alone is not None and self._alone[0]() is model:  # now all ranks load it
+            self._alone = None
 
     def before_collective(self, call: Collective, tensors: list[Any]) -> None:
-        if self._alone is not None and "float" in call.dtype:  # it may carry the weights
+        as_bytes = (call.origin, call.op) == (GATHER, "broadcast")  # from its `modifier_rank`
+        if as_bytes or "float" in call.dtype:  # it may carry the weights
             self._alone = None
 
     def _report_load_alone(self) -> None:

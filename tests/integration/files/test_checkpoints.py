@@ -299,6 +299,20 @@ def test_partial_loads_and_sharded_checkpoints_are_ok(cluster, tmp_path, body):
 
 
 @cpu_only
+def test_what_rank_0_loads_alone_may_reach_the_others_as_an_object(cluster, tmp_path):
+    body = """
+        net = build()
+        if rank == 0:
+            net.load_state_dict(build().state_dict())
+        dist.broadcast_object_list(box := [net.state_dict()])
+        net.load_state_dict(box[0])
+        train(fully_shard(net))
+    """
+    _, verdict = run(cluster, tmp_path, body)
+    assert verdict.outcome == "ok", verdict
+
+
+@cpu_only
 def test_ddp_is_not_blamed_for_a_buffer_that_the_model_changes(cluster, tmp_path):
     _, verdict = run(cluster, tmp_path, OWN_BUFFER)
     assert verdict.cause == "user-error"

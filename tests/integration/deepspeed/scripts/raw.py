@@ -60,6 +60,10 @@ groups = [
 if args.fault == "left-out":
     groups[0]["params"].pop()
 engine, optimizer, _, _ = deepspeed.initialize(model=model, model_parameters=groups, config=config)
+if args.zero == 3 and args.fault == "none":  # ZeRO's own way to load on one rank
+    with deepspeed.zero.GatheredParameters(model.head.parameters(), modifier_rank=0):
+        if rank == 0:
+            model.head.load_state_dict(nn.Linear(args.width, 1).state_dict())
 torch.manual_seed(0 if args.fault == "same-data" else rank)
 while engine.global_steps < args.steps:
     fault = args.fault if rank == 1 and engine.global_steps == 3 else "none"
