@@ -119,10 +119,10 @@ def _rate_stuck_at_zero(training: Training) -> Verdict | None:
     )
     calls_per_step = round(schedule.calls / max(1, schedule.steps)) if schedule else 1
     if schedule and schedule.prepared and calls_per_step == len(training.state.ranks) > 1:
-        fix = (
-            f"Multiply the schedule's warm-up and total steps{at(where)} by "
-            "accelerator.num_processes: a prepared scheduler advances once for each process."
-        )
+        why = "accelerator.num_processes: a prepared scheduler advances once for each process."
+        fix = f"Multiply the schedule's warm-up and total steps{at(where)} by {why}"
+        if own.count > (own.count - _steps_at_zero(own) + 2) * calls_per_step:  # still too short
+            fix = f"Give the schedule{at(where)} all the run's optimizer steps, times {why}"
     elif calls_per_step > 1:
         fix = "Call scheduler.step() once for each optimizer step, not for each micro-batch."
     zero = "almost 0" if own.records[-1].lr else "0"

@@ -10,7 +10,7 @@ from nbdist.common.spikes import RecentLosses
 from nbdist.diagnose.live import Judge
 from nbdist.protocol import events as ev
 from nbdist.protocol.records import Gpu, RankMemory
-from nbdist.protocol.steps import Spike, StepRecord, Steps, StepTimes
+from nbdist.protocol.steps import Learning, Schedule, Spike, StepRecord, Steps, StepTimes
 from nbdist.state import steps
 from nbdist.views.plot_image import plot_html
 from nbdist.views.timeline.curves import MOST_POINTS, CurvePlotter
@@ -91,6 +91,16 @@ def test_what_is_no_straggler(name):
     assert remarks(state) == []
     observations = summary_text(state).splitlines()[5:]
     assert [observation in line for line in observations] == [True] * bool(observation)
+
+
+@pytest.mark.parametrize(("length", "advice"), [(20, "Multiply the"), (2, "all the run's")])
+def test_a_prepared_schedule_may_be_too_short_by_more_than_the_ranks(length, advice):
+    state = run_of(2)
+    records = [StepRecord(step, 1, 1.0, 1.0, 0.1 * (step <= length)) for step in range(1, 41)]
+    learning = Learning(40, schedule=Schedule("LambdaLR", None, 80, 40, prepared=True))
+    for rank in range(2):
+        tell(state, rank, Steps(tuple(records), learning=learning))
+    assert advice in Judge().review(state)[1].fixes[0]
 
 
 def test_a_long_run_is_thinned_and_keeps_its_spikes_and_extremes(monkeypatch):
