@@ -21,6 +21,7 @@ NOT_SEEN = "nbdist did not see why the ranks' calls differ, so the fixes are onl
 JOIN = "If the ranks' inputs must be uneven under DDP, loop inside `with model.join():`."
 
 _FORWARD = ("_call_impl", "__call__", "forward")
+_LOGGING = ("log", "log_dict")  # Lightning's, which may communicate
 _JUMPS = {
     "loop": ("leaves the loop", "leave the loop"),
     "break": ("leaves the loop", "leave the loop"),
@@ -116,7 +117,7 @@ def _is_rival(other: Decision, decision: Decision) -> bool:
 
 def _is_plain(state: RunState, parting: Parting, decision: Decision) -> bool:
     """The calls that block say it all: no wrapper, helper or jump hides the decision."""
-    if _any_from(parting.calls, SHARDING):
+    if _any_from(parting.calls, SHARDING) or _callee(state, decision.call) in _LOGGING:
         return False
     if decision.guard.kind in ("if", "else"):
         return decision.depth == len(route_of(state, decision.call)) - 1

@@ -17,6 +17,7 @@ from nbdist.protocol.user_code import frame_at
 from nbdist.protocol.zero import ZERO
 from nbdist.rank.core.context import Context
 from nbdist.rank.core.hooks import Hooks
+from nbdist.rank.core.logged_metrics import LoggedMetrics
 from nbdist.rank.core.route_book import RouteBook
 from nbdist.rank.core.stages import Stages
 from nbdist.rank.core.zero_calls import ZeroCalls
@@ -48,6 +49,9 @@ class Collectives(Hooks):
         self.admit: Callable[[Group, str], None] | None = None  # may raise, to keep a call back
         self._counts: Counter[tuple[Any, ...]] = Counter()
         self._zero_calls = ZeroCalls(context.emit)
+
+    def install(self) -> None:
+        self._metrics = LoggedMetrics(self._context)
 
     def start(self) -> None:
         self._log = CollectiveLog(self._context.assignment.folder, self._context.plan.rank)
@@ -97,7 +101,7 @@ class Collectives(Hooks):
             origin, subject = self._zero_calls.describe(here)
         elif origin == "FSDP":
             subject = fsdp.module_in(here)
-        path = path_to(here) or path_to(main_frame())
+        path = self._metrics.path_for(here, path_to(here) or path_to(main_frame()))
         where, guarded = _call_site(path)
         asynchronous = signature.asynchronous
         if asynchronous is None:

@@ -18,6 +18,7 @@ from nbdist.machine.open_files import open_for_writing
 from nbdist.protocol import events as ev
 from nbdist.protocol.user_code import is_users
 from nbdist.rank.core import script
+from nbdist.rank.core.dispatch import CollectiveRefused
 from nbdist.rank.core.hooks import question, side_question
 from nbdist.rank.core.observer import Observer
 from nbdist.rank.core.open_files import close_files
@@ -69,6 +70,8 @@ class Ending(Observer):
                 handler(number, main_frame())
             except (SystemExit, KeyboardInterrupt):
                 self._run_exit_handlers(at_exit=True)
+                return False
+            except CollectiveRefused:  # under its launcher it would never get out of that call
                 return False
             except Exception:
                 traceback.print_exc()

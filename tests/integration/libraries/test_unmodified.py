@@ -9,7 +9,7 @@ import pytest
 
 import nbdist
 from nbdist.api.cluster import core_of
-from tests.support import TORCHRUN, launch, need_gpus, relaunch
+from tests.support import TORCHRUN, launch, marked_line, need_gpus, relaunch, rerun
 
 SCRIPTS = Path(__file__).parent / "scripts"
 TRAINING = ["first_forward", "first_backward", "optimizer_step"]
@@ -99,5 +99,12 @@ def test_trls_grpo_and_dpo_trainers(device, tiny, tmp_path):
 @pytest.mark.exhaustive
 def test_lightning(device):
     need_gpus(device, 2, shared=False)
-    with launch(SCRIPTS / "lightning_ddp.py", device=device) as cluster:
+    script = SCRIPTS / "lightning_ddp.py"
+    with launch(script, device=device) as cluster:
         assert list(step_to_the_end(cluster)) == ["init_process_group", "distribute", *TRAINING]
+        if device == "cpu":
+            verdict = rerun(cluster, script, "--log-alone")
+            assert (verdict.cause, verdict.ranks) == ("collective-mismatch", [0]), verdict
+            assert f"`if` on the rank at {script.name}:{marked_line(script)}" in verdict.fixes[0]
+    # Lightning's handler for SIGTERM broadcasts, which a rank that is blocked cannot do.
+    assert not any("CollectiveRefused" in line for line in cluster.state.ranks[0].output.lines())

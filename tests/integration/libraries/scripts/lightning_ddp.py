@@ -1,5 +1,7 @@
 """A Lightning module under its DDP strategy."""
 
+import sys
+
 import lightning
 import torch
 
@@ -11,6 +13,10 @@ class Regression(lightning.LightningModule):
 
     def training_step(self, batch):
         return self.net(batch).square().mean()
+
+    def on_train_epoch_end(self):
+        if self.global_rank == 0 or "--log-alone" not in sys.argv:  # <- here
+            self.log("rate", 1.0, sync_dist=True)
 
     def configure_optimizers(self):
         return torch.optim.AdamW(self.parameters())
