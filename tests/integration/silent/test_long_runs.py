@@ -65,6 +65,13 @@ def on_plateau(says, **parts):
 FAULTS = {
     "a metric of its own": on_plateau("after step 16, because the learning rate"),
     "a metric of its own, under FSDP2": on_plateau("different rates from step 16", wrap=FSDP2),
+    "a metric of its own, among the first steps": diverged(
+        [0],
+        "the optimizer's settings differ",
+        "If it follows a metric",
+        {"before": PLATEAU, "after": "scheduler.step(-step * rank)" + HERE},
+        {"after": "scheduler.step(-step)"},
+    ),
     "a rate set by hand": diverged(
         [0, 1],
         "after step 15",

@@ -24,6 +24,7 @@ MAX_CAMPS = 4
 
 CLIP_TOGETHER = "Clip and scale gradients in the same way on every rank."
 STEP_TOGETHER = "Call optimizer.step() on every rank or on none; all_reduce any reason to skip it."
+SYNC_DIST = "In Lightning, log the metric with `sync_dist=True`."
 _LOOK_CLOSER = "`%dist_compare model` and `%dist_compare optimizer` show what differs."
 
 
@@ -288,11 +289,13 @@ def _other_settings(split: Split) -> Reason | None:
     )
     lines = split.first.lines
     where = lines.tuning
-    if not where and split.step > 1:
-        where = lines.retuning
+    fix = "Give the optimizer the same settings on every rank, and step its scheduler on all."
+    if split.step > 1:
+        where = where or lines.retuning
+        fix += f" If it follows a metric, average that over the ranks first. {SYNC_DIST}"
     return Reason(
         "the optimizer's settings differ between ranks",
-        "Give the optimizer the same settings on every rank, and step its scheduler on all.",
+        fix,
         where or lines.optimizer,
         split.ranks_whose(lambda update: update.retuned),
         evidence,

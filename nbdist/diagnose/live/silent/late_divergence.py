@@ -12,6 +12,7 @@ from nbdist.diagnose.live.silent.divergence import (
     CLIP_TOGETHER,
     MAX_CAMPS,
     STEP_TOGETHER,
+    SYNC_DIST,
     Reason,
     whose_weights_differ,
     why_skipped,
@@ -116,7 +117,8 @@ def _other_rates(replicas: Replicas, report: FirstSteps) -> Reason | None:
         return Reason(
             f"{because}: each gives ReduceLROnPlateau a metric of its own",
             f"Average the validation loss over the ranks with all_reduce before scheduler.step()"
-            f"{at(where)}, so that every rank lowers the learning rate at the same time.",
+            f"{at(where)}, so that every rank lowers the learning rate at the same time. "
+            + SYNC_DIST,
             where,
             evidence=evidence,
         )
