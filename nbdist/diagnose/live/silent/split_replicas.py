@@ -1,6 +1,6 @@
 """Weights that should be equal on ranks that split a model, and that nothing makes equal."""
 
-from nbdist.common.wording import at, listed, name_ranks
+from nbdist.common.wording import at, name_ranks
 from nbdist.diagnose.live.findings import finding
 from nbdist.diagnose.live.silent.divergence import CAUSE, MAX_CAMPS
 from nbdist.diagnose.live.silent.replicas import Reports, step_stage
@@ -28,7 +28,7 @@ def _unjoined_pipelines(state: RunState, reports: Reports) -> Verdict | None:
         CAUSE,
         sorted(reports),
         f"no gradient passes between the {len(pipelines)} pipelines, so each trains its own model.",
-        evidence=[f"The pipelines: {listed(list(map(name_ranks, pipelines[:MAX_CAMPS])))}"],
+        evidence=[f"The pipelines: {'; '.join(map(name_ranks, pipelines[:MAX_CAMPS]))}"],
         fixes=[
             "Wrap each stage's module in fully_shard or DDP over the data-parallel group, or "
             f"all_reduce its gradients over that group before the step{at(first.lines.step)}."
