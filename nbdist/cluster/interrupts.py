@@ -113,10 +113,10 @@ def free(session: Session) -> None:
         lambda: not cut.pending and not any(r.busy for r in state.ranks), RECOVERY_DEADLINE
     )
     _restore_weights(session)
-    if errors := cut.errors:
-        raise give_up(f"on {name_ranks(errors)}, {next(iter(errors.values())).message}")
     if gone := [rank.rank for rank in state.ranks if not rank.alive]:
         raise give_up(f"{ranks_that(gone, 'is', 'are')} gone")
+    if errors := cut.errors:
+        raise give_up(f"on {name_ranks(errors)}, {next(iter(errors.values())).message}")
     if stuck := [rank.rank for rank in state.ranks if rank.busy]:
         raise give_up(f"{name_ranks(stuck)} did not come out of native code")
     with session.lock:

@@ -75,6 +75,7 @@ CAUSES = (
                 "found at least two devices, cuda:# and cuda:#",
                 "is on cuda:#, different from other tensors on cuda:#",
                 "Tensor found on device cuda:# but backend constrained to cuda:#",
+                "Expected tensor on cuda:# but found tensor on cuda:#",
                 "but device # does not equal #",
                 "Inconsistent compute device and device_id on rank",
                 "must have its parameters and buffers on device cuda:# … on device: cuda:#",

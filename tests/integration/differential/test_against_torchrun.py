@@ -2,9 +2,11 @@
 
 import contextlib
 import functools
+from importlib.metadata import version
 from pathlib import Path
 
 import pytest
+from packaging.version import Version
 
 from tests.integration.differential.torchrun import torchrun_on
 from tests.support import cases_on_devices, gpu_count, rerun, shared_clusters
@@ -18,6 +20,8 @@ ONLY_ON = {
     **dict.fromkeys(["profiled", "scripted", "sparse_gradients"], "cpu"),
     "optimizer_in_backward": "cuda",
 }
+if Version(version("torch")).release >= (2, 16):  # which has no torch.jit.trace or script
+    ONLY_ON |= dict.fromkeys(["scripted", "traced"], "neither")
 # These run again while tensor bytes are counted, since they meet that mode of torch's dispatcher.
 COUNTED = {
     *("activation_checkpointing", "comm_hooks", "compiled_fullgraph", "control_flow", "exported"),
