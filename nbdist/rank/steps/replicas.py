@@ -110,7 +110,9 @@ class ReplicaWatch:
             self._last = replicas, reading
             then(reading)
 
-        self._readings.take([replicas.sample(update)], arrived)
+        sample = replicas.sample(update)
+        with unobserved():
+            self._readings.take([sample], arrived)
 
     def _look_for_unfrozen(self, replicas: _Replicas) -> None:
         for ref in in_turn(replicas.still_frozen, self._updates, LOOKED_AT_FROZEN):
