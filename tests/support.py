@@ -7,15 +7,18 @@ import os
 import subprocess
 import sys
 import textwrap
+from importlib.metadata import version
 from pathlib import Path
 
 import pytest
+from packaging.version import Version
 
 import nbdist
 from nbdist.api.cluster import core_of
 from nbdist.launching import LaunchOptions, resolve
 from nbdist.launching.sharing import SHARE_VARIABLE
 
+TORCH_FROM_2_16 = Version(version("torch")).release >= (2, 16)
 BIN = Path(sys.executable).parent
 TORCHRUN = [BIN / "torchrun", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2"]
 

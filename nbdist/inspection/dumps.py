@@ -159,11 +159,18 @@ def _calls(
     ended_batches = {
         _batch(e) for e in dump.entries if e.profiling_name.endswith(":coalesced") and e.has_ended
     }
+    # The new NCCL backend may leave a call marked as scheduled after later ones have ended.
+    last_ended = {
+        e.process_group: e.collective_seq_id
+        for e in dump.entries
+        if e.profiling_name.startswith("nccl2:") and e.has_ended
+    }
     messages: Counter[object] = Counter()
     for entry in dump.entries:
         backend, _, name = entry.profiling_name.partition(":")
         group = groups[keys[entry.process_group[0]]]
-        if _batch(entry) in ended_batches:
+        overtaken = entry.collective_seq_id < last_ended.get(entry.process_group, 0)
+        if _batch(entry) in ended_batches or (overtaken and not _MESSAGE.fullmatch(name)):
             entry = replace(entry, retired=True)
         call = replace(stacks[entry.stack], group=group.key, enqueued=backend != "gloo")
         if entry.thread_name.startswith("pt_autograd") and not call.origin:

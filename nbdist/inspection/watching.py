@@ -84,9 +84,7 @@ class _Watch:
             workers = [pid for own in self._workers.values() for pid in own][:MOST_WORKERS]
             self._first |= py_spy.dump(workers)
             ras = read_ras(pids, environment(self._processes[0]), pause=seconds / 3)
-            self._gpus: tuple[Gpu, ...] = ()
-            if any(map(_uses_nccl, self._before.values())):
-                self._gpus = take_inventory(os.environ).gpus
+            self._gpus = take_inventory(os.environ).gpus
         self._after = {process.pid: read_counters(process) for process in self._processes}
         self._last = py_spy.dump(filter(_is_alive, [*pids, *workers]))
         alive = {rank: p for rank, p in sorted(job.ranks.items()) if _is_alive(p.pid)}
@@ -124,7 +122,7 @@ class _Watch:
         ]
         moved, lines_moved = threads.has_moved(script, self._samples.get(pid, {}))
         workers = self._workers.get(pid, [])
-        on_nccl = _uses_nccl(after)
+        on_nccl = _has_gpu_threads(after) or bool(_gpus_of(self._gpus, pid))
         return RankReading(
             rank,
             pid,
@@ -197,15 +195,19 @@ def _state(counters: Counters, thread: int) -> str:
     return counters.tasks[thread].state if thread in counters.tasks else ""
 
 
-def _uses_nccl(counters: Counters) -> bool:
-    """By the threads of torch's watchdog, or of the driver."""
+def _has_gpu_threads(counters: Counters) -> bool:
+    """The driver's, or torch's watchdog. On the new NCCL backend, that has no name."""
     names = (task.name.lower() for task in counters.tasks.values())
     return any("nccl" in name or name.startswith("cuda-evt") for name in names)
 
 
+def _gpus_of(gpus: Sequence[Gpu], pid: int) -> list[Gpu]:
+    return [gpu for gpu in gpus if any(user.pid == pid for user in gpu.processes or ())]
+
+
 def _gpu_use(gpus: Sequence[Gpu], pid: int) -> GpuUse:
     """A GPU that spins in a collective is fully used too, but it does not read its memory."""
-    own = [gpu for gpu in gpus if any(user.pid == pid for user in gpu.processes or ())]
+    own = _gpus_of(gpus, pid)
     # In a container, NVML gives the host's pids, so any GPU may be the rank's.
     shares = [gpu.memory_utilisation for gpu in own or gpus]
     if any(share and share >= BUSY_GPU_MEMORY for share in shares):

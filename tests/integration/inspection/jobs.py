@@ -195,9 +195,13 @@ def compiling(rank, model):
 def dump_on_signal(path):
     signal.sigwait([signal.SIGUSR1])
     recorder = torch._C._distributed_c10d
-    name = "_dump_nccl_trace" if device.type == "cuda" else "_dump_fr_trace"
-    path.with_suffix(".json").write_bytes(getattr(recorder, f"{name}_json")())
-    path.write_bytes(getattr(recorder, name)())
+    name, options = "_dump_fr_trace", {}
+    if device.type == "cuda" and b'"entries"' in recorder._dump_nccl_trace_json():
+        name = "_dump_nccl_trace"
+    elif device.type == "cuda":
+        options = {"backend": "nccl2"}
+    path.with_suffix(".json").write_bytes(getattr(recorder, f"{name}_json")(**options))
+    path.write_bytes(getattr(recorder, name)(**options))
     path.with_name(f"dumped{path.name[-1]}").touch()
 
 

@@ -7,7 +7,7 @@ import pytest
 import nbdist
 from tests.integration.inspection.conftest import JOBS, on_the_cpu
 from tests.oldest import OLDEST_TORCH
-from tests.support import marked_line
+from tests.support import TORCH_FROM_2_16, marked_line
 
 MISMATCH, TIMEOUT = "collective-mismatch", "collective-timeout"
 
@@ -57,6 +57,8 @@ def test_a_hang_gets_its_culprit_from_the_processes_and_from_the_dumps(forks, de
     def expected(name):
         live = {"live": ("hung", *HANGS[name], marked_line(JOBS, f"# <- {name}"))}
         dumped = IN_DUMPS.get(name, HANGS[name])
+        if name == "both_receive" and device == "cuda" and TORCH_FROM_2_16:  # it records them all
+            dumped = (MISMATCH, [0, 1])
         return live | {"dumps": dumped, "json": dumped[0]} if has_dumps else live
 
     assert for_each(names, examine) == {name: expected(name) for name in names}

@@ -72,3 +72,18 @@ def test_a_dump_cannot_have_another_file_shown(tmp_path):
     verdict = nbdist.explain(tmp_path)
     assert verdict.cause == "collective-mismatch"
     assert "rank == 0" not in str(verdict)
+
+
+@pytest.mark.parametrize("last_has_ended", [True, False])
+def test_a_call_that_the_new_backend_left_scheduled_has_ended_with_a_later_one(
+    tmp_path, last_has_ended
+):
+    call = {"process_group": ("0", "default_pg"), "profiling_name": "nccl2:all_reduce"}
+    entries = [
+        call | {"collective_seq_id": 1, "retired": False},
+        call | {"collective_seq_id": 2, "retired": last_has_ended},
+    ]
+    for rank in range(2):
+        content = {"version": "2.10", "pg_config": {}, "entries": entries}
+        (tmp_path / f"trace_{rank}").write_bytes(pickle.dumps(content, 2))
+    assert (nbdist.explain(tmp_path).outcome == "ok") == last_has_ended
