@@ -2,25 +2,23 @@
 
 import contextlib
 import functools
-from importlib.metadata import version
 from pathlib import Path
 
 import pytest
-from packaging.version import Version
 
 from tests.integration.differential.torchrun import torchrun_on
-from tests.support import cases_on_devices, gpu_count, rerun, shared_clusters
+from tests.support import TORCH_FROM_2_16, cases_on_devices, gpu_count, rerun, shared_clusters
 
 SCRIPTS = Path(__file__).with_name("scripts")
 NAMES = sorted({path.stem for path in SCRIPTS.glob("*.py")} - {"job", "libraries"})
 
-CORE = ["caught_timeout", "flops_on_meta", "offloaded_shards", "traced", "uneven_join"]
+CORE = ["caught_timeout", "flops_on_meta", "offloaded_shards", "own_modes", "traced", "uneven_join"]
 ONLY_ON = {
     # The simulated GPUs cannot run these, with or without nbdist.
     **dict.fromkeys(["profiled", "scripted", "sparse_gradients"], "cpu"),
     "optimizer_in_backward": "cuda",
 }
-if Version(version("torch")).release >= (2, 16):  # which has no torch.jit.trace or script
+if TORCH_FROM_2_16:  # which has no torch.jit.trace or script
     ONLY_ON |= dict.fromkeys(["scripted", "traced"], "neither")
 # These run again while tensor bytes are counted, since they meet that mode of torch's dispatcher.
 COUNTED = {

@@ -6,7 +6,15 @@ import pytest
 
 from nbdist.protocol.evidence import RankSettings
 from tests.integration.faults.catalogue import SCRIPTS
-from tests.support import CHOOSE_DEVICE, cpu_only, marked_line, relaunch, rerun, write_script
+from tests.support import (
+    CHOOSE_DEVICE,
+    TORCH_FROM_2_16,
+    cpu_only,
+    marked_line,
+    relaunch,
+    rerun,
+    write_script,
+)
 
 HEADER = f"""\
 import os, signal, traceback
@@ -102,7 +110,8 @@ ASSERTS = """
 def test_a_rank_that_aborts_after_a_device_side_assert_gets_the_same_advice(cluster_on, tmp_path):
     pins = 'kept = torch.ones(1, device=device).to("cpu", non_blocking=True)'
     verdict = rerun(cluster_on("cuda"), script_of(tmp_path, pins + textwrap.dedent(ASSERTS)))
-    assert (verdict.cause, "SIGABRT" in verdict.summary) == ("index-out-of-range", True), verdict
+    assert verdict.cause == "index-out-of-range", verdict
+    assert ("SIGABRT" in verdict.summary) != TORCH_FROM_2_16, verdict  # which raises instead
     assert "--env CUDA_LAUNCH_BLOCKING=1" in verdict.fixes[0]
 
 

@@ -68,10 +68,12 @@ def test_one_small_rank_hangs_nobody_and_training_goes_on_unchanged(ranks, wrap,
     assert search.status == "done", search.findings()
     assert peaks_of(ranks) == peaks
     fits, trials = search.fits, len(search.trials)
-    # A GPU's memory grows in jumps, so just beyond the boundary a size may fit again.
-    near = range(1, fits + 3) if ranks.spec.device == "cpu" else (1, fits, fits + 1)
-    # Twice the boundary cannot get through the forward, and at 256 the batch alone is too large.
-    for size in sorted({*near, search.recommended, 2 * fits, 256}):
+    # A GPU's memory grows in jumps, so up to twice the boundary a size may fit again.
+    near, far = range(1, fits + 3), 2 * fits
+    if ranks.spec.device == "cuda":
+        near, far = (1, fits, fits + 1), 4 * fits
+    # The far one cannot get through the forward, and at 256 the batch alone is too large.
+    for size in sorted({*near, search.recommended, far, 256}):
         search.try_value(size)
     exhaustive = search.wait().trials[trials:]
     assert all(trial.outcome == ("ok" if trial.value <= fits else "oom") for trial in exhaustive)

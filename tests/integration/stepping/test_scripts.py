@@ -52,6 +52,7 @@ def test_workers_and_forks_are_not_ranks(start):
         if os.fork() == 0:
             sys.exit(5)
         forked = os.waitstatus_to_exitcode(os.wait()[1])
+        print()  # at the child's exit, a library may have left a line unfinished
         dist.init_process_group(backend)
         class Rows(torch.utils.data.Dataset):
             __len__ = lambda self: 4
