@@ -21,6 +21,7 @@ _TOO_OLD = {
         "[cpu-pp-",
         "[cpu-2d-",
         "test_the_error_that_a_pipeline_wraps",
+        "test_pipelines_that_share_no_gradients",
         "test_stages_with_different_numbers_of_microbatches",
         "test_an_ok_says_what_was_checked",
         "-a pipeline's ",

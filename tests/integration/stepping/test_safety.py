@@ -67,7 +67,8 @@ def test_a_run_listens_only_on_loopback_and_in_a_private_folder(start):
     cluster = start(TRAINING, 1)
     cluster.step("first_backward")
     node = psutil.Process(cluster.state.nodes[0].pid)
-    links = [link for p in (node, *node.children(recursive=True)) for link in p.net_connections()]
+    pids = {process.pid for process in (node, *node.children(recursive=True))}
+    links = [link for link in psutil.net_connections() if link.pid in pids]
     addresses = {link.laddr.ip for link in links if link.status == psutil.CONN_LISTEN}
     assert addresses
     assert all(ipaddress.ip_address(address).is_loopback for address in addresses)

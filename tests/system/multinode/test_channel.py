@@ -76,7 +76,7 @@ def told(cluster, words):
 
 def test_it_listens_on_loopback_and_keeps_its_key_private(cluster, key):
     port = parse_endpoint(cluster.state.join_status.address).port
-    own = psutil.Process().net_connections("tcp")
+    own = [link for link in psutil.net_connections("tcp") if link.pid == psutil.Process().pid]
     assert {link.laddr.ip for link in own if link.laddr.port == port} == {"127.0.0.1"}
     assert key.stat().st_mode & 0o777 == 0o600
     node = psutil.Process(cluster.state.nodes[0].pid)
