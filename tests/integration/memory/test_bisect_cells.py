@@ -10,7 +10,7 @@ from nbdist import NbdistError
 from nbdist.launching import LaunchOptions, resolve
 from nbdist.magics.bisect import BisectMagics
 from nbdist.operations.memory import memory_report
-from tests.support import launch
+from tests.support import TORCH_FROM_2_16, launch
 
 SCRIPT = Path(__file__).with_name("bisected.py")
 MIB = 2**20
@@ -68,10 +68,11 @@ def test_one_small_rank_hangs_nobody_and_training_goes_on_unchanged(ranks, wrap,
     assert search.status == "done", search.findings()
     assert peaks_of(ranks) == peaks
     fits, trials = search.fits, len(search.trials)
-    # A GPU's memory grows in jumps, so up to twice the boundary a size may fit again.
-    near, far = range(1, fits + 3), 2 * fits
-    if ranks.spec.device == "cuda":
-        near, far = (1, fits, fits + 1), 4 * fits
+    # A GPU's memory grows in jumps, so just beyond the boundary a size may fit again.
+    near = range(1, fits + 3) if ranks.spec.device == "cpu" else (1, fits, fits + 1)
+    far = 2 * fits
+    if ranks.spec.device == "cuda" and TORCH_FROM_2_16:  # there, even that one fits
+        far = 4 * fits
     # The far one cannot get through the forward, and at 256 the batch alone is too large.
     for size in sorted({*near, search.recommended, far, 256}):
         search.try_value(size)
