@@ -114,7 +114,7 @@ def _make_room(*, replace: bool) -> None:
     if cluster is None or not cluster.spec.abilities.can_restart:
         return
     training = cluster.state.status == "running" and cluster.state.ranks[0].step
-    if (training or cluster.is_paused_for_later) and not replace:
+    if (training or cluster.is_detached_and_paused) and not replace:
         raise NbdistError(
             f"{cluster.state.title} is still training; end it with %dist_stop or --replace."
         )

@@ -162,7 +162,7 @@ class ClusterCore(ABC):
         self.end()
 
     @property
-    def is_paused_for_later(self) -> bool:
+    def is_detached_and_paused(self) -> bool:
         """Whether it is a detached or held run that has trained, and may yet be continued."""
         return False
 

@@ -54,7 +54,7 @@ class OpenedCore(ClusterCore):
         return self._session.pause_id
 
     @property
-    def is_paused_for_later(self) -> bool:
+    def is_detached_and_paused(self) -> bool:
         return self.state.status == "paused" and self.state.furthest_step > 0
 
     def make_way(self) -> None:

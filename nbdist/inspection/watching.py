@@ -196,7 +196,7 @@ def _state(counters: Counters, thread: int) -> str:
 
 
 def _has_gpu_threads(counters: Counters) -> bool:
-    """The driver's, or torch's watchdog. On the new NCCL backend, that has no name."""
+    """Those of the driver, or the watchdog of torch's old NCCL backend."""
     names = (task.name.lower() for task in counters.tasks.values())
     return any("nccl" in name or name.startswith("cuda-evt") for name in names)
 

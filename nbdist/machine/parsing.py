@@ -16,8 +16,7 @@ def parse_python(source: str | bytes, file: str = "<unknown>") -> ast.Module:
         collecting = gc.isenabled()
         gc.disable()
         try:
-            tree: ast.Module = compile(source, file, "exec", ast.PyCF_ONLY_AST)  # type: ignore[assignment]
-            return tree
+            return ast.parse(source, file)
         finally:
             if collecting:
                 gc.enable()

@@ -108,7 +108,7 @@ class SteppingMagics(DistMagics):
             title, status = earlier.state.title, earlier.state.status
             if status == "running" and not replace and earlier.state.abilities.owns_ranks:
                 raise NbdistError(f"{title} is still running; add --replace to end it.")
-            if earlier.is_paused_for_later and not replace:
+            if earlier.is_detached_and_paused and not replace:
                 raise NbdistError(f"{title} is detached and only paused; add --replace to end it.")
             print(f"Replaced the {status} run of {title}.")
         self.show(runs.start_instead(spec, file, cold=not spec.options.warm, detach=detach))

@@ -407,10 +407,10 @@ class Session(BaseSession):
             return
         state.advance(self.now())
         found = self._reviews.review(state)
-        found = msgspec.structs.replace(found, verdict=self._standing(found.verdict))
-        found = self.masker.secrets.mask_all(found)
-        if found != run.Judged(state.waits, state.verdict, state.remarks):
-            self.record(found)
+        verdict = self.masker.secrets.mask_all(self._standing(found.verdict))
+        remarks = self.masker.secrets.mask_all(found.remarks)
+        if (found.waits, verdict, remarks) != (state.waits, state.verdict, state.remarks):
+            self.record(run.Judged(found.waits, verdict, remarks))
         for notice in self._reviews.new_bugs():
             self.tell(notice)
 

@@ -3,12 +3,21 @@
 from collections import defaultdict
 from collections.abc import Hashable
 from math import prod
+from typing import NamedTuple
 
 from nbdist.protocol.loaders import ACCELERATE, Epoch, Loader, Sampler
 from nbdist.protocol.records import Frame
+from nbdist.protocol.verdict import Confidence
 from nbdist.state import RankState, RunState
 
 Drawn = dict[int, Epoch]  # by rank
+
+
+class Fault(NamedTuple):
+    summary: str
+    fix: str
+    where: Frame | None
+    confidence: Confidence = "proven"
 
 
 def epochs_of(state: RunState) -> list[Drawn]:

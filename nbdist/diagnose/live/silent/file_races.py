@@ -44,8 +44,10 @@ def file_race_verdicts(state: RunState) -> Iterator[Verdict]:
 
 
 def _verdicts(state: RunState, of_changes: bool) -> Iterator[Verdict]:
+    if not is_one_job(state):
+        return
     races = state.file_races
-    for key, race in races.found.items() if is_one_job(state) else ():
+    for key, race in races.found.items():
         if (race.other.event.action in CHANGES) == of_changes:
             yield _verdict(state, race, races.ranks[key])
 

@@ -33,7 +33,8 @@ def first_steps_verdicts(state: RunState) -> Iterator[Verdict | None]:
         lone = lone_verdict(state, reports)
         if not lone:
             divergence = divergence_verdict(state, reports)
-            yield None if divergence else split_replicas_verdict(state, reports)
+            if not divergence:
+                yield split_replicas_verdict(state, reports)
     yield from (lone, divergence, neglect_verdict(state, reports, divergence))
     if not lone:
         yield duplicates_verdict(state, reports)
