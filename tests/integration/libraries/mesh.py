@@ -54,7 +54,8 @@ else:
     seed = {"own-data": rank, "split-batch": rank, "same-data": 0}.get(
         args.fault, mesh["dp"].get_local_rank()
     )
-optimizer = torch.optim.AdamW(model.parameters(), lr=0.01)
+foreach = False if args.mode == "tp" else None  # it refuses plain tensors beside DTensors
+optimizer = torch.optim.AdamW(model.parameters(), lr=0.01, foreach=foreach)
 torch.manual_seed(seed)
 for step in range(12):
     inputs = torch.randn(8, 8).to(device)
