@@ -1,6 +1,6 @@
 """Failures that are not particular to distributed training."""
 
-from nbdist.diagnose.causes.entry import Cause, likely, proof, vague
+from nbdist.diagnose.causes.entry import Cause, clue, likely, proof, vague
 
 GROUP = "Other"
 
@@ -63,6 +63,12 @@ CAUSES = (
                 "Memory access fault by GPU node",
             ),
             vague("CUDA error: unspecified launch failure"),
+            clue(
+                "terminate called without an active exception",
+                fix="If the script had reached its end, a native thread, such as gloo's or "
+                "pyarrow's, was still running when Python shut down. Add `time.sleep(1)` at the "
+                "end of the script, before any `destroy_process_group()`.",
+            ),
         ),
     ),
     Cause(

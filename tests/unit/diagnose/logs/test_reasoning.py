@@ -358,3 +358,13 @@ def test_reads_the_line_from_a_notebooks_links():
     link = "(vscode-notebook-cell:?execution_count=3&line=2)"
     verdict = explain(text=f"Cell In[3], [line 2]{link}\n----> [2]{link} go()\nKeyError: 'lr'")
     assert verdict.location.line == 2
+
+
+def test_an_abort_at_exit_gets_its_own_fix_and_hides_no_error():
+    abort = "terminate called without an active exception\n"
+    verdict = explain(text=STEPS + abort + summary((1, -6)))
+    assert (verdict.cause, verdict.ranks) == ("native-crash", [1])
+    assert "still running when Python shut down" in verdict.fixes[0]
+    verdict = explain(text=STEPS + traceback("KeyError: 'label'") + abort + summary((1, -6)))
+    assert (verdict.cause, verdict.also) == ("user-error", [])
+    assert not any("shut down" in fix for fix in verdict.fixes)
