@@ -26,6 +26,7 @@ from nbdist.rank.attached.rejoining import new_notebooks
 from nbdist.rank.breaks.breakpoints import Breakpoints
 from nbdist.rank.breaks.source import SourceQuestions
 from nbdist.rank.core.dispatch import CollectiveInterceptor
+from nbdist.rank.core.gloo import GlooEnding
 from nbdist.rank.core.nccl import NcclWaits
 from nbdist.rank.core.patching import arguments_of
 from nbdist.rank.core.runtime import Runtime
@@ -60,6 +61,7 @@ FEATURES = (
     CollectiveInterceptor,
     MemoryWatch,
     GroupSettings,
+    GlooEnding,
     NcclWaits,
     SetupHooks,
     TrainingHooks,

@@ -13,7 +13,6 @@ from nbdist.rank.core.patching import wrap
 from nbdist.rank.introspect.backends import C10D, nccl_backends
 from nbdist.rank.introspect.cuda import cuda_is_started, current_stream
 from nbdist.rank.introspect.frames import failure_in_hand, users_line
-from nbdist.rank.introspect.gloo_workers import GlooWorkers
 from nbdist.rank.introspect.gpu_queue import POLL
 
 PEERS_DESTROY_WITHIN = 2.0  # seconds; after that, the rest of a shutdown runs beside the script
@@ -49,8 +48,6 @@ class NcclWaits(Observer):
             live = runtime.groups.live()
             keys = tuple(member.group.key for member, own in live if everything or own is group)
             runtime.emit(GroupsDestroyed(keys, users_line()))
-        # torch 2.6 joins gloo's threads with the GIL held, which one may need to drop a tensor.
-        GlooWorkers().wait_until_idle()
         return call(group)
 
     def _wait(self, done: Callable[[], bool]) -> None:

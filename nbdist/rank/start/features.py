@@ -3,6 +3,7 @@
 from nbdist.rank.breaks.breakpoints import Breakpoints
 from nbdist.rank.breaks.source import SourceQuestions
 from nbdist.rank.core.dispatch import CollectiveInterceptor
+from nbdist.rank.core.gloo import GlooEnding
 from nbdist.rank.core.nccl import NcclEnding, NcclWaits
 from nbdist.rank.core.observer import Observer
 from nbdist.rank.files import FileWatch, LoadWatch, SaveWatch
@@ -36,6 +37,7 @@ FEATURES: tuple[type[Observer], ...] = (
     SetupHooks,
     Parallelism,
     TrainingHooks,
+    GlooEnding,
     NcclWaits,
     NcclEnding,
     Debugger,

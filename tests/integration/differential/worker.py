@@ -4,8 +4,6 @@ nbdist is never imported here. Each child runs its script as `__main__`, and lea
 interpreter's own exit.
 """
 
-import atexit
-import contextlib
 import gc
 import importlib
 import json
@@ -14,8 +12,9 @@ import runpy
 import signal
 import socket
 import sys
-import time
 from pathlib import Path
+
+from tests import gloo_threads
 
 DEADLINE = 240  # seconds, so that a script whose peer has failed does not wait for good
 
@@ -39,22 +38,11 @@ def use_fresh_keys(prefix):
     rendezvous._create_c10d_store = lambda *args: prefixed(prefix, connect(*args))
 
 
-def is_busy_for_gloo(thread):
-    with contextlib.suppress(OSError):  # it has just ended
-        return "gloo_runloop) R" in (thread / "stat").read_text()
-
-
-def wait_for_gloo():
-    """A thread of gloo's that still wants the GIL when Python shuts down aborts the process."""
-    while any(map(is_busy_for_gloo, Path("/proc/self/task").glob("*"))):
-        time.sleep(0.01)
-
-
 sys.path[0] = str(Path(__file__).with_name("scripts"))
 importlib.import_module("libraries")
 gc.freeze()
 number, sys.argv = serve(sys.argv[1])
 signal.alarm(DEADLINE)
-atexit.register(wait_for_gloo)
+gloo_threads.wait_before_ending()
 use_fresh_keys(f"script{number}")
 runpy.run_path(sys.argv[0], run_name="__main__")

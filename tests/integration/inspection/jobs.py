@@ -19,6 +19,8 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader, Dataset
 
+from tests import gloo_threads
+
 device = torch.device("cpu")
 
 
@@ -234,6 +236,7 @@ def serve():
 
 if __name__ == "__main__":
     if "RANK" in os.environ:
+        gloo_threads.wait_before_ending()
         if os.environ["RANK"] == "0" and "NCCL_RAS_ADDR" in os.environ:
             from tests.standins.ras import Ras
 

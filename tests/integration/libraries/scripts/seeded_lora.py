@@ -8,6 +8,9 @@ from accelerate import Accelerator
 from peft import LoraConfig, get_peft_model
 from transformers import AutoModelForCausalLM
 
+from tests import gloo_threads
+
+gloo_threads.wait_before_ending()
 accelerator = Accelerator(cpu=not torch.cuda.is_available())
 torch.manual_seed(accelerator.process_index)
 model = AutoModelForCausalLM.from_pretrained(sys.argv[1])
