@@ -94,7 +94,8 @@ def test_a_node_with_another_key_is_refused(cluster, tmp_path):
 
 def test_knowing_the_notebooks_public_key_is_not_enough(cluster, connect):
     dealer, closed = connect(cluster, zmq.curve_keypair())
-    dealer.send_multipart(hello())
+    with contextlib.suppress(zmq.Again):  # once refused, it has nowhere to send
+        dealer.send_multipart(hello(), zmq.NOBLOCK)
     assert closed.poll(PATIENCE * 1000) and not dealer.poll(0)
 
 
