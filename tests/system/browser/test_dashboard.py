@@ -35,6 +35,11 @@ with nbdist.stage("fatal"):
 """
 
 
+def write_gated_script(lab):
+    (lab.folder / "script.py").write_text(SCRIPT)
+    (lab.folder / "gate").unlink(missing_ok=True)  # the tests share the folder
+
+
 def stage_cells(view, stage):
     return view.locator(f'td[data-stage="{stage}"]')
 
@@ -79,7 +84,7 @@ def test_clicking_step_in_the_tutorial_moves_the_grid_and_the_plot(lab):
 
 @in_both_front_ends
 def test_a_run_from_its_first_click_to_its_saved_notebook(lab):
-    (lab.folder / "script.py").write_text(SCRIPT)
+    write_gated_script(lab)
     launch = "%load_ext nbdist\n%dist_launch -n 2 --device cpu script.py"
     lab.create("run.ipynb", launch, "%dist_step gated", "%dist_step fatal", "%%dist -r 1\nrnak")
     lab.run("%dist_launch")
@@ -139,6 +144,22 @@ def test_a_run_from_its_first_click_to_its_saved_notebook(lab):
     dead_widget = lab.page.get_by_text("model not found")
     expect(dead_widget).to_have_count(1)
     expect(dead_widget).to_be_hidden()
+
+
+@pytest.mark.skipif(ipykernel.version_info < (7,), reason="needs ipykernel 7")
+def test_a_reloaded_page_that_gives_up_on_its_first_request_still_gets_the_dashboard(lab):
+    write_gated_script(lab)
+    slow_link = "import ipywidgets; ipywidgets.Widget._handle_control_comm_msg = lambda _: None"
+    launch = "%load_ext nbdist\n%dist_launch -n 2 --device cpu script.py"
+    lab.create("slow.ipynb", slow_link, launch, "%dist_step gated")
+    lab.run("ipywidgets", "%dist_launch")
+    lab.start("%dist_step gated")
+    expect(lab.dashboard).to_contain_text("RUNNING in gated")
+    lab.save()
+    lab.page.reload()
+    expect(lab.dashboard).to_contain_text("RUNNING in gated")
+    (lab.folder / "gate").touch()
+    expect(lab.dashboard).to_contain_text("PAUSED after gated")
 
 
 def check_the_output(board):
