@@ -61,7 +61,7 @@ def interrupt_cells(session: Session) -> None:
     occupied = [rank.rank for rank in state.ranks if rank.cell is not None]
     with session.lock:
         aside = any(state.ranks[rank].phase == "running" for rank in occupied)
-    session.request(occupied, functools.partial(cmd.Break, sever=False))
+    session.request(occupied, functools.partial(cmd.Break, script_too=False))
 
     def over() -> bool:
         return all(rank.cell is None for rank in state.ranks)
@@ -108,7 +108,10 @@ def free(session: Session) -> None:
         in_script = any(rank.phase == "running" for rank in state.ranks)  # and not only in a cell
         if in_script and state.status == "hung" and state.verdict is not None:
             session.record(HangInterrupted(state.verdict))
-    cut = session.request(everyone, functools.partial(cmd.Break, sever=True))
+    # All must know before any cuts, or a rank would take the lost connection for a failure.
+    told = session.request(everyone, functools.partial(cmd.Break, script_too=True))
+    session.wait(lambda: not told.pending, ANSWER_DEADLINE)
+    cut = session.request(everyone, lambda id: cmd.Order(id, "sever"))
     session.wait(
         lambda: not cut.pending and not any(r.busy for r in state.ranks), RECOVERY_DEADLINE
     )

@@ -47,9 +47,9 @@ class PauseReply(msgspec.Struct, frozen=True):
 
 
 class Break(RankCommand, frozen=True):
-    """Interrupt the running cell. With `sever`, also cut every group to free blocked calls."""
+    """Interrupt the running cell. With `script_too`, stop the script for good when it can."""
 
-    sever: bool
+    script_too: bool
 
 
 class Leave(RankCommand, frozen=True):

@@ -71,7 +71,7 @@ class Agent:
             case cmd.Pause():
                 self._answer(command, lambda: pauses.request_pause(command.at_once))
             case cmd.Break():
-                self._answer(command, lambda: self._break(command.sever))
+                self._answer(command, lambda: self._break(command.script_too))
             case cmd.Order():
                 self._answer(command, lambda: self._questions[command.name](*command.arguments))
             case cmd.Leave():
@@ -79,12 +79,9 @@ class Agent:
             case cmd.Ask():
                 self._ask(command)
 
-    def _break(self, sever: bool) -> None:
-        self._pauses.break_in(script_too=sever)
+    def _break(self, script_too: bool) -> None:
+        self._pauses.break_in(script_too)
         self._cells.interrupt_aside()
-        if sever:
-            for observer in self._context.listeners["sever"]:
-                observer.sever()
 
     def _ask(self, ask: cmd.Ask) -> None:
         cells = self._cells

@@ -58,7 +58,7 @@ def side_question(method: Method) -> Method:
 
 
 def order(method: Method) -> Method:
-    """Let the kernel call it with `Order`. It runs on the agent's thread, so it must not wait."""
+    """Let the kernel call it with `Order`. It runs on the agent's thread, and later ones wait."""
     method.answers = "at once"  # type: ignore[attr-defined]
     return method
 
@@ -134,9 +134,6 @@ class Hooks:
 
     def reporting(self) -> None:
         """The rank's status is about to be sent, from any thread. Use `link.send`, not `emit`."""
-
-    def sever(self) -> None:
-        """Make the script's blocked calls return. On the agent's thread, and it may raise."""
 
     def failed(self, error: BaseException) -> None:
         """The script raised. Notes emitted here reach the kernel before the failure does."""

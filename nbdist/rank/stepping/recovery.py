@@ -15,7 +15,7 @@ from typing import Any
 from nbdist.errors import NbdistError
 from nbdist.protocol.events import CallAborted, Recovered, WeightsRestored
 from nbdist.rank.core.groups import LONG_TIMEOUT, Membership
-from nbdist.rank.core.hooks import question
+from nbdist.rank.core.hooks import order, question
 from nbdist.rank.core.observer import Observer
 from nbdist.rank.introspect.backends import (
     C10D,
@@ -34,6 +34,7 @@ class Recovery(Observer):
     def install(self) -> None:
         self._backup: WeightsBackup | None = None
 
+    @order
     def sever(self) -> None:
         """Make every pending call on this rank's groups return. Runs on the agent's thread."""
         live = [

@@ -383,6 +383,24 @@ model.module.weight.grad.tolist()
         cluster.step()
 
 
+@pytest.mark.exhaustive
+def test_a_rank_that_hears_of_the_interrupt_late_is_freed_and_has_not_failed(start):
+    late = """
+import time
+from nbdist.rank.core.pausing import PauseController
+usual = PauseController.break_in
+def break_in(*args, **kwargs):
+    time.sleep(0.3 * rank)
+    usual(*args, **kwargs)
+PauseController.break_in = break_in
+"""
+    cluster = start(START + late + CASES["uneven batches under DDP"][-1])
+    assert verdict_of(cluster).outcome == "hung"
+    cluster.interrupt()
+    assert (cluster.why().outcome, cluster.why().freed) == ("hung", True), cluster.why()
+    assert cluster.eval(SUM) == [3, 3]
+
+
 @pytest.mark.nccl
 def test_a_stuck_cell_is_freed_twice_and_the_script_goes_on(start):
     source = """
