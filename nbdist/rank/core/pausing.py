@@ -201,6 +201,8 @@ class PauseController:
             self.serve(place, event)
 
     def stop_if_broken_off(self) -> None:
+        if self.place is not None:  # it had just stopped by itself, and the caller may be a cell
+            return
         if (place := self._broken_off) is not None and not self._on_autograds_thread():
             self._broken_off = None
             self.stop(place, ev.Paused("broken off", place.where))

@@ -10,6 +10,7 @@ from nbdist.protocol.records import Group
 from nbdist.rank.core.groups import Membership
 from nbdist.rank.core.pausing import PauseController
 from nbdist.rank.introspect.device import Device
+from nbdist.rank.introspect.paused_frame import PausedFrame
 from nbdist.rank.stepping.recovery import Recovery
 
 
@@ -47,3 +48,15 @@ def test_a_broken_off_script_does_not_stop_on_autograds_thread():
     assert not pauses.stop.called
     pauses.stop_if_broken_off()
     assert pauses.stop.call_args.args[1].reason == "broken off"
+
+
+def test_a_script_that_stopped_by_itself_as_it_was_broken_off_still_runs_cells():
+    pauses = PauseController(Mock(), SimpleNamespace(in_backward=False))
+    pauses.stop = Mock()
+    pauses.break_in(script_too=True)
+    pauses.place = PausedFrame(None)
+    pauses.stop_if_broken_off()  # as a cell's collective does
+    assert not pauses.stop.called
+    pauses.place = None
+    pauses.stop_if_broken_off()
+    assert pauses.stop.called
