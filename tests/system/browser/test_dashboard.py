@@ -100,6 +100,7 @@ def test_a_run_from_its_first_click_to_its_saved_notebook(lab):
     expect(board).to_contain_text("use the kernel's interrupt")
     expect(board.locator("button:enabled")).to_have_count(0)
     expect(board.locator("td.now")).to_contain_text(["script.py:13"] * 2)
+    # The page's first change: it would hold back a later one until the kernel had taken that.
     board.get_by_label("Filter the lines").fill("hello")
     lab.save()
     lab.page.reload()  # and the cell still keeps the kernel busy
@@ -115,10 +116,12 @@ def test_a_run_from_its_first_click_to_its_saved_notebook(lab):
     board.get_by_text("Stacks", exact=True).click()
     expect(board.locator('[data-slot="stacks"]')).to_contain_text("script.py")
 
-    lab.click("Step")
     board.get_by_text("Output", exact=True).click()
-    expect(board).to_contain_text("PAUSED after flood")
     expect(board.get_by_label("Filter the lines")).to_have_value("hello")
+    check_the_filters(board)
+
+    lab.click("Step")
+    expect(board).to_contain_text("PAUSED after flood")
     board.get_by_label("Filter the lines").fill("line 198500")  # only the kernel has that one
     expect(board.locator(".excerpt pre")).to_have_text("line 198500")
     board.get_by_label("Filter the lines").clear()
@@ -169,6 +172,10 @@ def check_the_output(board):
     expect(texts.first).to_contain_text("written by C")
     expect(texts.first).to_contain_text("100%")
     expect(texts.first).not_to_contain_text("50%")
+
+
+def check_the_filters(board):
+    texts = board.locator(".excerpt pre")
     board.get_by_label("Show only this rank").fill("1")
     board.get_by_label("Filter the lines").fill("HELLO")
     expect(texts).to_have_text("<b>hello</b> from rank 1")
