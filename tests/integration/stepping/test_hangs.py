@@ -211,6 +211,10 @@ else:
     "shapes, on which gloo aborts": (
         *(3, "failed", [2], "after_init_process_group", "[4096]"),
         """
+import glob
+# A rank that is still in init, or in a barrier, when its peer aborts would never make its call.
+open(f"{__file__}.ready{rank}", "w").close()
+while len(glob.glob(f"{__file__}.ready*")) < 3: time.sleep(0.01)
 size = 4096 if rank == 2 and not fixed else 8
 dist.all_reduce(torch.ones(size, device=device))  # <- here
 """,
@@ -257,6 +261,23 @@ def test_a_mismatch_is_named_and_its_fix_works(start, shared_cluster, device, na
     assert verdict.location.line == marked_line(cluster.spec.program.target)
     assert words in " ".join([verdict.summary, *verdict.evidence, *verdict.fixes])
     assert verdict_of(start(START + source, "fixed", nproc=nproc)).outcome == "ok"
+
+
+def test_polling_for_a_file_is_not_blamed_for_a_later_hang(start):
+    source = """
+store, flag = dist.distributed_c10d._get_default_store(), f"{__file__}.ready"
+if rank == 0:
+    store.wait(["looked"])
+    open(flag, "w").close()
+    store.set("written", "")
+while not os.path.exists(flag):
+    store.set("looked", "")
+    store.wait(["written"])
+if rank == 1:
+    dist.barrier()
+dist.all_reduce(t)
+"""
+    assert verdict_of(start(START + source)).cause == "collective-mismatch"
 
 
 def test_a_rank_that_never_reaches_init(start):

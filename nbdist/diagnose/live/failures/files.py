@@ -85,13 +85,14 @@ def unclosed_file(case: Case) -> Explanation | None:
 
 def split_by_a_check(state: RunState, verdict: Verdict) -> Verdict | None:
     """Ranks that got different answers on whether a file exists, and have stood still since."""
-    checks = [
-        access
+    last_checks = {  # a rank that polls goes by its last answer
+        (rank, access.event.where, access.event.path): access
         for rank, accesses in state.file_races.latest.items()
         for access in accesses
         if access.event.action == "check" and access.event.direct
         if _is_stuck_next(state, state.ranks[rank], access.event)
-    ]
+    }
+    checks = last_checks.values()
     answers = {(check.event.where, check.event.path, check.event.failed) for check in checks}
     for check in checks:
         if (check.event.where, check.event.path, not check.event.failed) not in answers:
