@@ -3,6 +3,9 @@
 A gloo thread wakes the script first, and only then takes the GIL to free the collective. If
 Python is shutting down by then, the rank aborts with `terminate called without an active
 exception`. If DDP is being freed after `destroy_process_group`, the rank hangs.
+
+This does not use nbdist's `GlooWorkers`, because the reference runs must not import nbdist.
+It finds the threads by name, so it does nothing on torch 2.6, which does not name them.
 """
 
 import atexit

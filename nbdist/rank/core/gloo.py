@@ -20,7 +20,7 @@ class GlooEnding(Observer):
 
 
 def _destroy(call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    """DDP may hold the group last, and then joins its threads with the GIL held."""
+    """The threads are joined with the GIL held: by torch 2.6 here, or later when DDP is freed."""
     GlooWorkers().wait_until_idle()
     return call(*args, **kwargs)
 

@@ -36,7 +36,7 @@ class Recovery(Observer):
 
     @order
     def sever(self) -> None:
-        """Make every pending call on this rank's groups return. Runs on the agent's thread."""
+        """Make every pending call on this rank's groups return."""
         live = [
             (member, member.replacement or group) for member, group in self.runtime.groups.live()
         ]
